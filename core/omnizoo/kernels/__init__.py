@@ -1,0 +1,31 @@
+"""The kernel interface. Each back end lies beside it and is imported only when chosen."""
+
+from omnizoo.kernels.interface import (
+    PAGE_SIZE,
+    Activation,
+    DecoderWeights,
+    FusedDecoder,
+    Kernels,
+    LayerWeights,
+    Matrix,
+    PagedBatch,
+    Projection,
+    RotaryStyle,
+    Rotation,
+    Window,
+)
+
+__all__ = [
+    "PAGE_SIZE",
+    "Activation",
+    "DecoderWeights",
+    "FusedDecoder",
+    "Kernels",
+    "LayerWeights",
+    "Matrix",
+    "PagedBatch",
+    "Projection",
+    "RotaryStyle",
+    "Rotation",
+    "Window",
+]

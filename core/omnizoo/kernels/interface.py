@@ -1,0 +1,188 @@
+"""What a kernel back end implements. Kernels know nothing of models.
+
+Activations have the back end's `dtype` and lie on its `device`. Their last axis is contiguous; the others may be
+strided, as slices of a fused projection are. No operation changes an argument unless it says so.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+RotaryStyle = Literal["neox", "interleaved"]
+
+PAGE_SIZE = 16
+"""Tokens in one page of the KV cache."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Matrix:
+    """A weight matrix, laid out as the back end that packed it likes."""
+
+    data: Tensor
+    num_outputs: int
+    num_inputs: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Rotation:
+    """Each token's rotary angles: float32 `[tokens, pairs]`. The first `2 * pairs` channels of a head rotate.
+
+    Pair j is channels (j, j + pairs) in the neox style and (2j, 2j + 1) in the interleaved one.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    style: RotaryStyle = "neox"
+
+
+class Window(NamedTuple):
+    """A range of queries, and the range of keys that they all see."""
+
+    query_start: int
+    query_stop: int
+    key_start: int
+    key_stop: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PagedBatch:
+    """Where a step's tokens lie in their sequences and in the KV cache. All tensors are contiguous int32."""
+
+    query_starts: Tensor
+    """`[sequences + 1]`: sequence s feeds rows `query_starts[s]:query_starts[s + 1]`, its newest tokens."""
+    lengths: Tensor
+    """`[sequences]`: cached tokens plus those being fed."""
+    page_table: Tensor
+    """`[sequences, pages]`: token i of sequence s lies in page `page_table[s, i // PAGE_SIZE]`."""
+    slots: Tensor
+    """`[tokens]`: `page * PAGE_SIZE + offset` of each token being fed."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Projection:
+    matrix: Matrix
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LayerWeights:
+    attention_norm: Tensor
+    qkv: Projection
+    """Rows: all query heads, all key heads, all value heads."""
+    output: Projection
+    mlp_norm: Tensor
+    gate_up: Projection
+    """Rows: the gate, then the values that it gates."""
+    down: Projection
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DecoderWeights:
+    """A pre-norm decoder with RMSNorm. Each layer computes, with s = `branch_scale`:
+
+    x += s * output(paged_attention(rotary(qkv(norm(x)))));  x += s * down(gated_activation(gate_up(norm(x))))
+    """
+
+    layers: Sequence[LayerWeights]
+    final_norm: Tensor
+    head: Projection
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    norm_eps: float
+    activation: Activation
+    branch_scale: float = 1.0
+
+
+class FusedDecoder(Protocol):
+    def __call__(
+        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Tensor, output_rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Run all layers on `[tokens, hidden]`, writing keys and values into `cache` (from `allocate_cache`).
+
+        For the rows listed in `output_rows` (int32, perhaps none), return the final norm's output and the head's.
+        """
+
+
+class Kernels(ABC):
+    """A back end. Attention is scaled by `head_size ** -0.5`, and every head size must work."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    @abstractmethod
+    def pack(self, weight: Tensor) -> Matrix:
+        """Prepare `[outputs, inputs]` weights, given on the CPU in float32, float16 or bfloat16, keeping that type."""
+
+    @abstractmethod
+    def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        """The given rows (int64) of a matrix, so that a tied embedding needs no second copy."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`activation(x @ matrix.T + bias) + residual`, for x of `[tokens, inputs]`."""
+
+    @abstractmethod
+    def activation(self, x: Tensor, activation: Activation) -> Tensor:
+        """The activation of each value of `[tokens, width]`."""
+
+    @abstractmethod
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        """`activation(first half) * second half` of each row of `[tokens, 2 * width]`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalise each row of `[tokens, width]` by its root mean square."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Normalise each row of `[tokens, width]` by its mean and variance."""
+
+    @abstractmethod
+    def rotate_(self, x: Tensor, rotation: Rotation) -> None:
+        """Apply rotary positions to `[tokens, heads, head_size]`, in place."""
+
+    @abstractmethod
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, windows: Sequence[Window]) -> Tensor:
+        """Unmasked attention inside each window, without building a window's whole score matrix.
+
+        Inputs are `[tokens, heads, head_size]`; queries and keys may differ in number. Every query lies in exactly
+        one window, while ranges of keys may overlap. Returns `[queries, heads * head_size]`.
+        """
+
+    @abstractmethod
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, cache: Tensor
+    ) -> Tensor:
+        """Write the new keys and values into `cache`, one layer of `allocate_cache`'s, then attend causally.
+
+        Queries are `[tokens, heads, head_size]`, keys and values `[tokens, kv_heads, head_size]`; consecutive query
+        heads share a KV head. Returns `[tokens, heads * head_size]`.
+        """
+
+    def allocate_cache(
+        self, num_layers: int, num_pages: int, num_kv_heads: int, head_size: int, dtype: torch.dtype
+    ) -> Tensor:
+        """Keys and values of all layers, in float32, float16 or bfloat16. A page's inner order is the back end's own.
+
+        The memory is not cleared, so that unused pages cost nothing; slots past a sequence's end may hold NaN.
+        """
+        shape = (num_layers, 2, num_pages, num_kv_heads, PAGE_SIZE * head_size)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder | None:
+        """A whole step as one call, or None to have the core run it operation by operation."""
+        return None
