@@ -29,7 +29,7 @@ class ReferenceKernels(Kernels):
         self.dtype = dtype
 
     def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(data=weight.to(self.device), num_outputs=weight.shape[0], num_inputs=weight.shape[1])
+        return Matrix(data=weight.to(self.device, copy=True), num_outputs=weight.shape[0], num_inputs=weight.shape[1])
 
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
         return matrix.data[rows].to(self.dtype)

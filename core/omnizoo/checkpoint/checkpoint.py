@@ -1,0 +1,75 @@
+"""What a plugin may know about a model before any weights are loaded."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from omnizoo.checkpoint.files import Files
+from omnizoo.checkpoint.tensors import Shape, TensorFiles
+from omnizoo.types import CheckpointError
+
+
+class Checkpoint:
+    """A model's config, its other files, and its tensors' names and shapes."""
+
+    def __init__(
+        self,
+        files: Files,
+        *,
+        config: dict[str, Any] | None = None,
+        tokenizer_files: Files | None = None,
+        weight_files: tuple[str, ...] = ("model.safetensors", "pytorch_model.bin"),
+        needs_weights: bool = True,
+    ) -> None:
+        self.files = files
+        self.tokenizer_files = tokenizer_files or files
+        self.config = files.json("config.json") if config is None else config
+        self._weight_files = weight_files
+        self._needs_weights = needs_weights
+
+    @property
+    def model_type(self) -> str | None:
+        return self.config.get("model_type")
+
+    @cached_property
+    def tensors(self) -> TensorFiles:
+        """The weight files. Where no weights are needed none are downloaded, and there may be none."""
+        if not self._needs_weights:
+            try:
+                return TensorFiles.find(Files(self.files.name, self.files.folder), *self._weight_files) or TensorFiles([])
+            except CheckpointError:
+                return TensorFiles([])
+        tensors = TensorFiles.find(self.files, *self._weight_files)
+        if tensors is None:
+            raise CheckpointError(
+                f"{self.files.name} has no weights: looked for {' and '.join(self._weight_files)}, whole or sharded. "
+                'For random weights, pass load_format="dummy".'
+            )
+        return tensors
+
+    @property
+    def tensor_shapes(self) -> Mapping[str, Shape]:
+        """By stored name. This downloads the weights, so look at `config` first. May be empty for dummy weights."""
+        return self.tensors.shapes
+
+    def processor_config(self, section: str) -> dict[str, Any]:
+        """Settings of the `image_processor`, `video_processor` or `feature_extractor`, in any release's layout."""
+        combined = self.files.json("processor_config.json")
+        separate = self.files.json("video_preprocessor_config.json") if section == "video_processor" else {}
+        settings = combined.get(section) or separate or self.files.json("preprocessor_config.json")
+        if not settings and section == "video_processor":
+            settings = combined.get("image_processor", {})
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def chat_template(self) -> str | None:
+        """The processor's template comes before the tokenizer's, which may be for text alone."""
+        for files in (self.files, self.tokenizer_files):
+            if files.has("chat_template.jinja"):
+                return files.text("chat_template.jinja")
+            for name in ("chat_template.json", "tokenizer_config.json"):
+                template = files.json(name).get("chat_template")
+                if isinstance(template, list):
+                    template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+                if template:
+                    return str(template)
+        return None

@@ -1,0 +1,111 @@
+"""Where files come from: a folder, or a hub repository whose files are downloaded as they are asked for."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from omnizoo.log import logger
+from omnizoo.types import CheckpointError
+
+_REPOSITORY_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_HUB_TIMEOUT_SECONDS = 5
+
+
+class Files:
+    """The files of a folder. `name` is what the user called it."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def path(self, file: str) -> Path:
+        if not self.has(file):
+            raise CheckpointError(f"{self.name} has no {file}. Check that it was copied or downloaded whole.")
+        return self.folder / file
+
+    def text(self, file: str) -> str:
+        data = self.path(file).read_bytes()
+        try:
+            # Editors on Windows add a byte order mark, and some shells there write UTF-16.
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{file} of {self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+        return text.replace("\r\n", "\n")
+
+    def json(self, file: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if there is no such file."""
+        if not self.has(file):
+            return {}
+        try:
+            content = json.loads(self.text(file))
+        except json.JSONDecodeError as error:
+            raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}.") from None
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{file} of {self.name} must hold a JSON object.")
+        return content
+
+
+class _HubFiles(Files):
+    def __init__(self, name: str, folder: Path, listing: set[str], download_options: dict[str, Any]) -> None:
+        super().__init__(name, folder)
+        self._listing = listing
+        self._download_options = download_options
+
+    def has(self, file: str) -> bool:
+        return file in self._listing
+
+    def path(self, file: str) -> Path:
+        if self.has(file) and not (self.folder / file).is_file():
+            _download(self.name, file, revision=self.folder.name, **self._download_options)
+        return super().path(file)
+
+
+def open_files(
+    name: str, anchor: str, *, revision: str | None = None, cache_dir: str | None = None, token: str | bool | None = None
+) -> Files:
+    """Open a folder or a hub repository, which must hold the file `anchor`. Without the hub, its cache serves."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"A revision was given, but {name} is a folder. Remove it, or give a hub name.")
+        files = Files(name, folder)
+        files.path(anchor)
+        return files
+    if folder.exists() or not _REPOSITORY_NAME.fullmatch(name):
+        raise CheckpointError(f"{name!r} is not a folder. Give the folder that holds {anchor}, or a hub name.")
+
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(name, revision=revision, token=token, timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # the hub's client has changed its HTTP library, and so its exceptions, more than once
+        cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
+        if not isinstance(cached, str):
+            raise CheckpointError(
+                f"{name!r} is not a folder, is not in the download cache, and the hub did not offer it. Check the "
+                f"spelling and the connection; a gated model needs hf_token. The hub's client said: {error}"
+            ) from None
+        logger.debug("Using the downloaded copy of %s: %s", name, error)
+        return Files(f"the downloaded copy of {name}", Path(cached).parent)
+    options = {"cache_dir": cache_dir, "token": token}
+    cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
+    if isinstance(cached, str) and Path(cached).parent.name == info.sha:
+        snapshot = Path(cached).parent
+    else:
+        # Asking by the user's revision, not by its commit, records it in the cache for use offline.
+        snapshot = _download(name, anchor, revision=revision, **options).parent
+    return _HubFiles(name, snapshot, {file.rfilename for file in info.siblings or ()}, options)
+
+
+def _download(repository: str, file: str, **options: Any) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    logger.info("Downloading %s of %s", file, repository)
+    try:
+        return Path(hf_hub_download(repository, file, **options))
+    except Exception as error:
+        raise CheckpointError(f"Could not download {file} of {repository}: {error}") from error

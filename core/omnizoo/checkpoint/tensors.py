@@ -1,0 +1,90 @@
+"""Weight files, read one tensor at a time so that loading never holds a second copy of the model."""
+
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from omnizoo.checkpoint.files import Files
+from omnizoo.types import CheckpointError
+
+Shape: TypeAlias = tuple[int, ...]
+
+_FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+# Unpickling is too slow to repeat for every tensor.
+_REMAP_BYTES = 256 << 20
+
+
+class TensorFiles:
+    """The tensors in a set of safetensors or PyTorch files."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
+        self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, torch.dtype | None] = {}
+        """None for a type that is not a float of 16 bits or more."""
+        self._homes: dict[str, Path] = {}
+        self._unpickled: dict[str, Tensor] = {}
+        self._mapped_bytes = 0
+        for path in paths:
+            for name, (shape, dtype) in _list_tensors(path).items():
+                self.shapes[name], self.dtypes[name], self._homes[name] = shape, dtype, path
+
+    @classmethod
+    def find(cls, files: Files, *candidates: str) -> "TensorFiles | None":
+        """The first of these files that exists, whole or as shards with an index."""
+        for name in candidates:
+            if files.has(name):
+                return cls([files.path(name)])
+            if files.has(index := f"{name}.index.json"):
+                shards = sorted(set(files.json(index).get("weight_map", {}).values()))
+                if any(PurePosixPath(shard).name != shard for shard in shards):
+                    raise CheckpointError(f"{index} of {files.name} names files outside its folder.")
+                return cls([files.path(shard) for shard in shards])
+        return None
+
+    def read(self, name: str) -> Tensor:
+        """A view of the mapped file. Files are mapped anew, so that pages leave memory once their views are gone."""
+        path = self._homes[name]
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                tensor: Tensor = file.get_tensor(name)
+            return tensor
+        if name not in self._unpickled or self._mapped_bytes > _REMAP_BYTES:
+            self._unpickled, self._mapped_bytes = _unpickle(path), 0
+        self._mapped_bytes += self._unpickled[name].nbytes
+        return self._unpickled[name]
+
+    def close(self) -> None:
+        """Unmap what is mapped. Reading stays possible."""
+        self._unpickled = {}
+
+
+def _list_tensors(path: Path) -> dict[str, tuple[Shape, torch.dtype | None]]:
+    if path.suffix != ".safetensors":
+        floats = set(_FLOAT_TYPES.values())
+        return {name: (tuple(t.shape), t.dtype if t.dtype in floats else None) for name, t in _unpickle(path).items()}
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {name: (tuple(s.get_shape()), _FLOAT_TYPES.get(s.get_dtype())) for name, s in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise CheckpointError(f"{path} cannot be read ({error}). Download or copy it again.") from None
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            mappable = file.read(2) == b"PK"  # files from before PyTorch 1.6 are not zip archives
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+    except Exception as error:
+        raise CheckpointError(
+            f"{path} is damaged or holds more than tensors, and pickled code is never run "
+            f"({type(error).__name__}). Download it again, or convert it to safetensors."
+        ) from error
+    if not isinstance(content, dict) or not all(isinstance(value, Tensor) for value in content.values()):
+        raise CheckpointError(f"{path} must hold a dict of tensors.")
+    return content

@@ -1,0 +1,105 @@
+"""The engine's options: one definition for the keyword arguments, the command's flags and the manual."""
+
+import dataclasses
+import os
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from omnizoo.fields import Checked, fields_of, option
+from omnizoo.types import InputError
+
+DType = Literal["auto", "float32", "float16", "bfloat16"]
+_DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+
+
+def _without_effect(default: Any = None) -> Any:
+    """An argument of vLLM's that tunes something this engine does not have. No value could change a result."""
+    return dataclasses.field(default=default, metadata={"without_effect": True})
+
+
+def _only(*values: Any) -> Any:
+    """An argument of vLLM's that is accepted at these values, and refused at those that would ask for more."""
+    return dataclasses.field(default=values[0], metadata={"only": values})
+
+
+@dataclass
+class EngineArgs(Checked):
+    model: str = option("", "A folder, or a name on the Hugging Face hub.")
+    _: KW_ONLY
+    tokenizer: str | None = option(None, "Take the tokenizer from this folder or hub name.")
+    revision: str | None = option(None, "A branch, tag or commit on the hub.")
+    tokenizer_revision: str | None = option(None, "The same for the tokenizer.")
+    download_dir: str | None = option(None, "Where downloads are kept, instead of the hub's usual cache.")
+    hf_token: str | bool | None = option(None, "The token for a gated model, instead of HF_TOKEN or a login.")
+    hf_overrides: Any = option(None, "Changes to config.json: a dict, or a function that edits the config.")
+    plugin: str | None = option(None, "The plugin to use, where several claim the checkpoint.")
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option("auto", "dummy gives random weights.")
+    dtype: DType = option("auto", "Precision of weights and KV cache. On a CPU auto is float32, and so are all sums.")
+    device: str = option("auto", "cpu or cuda; auto takes a GPU if there is one.")
+    kernels: str = option("auto", "The back end: cpu, reference, or a plugin's.")
+    seed: int | None = option(0, "Seeds requests that have no seed of their own; None differs from run to run.")
+    max_model_len: int | None = option(None, "Most tokens in a prompt and its answer. Default: the model's.", minimum=2)
+    max_num_seqs: int = option(64, "Most sequences running at once.", minimum=1)
+    max_num_batched_tokens: int = option(512, "Most tokens in one step; longer prompts go in chunks.", minimum=1)
+    kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache, instead of what the plan leaves.", minimum=1)
+    gpu_memory_utilization: float = option(0.9, "The share of the device's memory to plan with.", above=0, maximum=1)
+    enable_prefix_caching: bool = option(True, "Reuse the keys and values of prompts that begin alike.")
+    mm_processor_cache_gb: float = option(0.25, "GiB of encoded media to keep for later requests.", minimum=0)
+    mm_processor_kwargs: dict[str, Any] | None = option(None, "Processor options for every request.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(None, "Most items of each kind in a request.")
+    chat_template: str | None = option(None, "A Jinja template, or its file, instead of the checkpoint's.")
+    generation_config: Literal["auto", "vllm"] = option("auto", "vllm ignores the checkpoint's sampling defaults.")
+    max_logprobs: int = option(20, "Most logprobs that a request may ask for; -1 is no limit.", minimum=-1)
+    enable_lora: bool = option(False, "Allow requests to name a LoRA adapter.")
+
+    quantization: Any = _only(None)
+    tensor_parallel_size: Any = _only(1)
+    pipeline_parallel_size: Any = _only(1)
+    cpu_offload_gb: Any = _only(0)
+    kv_cache_dtype: Any = _only("auto")
+    runner: Any = _only("auto", "generate")
+    task: Any = _only("auto", "generate")
+    tokenizer_mode: Any = _only("auto", "hf", "slow")
+
+    trust_remote_code: bool = _without_effect(False)
+    enforce_eager: bool = _without_effect(False)
+    disable_log_stats: bool = _without_effect(False)
+    disable_custom_all_reduce: bool = _without_effect(False)
+    disable_async_output_proc: bool = _without_effect(False)
+    disable_chunked_mm_input: bool = _without_effect(False)
+    disable_mm_preprocessor_cache: bool = _without_effect(False)
+    enable_chunked_prefill: bool | None = _without_effect()
+    enable_mm_embeds: bool = _without_effect(False)
+    enable_tower_connector_lora: bool = _without_effect(False)
+    interleave_mm_strings: bool = _without_effect(False)
+    skip_mm_profiling: bool = _without_effect(False)
+    allowed_local_media_path: str | None = _without_effect()
+    compilation_config: Any = _without_effect()
+    distributed_executor_backend: Any = _without_effect()
+    max_cpu_loras: int | None = _without_effect()
+    max_lora_rank: int | None = _without_effect()
+    max_loras: int | None = _without_effect()
+    max_seq_len_to_capture: int | None = _without_effect()
+    mm_encoder_tp_mode: str | None = _without_effect()
+    swap_space: float | None = _without_effect()
+
+    def __post_init__(self) -> None:
+        for name in ("model", "tokenizer", "download_dir", "chat_template"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(path))
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = _DTYPE_SPELLINGS.get(dtype, dtype)  # type: ignore[assignment]  # checked next
+        self.device = str(self.device)
+        super().__post_init__()
+        if not self.model:
+            raise InputError("Name a model: a folder, or a name on the Hugging Face hub.")
+        for name, field in fields_of(type(self)).items():
+            if "only" in field.metadata and (value := getattr(self, name)) not in field.metadata["only"]:
+                raise InputError(f"{name}={value!r} is not supported. Leave it out, or pass {field.default!r}.")
+
+    def given_without_effect(self) -> list[str]:
+        fields = fields_of(type(self)).values()
+        return [f.name for f in fields if "without_effect" in f.metadata and getattr(self, f.name) != f.default]
+
+
+AsyncEngineArgs = EngineArgs

@@ -1,0 +1,138 @@
+"""Checks what callers pass, and describes it to native code, which trusts every shape and address that it is given."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from omnizoo.kernels.cpu import native
+from omnizoo.kernels.interface import PAGE_SIZE, Activation, Matrix, PagedBatch, RotaryStyle, Rotation, Window
+
+Shape = tuple[int | str, ...]
+"""For each axis, the size that it must have, or a name for a size that is free."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PanelMatrix(Matrix):
+    """`data` is `[panels, inputs, PANEL_WIDTH]`. The order within a panel's row depends on the instruction set."""
+
+    instruction_set: str
+
+
+def check(name: str, tensor: Tensor, shape: Shape, dtypes: Collection[torch.dtype] = (torch.float32,)) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is a {type(tensor).__name__}")
+    if tensor.dtype not in dtypes or not tensor.is_cpu:
+        expected = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must be {expected} on the cpu, but is {tensor.dtype} on {tensor.device}")
+    sizes = tensor.shape
+    if len(sizes) != len(shape) or any(
+        size != wanted and not isinstance(wanted, str) for size, wanted in zip(sizes, shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], but has {list(sizes)}")
+
+
+def has_contiguous_rows(tensor: Tensor) -> bool:
+    """Whether only the first axis is strided."""
+    return tensor.is_contiguous() or tensor[0].is_contiguous()
+
+
+def activation_code(activation: Activation | None) -> int:
+    if activation not in native.ACTIVATIONS:
+        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(get_args(Activation))}")
+    return native.ACTIVATIONS[activation]
+
+
+def describe_heads(num_heads: int, num_kv_heads: int, head_size: int) -> native.Heads:
+    if min(num_heads, num_kv_heads, head_size) < 1 or num_heads % num_kv_heads:
+        raise ValueError(f"{num_heads} query heads cannot share {num_kv_heads} KV heads of size {head_size}")
+    return native.Heads(num_heads, num_kv_heads, head_size)
+
+
+class Arguments:
+    """Describes tensors for native calls. Their addresses, and those of any copies, are valid while this lives."""
+
+    def __init__(self, library: native.Library) -> None:
+        self._instruction_set = library.instruction_set
+        self._tensors: list[Tensor] = []
+
+    def address(self, name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype = torch.float32) -> int:
+        check(name, tensor, shape, (dtype,))
+        return self._hold(tensor.contiguous())
+
+    def rows(self, name: str, tensor: Tensor, shape: Shape) -> native.Rows:
+        check(name, tensor, shape)
+        if not has_contiguous_rows(tensor):
+            tensor = tensor.contiguous()
+        return native.Rows(self._hold(tensor), tensor.stride(0))
+
+    def matrix(self, name: str, matrix: Matrix) -> native.Matrix:
+        if not isinstance(matrix, PanelMatrix) or matrix.instruction_set != self._instruction_set:
+            raise TypeError(f"{name} must come from `pack` of the cpu kernels for {self._instruction_set}")
+        num_panels = -(-matrix.num_outputs // native.PANEL_WIDTH)
+        check(name, matrix.data, (num_panels, matrix.num_inputs, native.PANEL_WIDTH), native.FORMATS)
+        address = self._hold(matrix.data.contiguous())
+        return native.Matrix(address, native.FORMATS[matrix.data.dtype], matrix.num_outputs, matrix.num_inputs)
+
+    def projection(self, name: str, matrix: Matrix, bias: Tensor | None) -> native.Projection:
+        described = self.matrix(name, matrix)
+        bias_address = None if bias is None else self.address(f"the bias of {name}", bias, (matrix.num_outputs,))
+        return native.Projection(described, bias_address)
+
+    def attention_inputs(
+        self, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> tuple[native.Heads, native.Rows, native.Rows, native.Rows]:
+        query_rows = self.rows("queries", queries, ("tokens", "heads", "head_size"))
+        _, num_heads, head_size = queries.shape
+        key_rows = self.rows("keys", keys, ("tokens", "kv_heads", head_size))
+        value_rows = self.rows("values", values, tuple(keys.shape))
+        return describe_heads(num_heads, keys.shape[1], head_size), query_rows, key_rows, value_rows
+
+    def rotation(self, rotation: Rotation, num_tokens: int, head_size: int) -> native.Rotation:
+        if rotation.style not in get_args(RotaryStyle):
+            raise ValueError(f"unknown rotary style {rotation.style!r}; choose from {', '.join(get_args(RotaryStyle))}")
+        cos = self.address("rotation.cos", rotation.cos, (num_tokens, "pairs"))
+        num_pairs = rotation.cos.shape[1]
+        sin = self.address("rotation.sin", rotation.sin, (num_tokens, num_pairs))
+        if 2 * num_pairs > head_size:
+            raise ValueError(f"{num_pairs} rotary pairs do not fit in a head of size {head_size}")
+        return native.Rotation(cos, sin, num_pairs, rotation.style == "interleaved")
+
+    def windows(self, windows: Sequence[Window], num_queries: int, num_keys: int) -> tuple[int, int]:
+        """The address and the number of the windows."""
+        num_covered = 0
+        for window in sorted(windows):
+            query_start, query_stop, key_start, key_stop = window
+            if not 0 <= key_start <= key_stop <= num_keys:
+                raise ValueError(f"{window} must lie within the {num_keys} keys")
+            if not num_covered == query_start <= query_stop:
+                raise ValueError(f"every query must lie in exactly one window, but {window} follows {num_covered}")
+            num_covered = query_stop
+        if num_covered != num_queries:
+            raise ValueError(f"the windows cover {num_covered} queries, but there are {num_queries}")
+        return self._hold(torch.tensor(windows, dtype=torch.int64, device="cpu")), len(windows)
+
+    def batch(self, batch: PagedBatch, num_tokens: int) -> native.PagedBatch:
+        """Native code checks the indices themselves."""
+        page_table = self.address("page_table", batch.page_table, ("sequences", "pages"), torch.int32)
+        num_sequences, table_width = batch.page_table.shape
+        query_starts = self.address("query_starts", batch.query_starts, (num_sequences + 1,), torch.int32)
+        lengths = self.address("lengths", batch.lengths, (num_sequences,), torch.int32)
+        slots = self.address("slots", batch.slots, (num_tokens,), torch.int32)
+        return native.PagedBatch(query_starts, lengths, page_table, slots, num_sequences, num_tokens, table_width)
+
+    def cache(self, cache: Tensor, heads: native.Heads, layers: Shape = ()) -> native.KvCache:
+        check("cache", cache, (*layers, 2, "pages", heads.num_kv_heads, PAGE_SIZE * heads.head_size), native.FORMATS)
+        if not cache.is_contiguous():
+            raise ValueError("cache must be contiguous, as `allocate_cache` makes it")
+        return native.KvCache(self._hold(cache), native.FORMATS[cache.dtype], cache.shape[-3])
+
+    def _hold(self, tensor: Tensor) -> int:
+        self._tensors.append(tensor)
+        return tensor.data_ptr()
+
+
+def new_output(num_rows: int, width: int) -> Tensor:
+    return torch.empty(num_rows, width, dtype=torch.float32, device="cpu")

@@ -1,0 +1,201 @@
+// Shares attention out among a team. Where keys come from is left to a source, which has one method:
+//
+//   void load_block(Index span, Index kv_head, Index first_key, Index num_keys, const KeyBlock& block) const;
+#pragma once
+
+#include <vector>
+
+#include "scratch.h"
+#include "softmax.h"
+#include "team.h"
+
+namespace omnizoo {
+
+struct Heads {
+  Index num_heads;
+  Index num_kv_heads;
+  Index head_size;
+
+  Index group_size() const { return num_heads / num_kv_heads; }
+};
+
+// Consecutive tokens that attend to the same keys: a window, or the new tokens of a sequence.
+struct Span {
+  Index first_token;
+  Index num_tokens;
+  Index num_keys;
+};
+
+// A plan for some spans, with its working memory. One plan serves every layer of a step.
+class Attention {
+ public:
+  // If attention is causal, a span's tokens are the last of its keys.
+  Attention(Index num_threads, Heads heads, const std::vector<Span>& spans, bool is_causal)
+      : heads_(heads),
+        is_causal_(is_causal),
+        plan_(make_plan(num_threads, spans)),
+        worker_memory_(num_threads * floats_per_worker()),
+        block_results_(plan_.num_block_results * Partial::size(heads.head_size)) {}
+
+  template <class Source>
+  void run(Worker& worker, Rows queries, const Source& source, Rows output) const {
+    worker.for_each(Index(plan_.tasks.size()), [&](Index task) {
+      run_task(plan_.tasks[task], workspace_of(worker), queries, source, output);
+    });
+    worker.for_each(Index(plan_.merges.size()), [&](Index merge) { merge_blocks(plan_.merges[merge], output); });
+  }
+
+ private:
+  // A task's queries and results stay in the second-level cache while the keys pass by.
+  static constexpr Index kTaskValues = 1 << 15;
+  // Loading a block of keys costs too much to do it for fewer rows than this.
+  static constexpr Index kMinTaskRows = 96;
+  static constexpr Index kTasksPerWorker = 8;
+
+  // Some tokens of a span, with all query heads of one KV head, against a range of keys. Rows are [token][head].
+  struct Task {
+    Index span, kv_head;
+    Index first_token, num_tokens;
+    Index num_seen_by_first;  // keys that the first token sees in all
+    Index key_start, key_stop;
+    bool is_split = false;  // then it covers one block, and leaves its results to be merged
+    Index first_result = 0;
+  };
+
+  struct Plan {
+    std::vector<Task> tasks;
+    std::vector<Task> merges;  // the split tasks, whole
+    Index max_rows = 0;
+    Index num_block_results = 0;
+  };
+
+  struct Workspace {
+    KeyBlock block;
+    StagedRows queries;
+    Partials running, latest;
+  };
+
+  Index rows_of(const Task& task) const { return task.num_tokens * heads_.group_size(); }
+
+  float* head_of(Rows tokens, const Task& task, Index row) const {
+    const Index group_size = heads_.group_size();
+    return tokens[task.first_token + row / group_size] + (task.kv_head * group_size + row % group_size) * heads_.head_size;
+  }
+
+  Plan make_plan(Index num_threads, const std::vector<Span>& spans) const {
+    Index num_rows = 0;
+    for (const Span& span : spans) num_rows += span.num_tokens * heads_.num_heads;
+    const Index wanted_tasks = num_threads == 1 ? 1 : kTasksPerWorker * num_threads;
+    const Index task_rows = std::max(kMinTaskRows, std::min(num_rows / wanted_tasks, kTaskValues / heads_.head_size));
+    const bool lacks_tasks = Index(spans.size()) * heads_.num_kv_heads < wanted_tasks;
+
+    Plan plan;
+    for (Index index = 0; index < Index(spans.size()); ++index) {
+      const Span& span = spans[index];
+      const Partition chunks(span.num_tokens, ceil_div(task_rows, heads_.group_size()));
+      for (Index kv_head = 0; kv_head < heads_.num_kv_heads; ++kv_head) {
+        // Causal chunks grow in cost. The dearest come first, so that the cheap ones fill the gaps at the end.
+        for (Index chunk = chunks.num_parts - 1; chunk >= 0; --chunk) {
+          const Index start = chunks.start(chunk), size = chunks.size(chunk);
+          const Index num_seen = is_causal_ ? span.num_keys - span.num_tokens + start + 1 : span.num_keys;
+          const Index key_stop = is_causal_ ? num_seen + size - 1 : num_seen;
+          const Task task{index, kv_head, span.first_token + start, size, num_seen, 0, key_stop};
+          plan.max_rows = std::max(plan.max_rows, rows_of(task));
+          if (lacks_tasks && span.num_tokens == 1 && key_stop > kBlockKeys) {
+            add_split(plan, task);
+          } else {
+            plan.tasks.push_back(task);
+          }
+        }
+      }
+    }
+    return plan;
+  }
+
+  // A few decoding sequences with a few KV heads cannot keep a team busy, so each block of keys becomes a task.
+  void add_split(Plan& plan, Task whole) const {
+    whole.is_split = true;
+    whole.first_result = plan.num_block_results;
+    plan.merges.push_back(whole);
+    for (Task part = whole; part.key_start < whole.key_stop; part.key_start += kBlockKeys) {
+      part.key_stop = std::min(part.key_start + kBlockKeys, whole.key_stop);
+      part.first_result = plan.num_block_results;
+      plan.tasks.push_back(part);
+      plan.num_block_results += rows_of(part);
+    }
+  }
+
+  Index floats_per_worker() const {
+    const Index head_size = heads_.head_size;
+    const Index partials = (plan_.max_rows + kTileRows) * Partial::size(head_size);
+    return round_up(KeyBlock::size(head_size) + StagedRows::size(plan_.max_rows, head_size) + partials, kPanelWidth);
+  }
+
+  Workspace workspace_of(const Worker& worker) const {
+    const Index head_size = heads_.head_size;
+    const KeyBlock block{worker_memory_.data() + worker.id() * floats_per_worker(), head_size};
+    const StagedRows queries{block.data + KeyBlock::size(head_size), plan_.max_rows};
+    const Partials running{queries.data + StagedRows::size(plan_.max_rows, head_size), head_size};
+    return {block, queries, running, running.from_row(plan_.max_rows)};
+  }
+
+  Partials results_of(const Task& task) const {
+    return Partials{block_results_.data(), heads_.head_size}.from_row(task.first_result);
+  }
+
+  template <class Source>
+  void run_task(const Task& task, Workspace workspace, Rows queries, const Source& source, Rows output) const {
+    const Index num_rows = rows_of(task), head_size = heads_.head_size;
+    const float scale = 1 / std::sqrt(float(head_size));
+    if (task.is_split) workspace.running = results_of(task);
+    for (Index row = 0; row < num_rows; ++row) {
+      workspace.queries.write(row, head_size, scaled(head_of(queries, task, row), scale));
+      if (task.key_stop == 0) workspace.running[row].clear();
+    }
+    for (Index key = task.key_start; key < task.key_stop; key += kBlockKeys) {
+      source.load_block(task.span, task.kv_head, key, std::min(kBlockKeys, task.key_stop - key), workspace.block);
+      absorb_block(task, key, workspace);
+    }
+    if (task.is_split) return;
+    for (Index row = 0; row < num_rows; ++row) workspace.running[row].finish(head_of(output, task, row), head_size);
+  }
+
+  void absorb_block(const Task& task, Index first_key, const Workspace& workspace) const {
+    const Partition tiles(rows_of(task), kTileRows);
+    for (Index tile = 0; tile < tiles.num_parts; ++tile) {
+      const Index first_row = tiles.start(tile), num_rows = tiles.size(tile);
+      Index num_seen[kTileRows];
+      for (Index row = 0; row < num_rows; ++row) {
+        const Index later_keys = is_causal_ ? (first_row + row) / heads_.group_size() : 0;
+        num_seen[row] = std::clamp<Index>(task.num_seen_by_first + later_keys - first_key, 0, kBlockKeys);
+      }
+      if (num_seen[num_rows - 1] == 0) continue;
+
+      const Partials running = workspace.running.from_row(first_row);
+      const bool is_first = first_key == task.key_start;
+      attend_block(workspace.queries, first_row, num_rows, num_seen, workspace.block,
+                   is_first ? running : workspace.latest);
+      if (is_first) continue;
+      for (Index row = 0; row < num_rows; ++row) running[row].merge(workspace.latest[row], heads_.head_size);
+    }
+  }
+
+  void merge_blocks(const Task& task, Rows output) const {
+    const Partials results = results_of(task);
+    const Index num_rows = rows_of(task), num_blocks = ceil_div(task.key_stop, kBlockKeys);
+    for (Index row = 0; row < num_rows; ++row) {
+      for (Index block = 1; block < num_blocks; ++block) {
+        results[row].merge(results[block * num_rows + row], heads_.head_size);
+      }
+      results[row].finish(head_of(output, task, row), heads_.head_size);
+    }
+  }
+
+  const Heads heads_;
+  const bool is_causal_;
+  const Plan plan_;
+  const Scratch worker_memory_;
+  const Scratch block_results_;
+};
+
+}  // namespace omnizoo

@@ -1,0 +1,113 @@
+// The paged KV cache: writing to it, and reading it as a source for attention.
+//
+// Within a page and a head, keys are stored [channel][token] and values [token][channel]. Both are then already the
+// way round that a panel needs.
+#pragma once
+
+#include <stdexcept>
+
+#include "attention.h"
+
+namespace omnizoo {
+
+constexpr Index kPageSize = 16;
+static_assert(kPanelWidth % kPageSize == 0 && kPageSize % kLanes == 0);
+
+// [layer][keys, values][page][kv_head][kPageSize * head_size]
+struct KvCache {
+  void* data;
+  Format format;
+  Index num_pages;
+};
+
+struct PagedBatch {
+  const int32_t* query_starts;
+  const int32_t* lengths;
+  const int32_t* page_table;
+  const int32_t* slots;
+  Index num_sequences;
+  Index num_tokens;
+  Index table_width;
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+inline bool all_below(const int32_t* indices, Index count, Index limit) {
+  return std::all_of(indices, indices + count, [&](int32_t index) { return index >= 0 && index < limit; });
+}
+
+// Checks every index that will be followed. Done here, it costs a step far less than it would in Python.
+inline std::vector<Span> checked_spans(const PagedBatch& batch, const KvCache& cache) {
+  require(batch.query_starts[0] == 0 && batch.query_starts[batch.num_sequences] == batch.num_tokens,
+          "query_starts must begin at 0 and end at the number of tokens");
+  require(all_below(batch.slots, batch.num_tokens, cache.num_pages * kPageSize), "slots must lie inside the cache");
+  std::vector<Span> spans;
+  for (Index sequence = 0; sequence < batch.num_sequences; ++sequence) {
+    const Index start = batch.query_starts[sequence];
+    const Span span{start, batch.query_starts[sequence + 1] - start, batch.lengths[sequence]};
+    const Index num_pages = ceil_div(span.num_keys, kPageSize);
+    require(span.num_tokens >= 0, "query_starts must not decrease");
+    require(span.num_keys >= span.num_tokens, "lengths must include the tokens being fed");
+    require(num_pages <= batch.table_width, "page_table must have a page for every token of every sequence");
+    require(all_below(batch.page_table + sequence * batch.table_width, num_pages, cache.num_pages),
+            "page_table must name pages inside the cache");
+    spans.push_back(span);
+  }
+  return spans;
+}
+
+class CacheLayer {
+ public:
+  CacheLayer(const KvCache& cache, Index layer, const Heads& heads, const PagedBatch& batch)
+      : cache_(cache), layer_(layer), heads_(heads), batch_(batch) {}
+
+  void write(Index token, Index kv_head, const float* key, const float* value) const {
+    const Index page = batch_.slots[token] / kPageSize, offset = batch_.slots[token] % kPageSize;
+    with_format(cache_.format, [&](auto stored) {
+      using Stored = decltype(stored);
+      Stored* keys = page_of<Stored>(kKeys, page, kv_head) + offset;
+      for_vectors(heads_.head_size, [&](Index channel, Index count) {
+        Stored narrowed[kLanes];
+        store(narrowed, load(key + channel, count));
+        for (Index i = 0; i < count; ++i) keys[(channel + i) * kPageSize] = narrowed[i];
+      });
+      write_row(page_of<Stored>(kValues, page, kv_head) + offset * heads_.head_size, heads_.head_size, values_of(value));
+    });
+  }
+
+  // Keys past the sequence's end come along with their page, but their scores are never used.
+  void load_block(Index sequence, Index kv_head, Index first_key, Index num_keys, const KeyBlock& block) const {
+    const int32_t* pages = batch_.page_table + sequence * batch_.table_width + first_key / kPageSize;
+    const Index head_size = heads_.head_size;
+    with_format(cache_.format, [&](auto stored) {
+      using Stored = decltype(stored);
+      for (Index key = 0; key < num_keys; key += kPageSize, ++pages) {
+        const Stored* keys = page_of<Stored>(kKeys, *pages, kv_head);
+        float* panel = block.key(key);
+        for (Index channel = 0; channel < head_size; ++channel) {
+          write_row(panel + channel * kPanelWidth, kPageSize, values_of(keys + channel * kPageSize));
+        }
+        const Stored* values = page_of<Stored>(kValues, *pages, kv_head);
+        for (Index i = 0; i < std::min(kPageSize, num_keys - key); ++i) block.write_value(key + i, values + i * head_size);
+      }
+    });
+  }
+
+ private:
+  enum Half { kKeys, kValues };
+
+  template <class Stored>
+  Stored* page_of(Half half, Index page, Index kv_head) const {
+    const Index index = ((2 * layer_ + half) * cache_.num_pages + page) * heads_.num_kv_heads + kv_head;
+    return static_cast<Stored*>(cache_.data) + index * kPageSize * heads_.head_size;
+  }
+
+  const KvCache cache_;
+  const Index layer_;
+  const Heads heads_;
+  const PagedBatch batch_;
+};
+
+}  // namespace omnizoo

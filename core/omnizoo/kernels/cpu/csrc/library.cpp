@@ -1,0 +1,159 @@
+// The C interface that native.py loads. This file is compiled once for each instruction set, into its own library.
+//
+// Shapes and types are trusted, since the Python side has checked them. Results go to memory that the caller made.
+#include <cstdio>
+
+#include "decoder.h"
+#include "windows.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace omnizoo;
+
+// Numbered as in native.py.
+enum class Status : int { kOk, kInvalidArgument, kOutOfMemory };
+
+static thread_local char last_error[128];
+
+template <class Operation>
+static Status guarded(Operation operation) noexcept {
+  try {
+    operation();
+    return Status::kOk;
+  } catch (const std::invalid_argument& error) {
+    std::snprintf(last_error, sizeof(last_error), "%s", error.what());
+    return Status::kInvalidArgument;
+  } catch (const std::exception&) {  // std::bad_alloc, or a container's std::length_error
+    return Status::kOutOfMemory;
+  }
+}
+
+// Writes the lazy row `result(row)` to each row of a contiguous output.
+template <class Result>
+static Status map_rows(Index num_threads, Index num_rows, Index width, float* output, Result result) {
+  return guarded([&] {
+    parallel_for(num_threads, num_rows, width, [&](Index row) { write_row(output + row * width, width, result(row)); });
+  });
+}
+
+// Why this thread's last call gave kInvalidArgument.
+EXPORT const char* omnizoo_last_error() { return last_error; }
+
+// Whether this CPU runs an instruction set. Only the portable library is safe to ask.
+EXPORT bool omnizoo_cpu_runs(const char* instruction_set) {
+  const auto is = [&](const char* name) { return std::strcmp(instruction_set, name) == 0; };
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every CPU with AVX2 has F16C, which not every compiler can ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (is("avx2")) return has_avx2;
+  if (is("avx512")) {
+    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  }
+#elif defined(__aarch64__)
+  if (is("neon")) return true;
+#endif
+  return is("portable");
+}
+
+EXPORT Status omnizoo_pack(Index num_threads, const void* weights, Index row_stride, const Matrix& matrix) {
+  return guarded([&] {
+    with_format(matrix.format, [&](auto weight) {
+      using Weight = decltype(weight);
+      parallel_for(num_threads, matrix.num_panels(), kPanelWidth * matrix.num_inputs, [&](Index panel) {
+        const Index row = panel * kPanelWidth, num_rows = std::min(kPanelWidth, matrix.num_outputs - row);
+        const Weight* rows = static_cast<const Weight*>(weights) + row * row_stride;
+        pack_panel(rows, row_stride, num_rows, matrix.num_inputs, matrix.panel<Weight>(panel));
+      });
+    });
+  });
+}
+
+EXPORT Status omnizoo_gather(Index num_threads, const Matrix& matrix, const Index* rows, Index num_rows, float* output) {
+  return guarded([&] {
+    const auto is_inside = [&](Index row) { return row >= 0 && row < matrix.num_outputs; };
+    require(std::all_of(rows, rows + num_rows, is_inside), "rows must lie inside the matrix");
+    with_format(matrix.format, [&](auto weight) {
+      parallel_for(num_threads, num_rows, kLanes * matrix.num_inputs, [&](Index i) {
+        unpack_row<decltype(weight)>(matrix, rows[i], output + i * matrix.num_inputs);
+      });
+    });
+  });
+}
+
+EXPORT Status omnizoo_linear(Index num_threads, const Rows& x, Index num_rows, const Projection& projection,
+                             Activation activation, const Rows& residual, float* output) {
+  return guarded([&] {
+    const Linear linear(num_threads, num_rows, projection.matrix.num_inputs);
+    const Epilogue epilogue{{output, projection.matrix.num_outputs}, activation, residual};
+    run_team(num_threads, [&](Worker& worker) { linear.run(worker, num_rows, PlainInput{x}, projection, epilogue); });
+  });
+}
+
+EXPORT Status omnizoo_activation(Index num_threads, const Rows& x, Index num_rows, Index width, Activation activation,
+                                 float* output) {
+  return map_rows(num_threads, num_rows, width, output, [&](Index row) { return activated(x[row], activation); });
+}
+
+EXPORT Status omnizoo_gated_activation(Index num_threads, const Rows& x, Index num_rows, Index width,
+                                       Activation activation, float* output) {
+  return map_rows(num_threads, num_rows, width, output, [&](Index row) { return gated(x[row], width, activation); });
+}
+
+EXPORT Status omnizoo_rms_norm(Index num_threads, const Rows& x, Index num_rows, Index width, const float* weight,
+                               float eps, float* output) {
+  const auto normed = [&](Index row) { return rms_normed(x[row], width, weight, eps); };
+  return map_rows(num_threads, num_rows, width, output, normed);
+}
+
+EXPORT Status omnizoo_layer_norm(Index num_threads, const Rows& x, Index num_rows, Index width, const float* weight,
+                                 const float* bias, float eps, float* output) {
+  const auto normed = [&](Index row) { return layer_normed(x[row], width, weight, bias, eps); };
+  return map_rows(num_threads, num_rows, width, output, normed);
+}
+
+EXPORT Status omnizoo_rotate(Index num_threads, const Rows& x, Index num_tokens, Index num_heads, Index head_size,
+                             const Rotation& rotation) {
+  return guarded([&] {
+    parallel_for(num_threads, num_tokens, num_heads * head_size, [&](Index token) {
+      for (Index head = 0; head < num_heads; ++head) rotate_head(x[token] + head * head_size, rotation, token);
+    });
+  });
+}
+
+EXPORT Status omnizoo_attention(Index num_threads, const Heads& heads, const Rows& queries, const Rows& keys,
+                                const Rows& values, const Window* windows, Index num_windows, float* output) {
+  return guarded([&] {
+    std::vector<Span> spans;
+    for (Index window = 0; window < num_windows; ++window) spans.push_back(windows[window].span());
+    const Attention attention(num_threads, heads, spans, /*is_causal=*/false);
+    run_team(num_threads, [&](Worker& worker) {
+      attention.run(worker, queries, WindowedKeys{windows, keys, values}, {output, heads.num_heads * heads.head_size});
+    });
+  });
+}
+
+EXPORT Status omnizoo_paged_attention(Index num_threads, const Heads& heads, const Rows& queries, const Rows& keys,
+                                      const Rows& values, const PagedBatch& batch, const KvCache& cache, float* output) {
+  return guarded([&] {
+    const Attention attention(num_threads, heads, checked_spans(batch, cache), /*is_causal=*/true);
+    const CacheLayer layer(cache, 0, heads, batch);
+    run_team(num_threads, [&](Worker& worker) {
+      worker.for_each(batch.num_tokens * heads.num_kv_heads, [&](Index item) {
+        const Index token = item / heads.num_kv_heads, kv_head = item % heads.num_kv_heads;
+        layer.write(token, kv_head, keys[token] + kv_head * heads.head_size, values[token] + kv_head * heads.head_size);
+      });
+      attention.run(worker, queries, layer, {output, heads.num_heads * heads.head_size});
+    });
+  });
+}
+
+EXPORT Status omnizoo_decode(Index num_threads, const DecoderWeights& weights, const Rows& embeddings,
+                             const Rotation& rotation, const PagedBatch& batch, const KvCache& cache,
+                             const DecoderOutputs& outputs) {
+  return guarded([&] {
+    const DecoderStep step(num_threads, weights, rotation, batch, cache, outputs);
+    run_team(num_threads, [&](Worker& worker) { step.run(worker, embeddings); });
+  });
+}

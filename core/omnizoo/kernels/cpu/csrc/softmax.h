@@ -1,0 +1,132 @@
+// Attention over one block of keys, and the merging of blocks.
+//
+// A block's result depends on that block alone, and blocks are always merged in order. So a query's result is the
+// same however queries and blocks were shared out, and whether it was fed alone or in a long chunk.
+#pragma once
+
+#include <limits>
+
+#include "tile.h"
+
+namespace omnizoo {
+
+constexpr Index kBlockKeys = 128;
+static_assert(kBlockKeys <= kBlockDepth && kBlockKeys % kPanelWidth == 0);
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// Up to kBlockKeys keys and values of one head, as float panels.
+struct KeyBlock {
+  float* data;
+  Index head_size;
+
+  static Index size(Index head_size) { return kBlockKeys * (head_size + round_up(head_size, kPanelWidth)); }
+
+  // Where a key's first channel lies. Its next is kPanelWidth further.
+  float* key(Index key) const { return data + key / kPanelWidth * head_size * kPanelWidth + key % kPanelWidth; }
+
+  float* value(Index key, Index channel) const {
+    const Index panel = channel / kPanelWidth;
+    return data + kBlockKeys * head_size + (panel * kBlockKeys + key) * kPanelWidth + channel % kPanelWidth;
+  }
+
+  template <class Stored>
+  ALWAYS_INLINE void write_value(Index key, const Stored* from) const {
+    for_vectors(head_size, [&](Index channel, Index count) { store(value(key, channel), load(from + channel, count)); });
+  }
+};
+
+// One query's attention over some of its keys: the sum of values weighted by e^(score - peak), then a vector that
+// holds the peak (the highest score) and the total of the weights.
+struct Partial {
+  float* weighted;
+  Index width;  // of `weighted`, in whole panels
+
+  static Index size(Index head_size) { return round_up(head_size, kPanelWidth) + kLanes; }
+
+  float& peak() const { return weighted[width]; }
+  float& total() const { return weighted[width + 1]; }
+
+  void clear() const {
+    std::fill_n(weighted, width, 0.0f);
+    peak() = kMinusInfinity;
+    total() = 0;
+  }
+
+  void merge(const Partial& other, Index head_size) const {
+    if (other.total() == 0) return;
+    const Floats decay = exp_nonpositive(-abs(splat(peak() - other.peak())));
+    const auto is_overtaken = splat(other.peak()) > splat(peak());
+    const Floats own_scale = is_overtaken ? decay : splat(1), other_scale = is_overtaken ? splat(1) : decay;
+    for (Index i = 0; i < head_size; i += kLanes) {
+      store(weighted + i, mul_add(load(weighted + i), own_scale, load(other.weighted + i) * other_scale));
+    }
+    peak() = std::max(peak(), other.peak());
+    total() = total() * own_scale[0] + other.total() * other_scale[0];
+  }
+
+  // A query that saw no keys gives zeros.
+  void finish(float* output, Index head_size) const {
+    write_row(output, head_size, scaled(weighted, total() == 0 ? 0 : 1 / total()));
+  }
+};
+
+struct Partials {
+  float* data;
+  Index head_size;
+
+  Rows rows() const { return {data, Partial::size(head_size)}; }
+  Partial operator[](Index row) const { return {rows()[row], round_up(head_size, kPanelWidth)}; }
+  Partials from_row(Index row) const { return {rows()[row], head_size}; }
+};
+
+// Turns the first `num_seen` scores of each row into weights, and the rest of `num_keys` into zeros.
+inline void weigh_scores(Rows scores, Index num_rows, const Index* num_seen, Index num_keys, Partials results) {
+  for (Index row = 0; row < num_rows; ++row) {
+    Floats peaks = splat(kMinusInfinity);
+    for_vectors(num_seen[row], [&](Index key, Index count) {
+      const Floats score = load(scores[row] + key);
+      peaks = max(peaks, count == kLanes ? score : first_lanes(count) ? score : peaks);
+    });
+    results[row].peak() = max_of_lanes(peaks);
+  }
+  for (Index row = 0; row < num_rows; ++row) {
+    const float peak = results[row].peak();
+    float* row_scores = scores[row];
+    Floats totals{};
+    for_vectors(num_seen[row], [&](Index key, Index count) {
+      Floats weights = exp_nonpositive(load(row_scores + key) - peak);
+      if (count < kLanes) weights = first_lanes(count) ? weights : Floats{};
+      store(row_scores + key, weights);
+      totals += weights;
+    });
+    for (Index key = round_up(num_seen[row], kLanes); key < num_keys; key += kLanes) store(row_scores + key, Floats{});
+    results[row].total() = sum_of_lanes(totals);
+  }
+}
+
+// Attends from a tile of scaled queries, each to the first `num_seen[row]` keys of the block. The counts never fall
+// from one row to the next.
+inline void attend_block(const StagedRows& queries, Index first_row, Index num_rows, const Index* num_seen,
+                         const KeyBlock& block, Partials results) {
+  alignas(kCacheLine) float score_memory[kTileRows * kStagedStride];
+  const Rows scores{score_memory, kStagedStride};
+  const Index num_keys = num_seen[num_rows - 1], head_size = block.head_size;
+
+  for (Index key = 0; key < num_keys; key += kPanelWidth) {
+    for (Index channel = 0; channel < head_size; channel += kBlockDepth) {
+      const float* panel = block.key(key) + channel * kPanelWidth;
+      const Index depth = std::min(kBlockDepth, head_size - channel);
+      multiply_tile<float>({queries.at(first_row, channel), panel, depth, scores.from_column(key), channel > 0, {panel}},
+                           num_rows, std::min(kPanelWidth, num_keys - key));
+    }
+  }
+  weigh_scores(scores, num_rows, num_seen, num_keys, results);
+  for (Index channel = 0; channel < head_size; channel += kPanelWidth) {
+    const float* panel = block.value(0, channel);
+    multiply_tile<float>({scores.data, panel, num_keys, results.rows().from_column(channel), false, {panel}}, num_rows,
+                         std::min(kPanelWidth, head_size - channel));
+  }
+}
+
+}  // namespace omnizoo

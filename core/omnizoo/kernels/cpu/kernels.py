@@ -1,0 +1,158 @@
+"""The operations of the native back end."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from omnizoo.kernels.cpu import native
+from omnizoo.kernels.cpu.arguments import (
+    Arguments,
+    PanelMatrix,
+    activation_code,
+    check,
+    has_contiguous_rows,
+    new_output,
+)
+from omnizoo.kernels.cpu.decoder import CpuDecoder
+from omnizoo.kernels.interface import (
+    Activation,
+    DecoderWeights,
+    FusedDecoder,
+    Kernels,
+    Matrix,
+    PagedBatch,
+    Rotation,
+    Window,
+)
+
+
+class CpuKernels(Kernels):
+    """Uses the best instruction set that is available, or the one that `OMNIZOO_CPU_ISA` names."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self) -> None:
+        self.instruction_set = _choose_instruction_set()
+        self._library = native.load_library(self.instruction_set)
+
+    def pack(self, weight: Tensor) -> Matrix:
+        check("weight", weight, ("outputs", "inputs"), native.FORMATS)
+        num_outputs, num_inputs = weight.shape
+        if weight.numel() == 0:
+            raise ValueError(f"weight must not be empty, but has shape {list(weight.shape)}")
+        if not has_contiguous_rows(weight):
+            weight = weight.contiguous()
+        panels = weight.new_empty(-(-num_outputs // native.PANEL_WIDTH), num_inputs, native.PANEL_WIDTH)
+        matrix = PanelMatrix(
+            data=panels, num_outputs=num_outputs, num_inputs=num_inputs, instruction_set=self.instruction_set
+        )
+        self._library.pack(weight.data_ptr(), weight.stride(0), Arguments(self._library).matrix("weight", matrix))
+        return matrix
+
+    def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        arguments = Arguments(self._library)
+        panels = arguments.matrix("matrix", matrix)
+        indices = arguments.address("rows", rows, ("rows",), torch.int64)
+        output = new_output(len(rows), matrix.num_inputs)
+        self._library.gather(panels, indices, len(rows), output.data_ptr())
+        return output
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        arguments = Arguments(self._library)
+        projection = arguments.projection("matrix", matrix, bias)
+        rows = arguments.rows("x", x, ("tokens", matrix.num_inputs))
+        shape = (x.shape[0], matrix.num_outputs)
+        added = native.Rows() if residual is None else arguments.rows("residual", residual, shape)
+        output = new_output(*shape)
+        self._library.linear(rows, shape[0], projection, activation_code(activation), added, output.data_ptr())
+        return output
+
+    def activation(self, x: Tensor, activation: Activation) -> Tensor:
+        arguments = Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", "width"))
+        output = new_output(*x.shape)
+        self._library.activation(rows, *output.shape, activation_code(activation), output.data_ptr())
+        return output
+
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        arguments = Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", "2 * width"))
+        if x.shape[1] % 2:
+            raise ValueError(f"x must hold a gate and values of equal width, but its width is {x.shape[1]}")
+        output = new_output(x.shape[0], x.shape[1] // 2)
+        self._library.gated_activation(rows, *output.shape, activation_code(activation), output.data_ptr())
+        return output
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        arguments = Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", "width"))
+        scales = arguments.address("weight", weight, (x.shape[1],))
+        output = new_output(*x.shape)
+        self._library.rms_norm(rows, *output.shape, scales, eps, output.data_ptr())
+        return output
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        arguments = Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", "width"))
+        scales = arguments.address("weight", weight, (x.shape[1],))
+        offsets = arguments.address("bias", bias, (x.shape[1],))
+        output = new_output(*x.shape)
+        self._library.layer_norm(rows, *output.shape, scales, offsets, eps, output.data_ptr())
+        return output
+
+    def rotate_(self, x: Tensor, rotation: Rotation) -> None:
+        check("x", x, ("tokens", "heads", "head_size"))
+        num_tokens, num_heads, head_size = x.shape
+        is_direct = has_contiguous_rows(x) and x.stride(0) >= num_heads * head_size
+        rotated = x if is_direct else x.contiguous()
+        arguments = Arguments(self._library)
+        angles = arguments.rotation(rotation, num_tokens, head_size)
+        self._library.rotate(native.Rows(rotated.data_ptr(), rotated.stride(0)), *x.shape, angles)
+        if rotated is not x:
+            x.copy_(rotated)
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, windows: Sequence[Window]) -> Tensor:
+        arguments = Arguments(self._library)
+        inputs = arguments.attention_inputs(queries, keys, values)
+        num_queries, num_heads, head_size = queries.shape
+        output = new_output(num_queries, num_heads * head_size)
+        self._library.attention(*inputs, *arguments.windows(windows, num_queries, keys.shape[0]), output.data_ptr())
+        return output
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, cache: Tensor
+    ) -> Tensor:
+        arguments = Arguments(self._library)
+        heads, *inputs = arguments.attention_inputs(queries, keys, values)
+        num_tokens, num_heads, head_size = queries.shape
+        check("keys", keys, (num_tokens, "kv_heads", head_size))
+        output = new_output(num_tokens, num_heads * head_size)
+        self._library.paged_attention(
+            heads, *inputs, arguments.batch(batch, num_tokens), arguments.cache(cache, heads), output.data_ptr()
+        )
+        return output
+
+    def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder:
+        return CpuDecoder(self._library, weights)
+
+
+def _choose_instruction_set() -> str:
+    available = native.available_instruction_sets()
+    forced = os.environ.get("OMNIZOO_CPU_ISA")
+    if forced and forced not in available:
+        valid = ", ".join(available) or "none, since the native kernels were not built"
+        raise ValueError(f"OMNIZOO_CPU_ISA is {forced!r}, but the instruction sets available here are: {valid}")
+    if not available:
+        raise RuntimeError("the native cpu kernels were not built; install a C++17 compiler, then reinstall omnizoo")
+    return forced or available[0]

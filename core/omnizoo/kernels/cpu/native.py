@@ -1,0 +1,140 @@
+"""Finds and loads the compiled libraries, and mirrors the C interface of `csrc/library.cpp`."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch  # loaded before our libraries, so that they find its OpenMP runtime and share its threads
+
+from omnizoo.kernels.interface import Activation
+
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
+"""Best first."""
+
+PANEL_WIDTH = 32
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4, "silu": 5}
+_INVALID_ARGUMENT, _OUT_OF_MEMORY = 1, 2
+
+
+class Rows(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
+
+
+class Matrix(Structure):
+    _fields_ = (("data", c_void_p), ("format", c_int64), ("num_outputs", c_int64), ("num_inputs", c_int64))
+
+
+class Projection(Structure):
+    _fields_ = (("matrix", Matrix), ("bias", c_void_p))
+
+
+class Rotation(Structure):
+    _fields_ = (("cos", c_void_p), ("sin", c_void_p), ("num_pairs", c_int64), ("is_interleaved", c_bool))
+
+
+class Heads(Structure):
+    _fields_ = (("num_heads", c_int64), ("num_kv_heads", c_int64), ("head_size", c_int64))
+
+
+class KvCache(Structure):
+    _fields_ = (("data", c_void_p), ("format", c_int64), ("num_pages", c_int64))
+
+
+class PagedBatch(Structure):
+    _fields_ = (
+        ("query_starts", c_void_p),
+        ("lengths", c_void_p),
+        ("page_table", c_void_p),
+        ("slots", c_void_p),
+        ("num_sequences", c_int64),
+        ("num_tokens", c_int64),
+        ("table_width", c_int64),
+    )
+
+
+class LayerWeights(Structure):
+    _fields_ = (
+        ("attention_norm", c_void_p),
+        ("qkv", Projection),
+        ("output", Projection),
+        ("mlp_norm", c_void_p),
+        ("gate_up", Projection),
+        ("down", Projection),
+    )
+
+
+class DecoderWeights(Structure):
+    _fields_ = (
+        ("layers", POINTER(LayerWeights)),
+        ("num_layers", c_int64),
+        ("final_norm", c_void_p),
+        ("head", Projection),
+        ("heads", Heads),
+        ("max_mlp_size", c_int64),
+        ("activation", c_int64),
+        ("norm_eps", c_float),
+        ("branch_scale", c_float),
+    )
+
+
+class DecoderOutputs(Structure):
+    _fields_ = (("rows", c_void_p), ("num_rows", c_int64), ("hidden_states", Rows), ("logits", Rows))
+
+
+class Library:
+    """The operations of one instruction set. Each runs on PyTorch's number of threads, without the GIL."""
+
+    def __init__(self, instruction_set: str) -> None:
+        self.instruction_set = instruction_set
+        self._library = ctypes.CDLL(str(_path_of(instruction_set)))
+        self._library.omnizoo_last_error.restype = c_char_p
+        self._library.omnizoo_cpu_runs.restype = c_bool
+
+        bind, index, address = self._bind, c_int64, c_void_p
+        self.pack = bind("pack", address, index, Matrix)
+        self.gather = bind("gather", Matrix, address, index, address)
+        self.linear = bind("linear", Rows, index, Projection, index, Rows, address)
+        self.activation = bind("activation", Rows, index, index, index, address)
+        self.gated_activation = bind("gated_activation", Rows, index, index, index, address)
+        self.rms_norm = bind("rms_norm", Rows, index, index, address, c_float, address)
+        self.layer_norm = bind("layer_norm", Rows, index, index, address, address, c_float, address)
+        self.rotate = bind("rotate", Rows, index, index, index, Rotation)
+        self.attention = bind("attention", Heads, Rows, Rows, Rows, address, index, address)
+        self.paged_attention = bind("paged_attention", Heads, Rows, Rows, Rows, PagedBatch, KvCache, address)
+        self.decode = bind("decode", DecoderWeights, Rows, Rotation, PagedBatch, KvCache, DecoderOutputs)
+
+    def cpu_runs(self, instruction_set: str) -> bool:
+        return bool(self._library.omnizoo_cpu_runs(instruction_set.encode()))
+
+    def _bind(self, name: str, *parameters: type) -> Callable[..., None]:
+        function = self._library[f"omnizoo_{name}"]
+        function.argtypes = [c_int64, *(POINTER(kind) if issubclass(kind, Structure) else kind for kind in parameters)]
+
+        def call(*arguments: object) -> None:
+            status = function(torch.get_num_threads(), *arguments)
+            if status == _INVALID_ARGUMENT:
+                raise ValueError(self._library.omnizoo_last_error().decode())
+            if status == _OUT_OF_MEMORY:
+                raise MemoryError(f"the cpu kernels could not allocate working memory for {name}")
+
+        return call
+
+
+@cache
+def load_library(instruction_set: str) -> Library:
+    return Library(instruction_set)
+
+
+def available_instruction_sets() -> list[str]:
+    """The instruction sets that were built and that this CPU runs, best first."""
+    built = [name for name in INSTRUCTION_SETS if _path_of(name).is_file()]
+    if "portable" not in built:
+        return []
+    return [name for name in built if load_library("portable").cpu_runs(name)]
+
+
+def _path_of(instruction_set: str) -> Path:
+    return Path(__file__).with_name(f"{instruction_set}.kernels.so")

@@ -1,0 +1,54 @@
+"""Linear layers. Convolutions are linear layers over cut-out patches, so they share kernels and adapters."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from omnizoo.kernels import Activation
+from omnizoo.layers.weights import LowRankUpdate, MatrixSpec, Weights
+
+
+class StackedLinear:
+    """Modules that read the same input, run as one product. `outputs` maps each module's name to its width."""
+
+    def __init__(
+        self, weights: Weights, inputs: int | tuple[int, ...], outputs: Mapping[str, int], *, biased: Collection[str] = ()
+    ) -> None:
+        self.kernels = weights.kernels
+        kernel_shape = (inputs,) if isinstance(inputs, int) else inputs
+        modules = [(weights / name if name else weights, width, name in biased) for name, width in outputs.items()]
+        shapes = tuple((module.name("weight"), (width, *kernel_shape)) for module, width, _ in modules)
+        self.matrix = weights.source.matrix(MatrixSpec(shapes=shapes))
+        self.bias: Tensor | None = None
+        if biased:
+            zeros = torch.zeros(max(outputs.values()), dtype=self.kernels.dtype, device=self.kernels.device)
+            self.bias = torch.cat([m.tensor("bias", width) if has else zeros[:width] for m, width, has in modules])
+        self.updates: list[tuple[slice, LowRankUpdate]] = []
+        start = 0
+        for module, width, _ in modules:
+            if update := weights.source.update(module.prefix, width, math.prod(kernel_shape)):
+                self.updates.append((slice(start, start + width), update))
+            start += width
+
+    def __call__(self, x: Tensor, activation: Activation | None = None, *, residual: Tensor | None = None) -> Tensor:
+        """`activation(x @ weight.T + bias) + residual`, for x of `[tokens, inputs]`."""
+        if not self.updates:
+            return self.kernels.linear(x, self.matrix, self.bias, activation, residual)
+        y = self.kernels.linear(x, self.matrix, self.bias)
+        self.add_updates_(y, x)
+        if activation is not None:
+            y = self.kernels.activation(y, activation)
+        return y if residual is None else y.add_(residual)
+
+    def add_updates_(self, y: Tensor, x: Tensor) -> None:
+        for columns, update in self.updates:
+            y[:, columns] += self.kernels.linear(self.kernels.linear(x, update.down), update.up)
+
+
+class Linear(StackedLinear):
+    """One module's `weight` and `bias`. For a convolution, `inputs` is its kernel's shape, channels first."""
+
+    def __init__(self, weights: Weights, inputs: int | tuple[int, ...], outputs: int, *, bias: bool = True) -> None:
+        super().__init__(weights, inputs, {"": outputs}, biased=[""] if bias else [])

@@ -1,0 +1,1 @@
+"""Weights, adapters, and the one decoder that runs every family."""

@@ -1,0 +1,123 @@
+"""PEFT adapters. One is laid over the base weights as another `WeightSource`, so any layer of any family takes it."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from omnizoo.checkpoint import Files, Shape, TensorFiles
+from omnizoo.kernels import Matrix
+from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
+from omnizoo.model.store import WeightStore, assemble, canonical_name, list_names, without_matches
+from omnizoo.types import InputError
+
+# Settings that change the arithmetic in ways that a low-rank update cannot express.
+_UNSUPPORTED_SETTINGS = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "fan_in_fan_out",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_dora",
+    "use_qalora",
+)
+# These initialisations also change the base weights, which the adapter's files do not hold.
+_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# PEFT's wrappers and adapter name show in raw state dicts, and beside biases and whole modules.
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)|\.modules_to_save\.default(?=\.)|(?<=_[AB])\.default")
+
+
+class AdaptedWeights:
+    """The base weights with one adapter's low-rank updates and whole replacement tensors."""
+
+    def __init__(self, base: WeightStore, files: Files, tensors: TensorFiles, aliases: Mapping[str, str]) -> None:
+        self.kernels = base.kernels
+        self.num_reads = 0
+        """Grows whenever a layer takes something of the adapter's."""
+        self._base = base
+        self._label = f"The adapter {files.name}"
+        self._config = files.json("adapter_config.json")
+        self._check_config()
+        self._files = tensors
+        self._stored_names = {canonical_name(_WRAPPERS.sub("", name), aliases): name for name in tensors.shapes}
+        self._unread = set(self._stored_names)
+        digest = hashlib.sha256(json.dumps(self._config, sort_keys=True).encode())
+        for path in tensors.paths:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        self.identity = digest.digest()
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        if name in self._stored_names:
+            return self._base.place(self._read(name, shape))
+        return self._base.tensor(name, shape)
+
+    def matrix(self, spec: MatrixSpec) -> Matrix:
+        if any(name in self._stored_names for name, _ in spec.shapes):
+            return self._base.pack(assemble(spec, self._read_or_base))
+        return self._base.matrix(spec)
+
+    def update(self, module: str, outputs: int, inputs: int) -> LowRankUpdate | None:
+        """For an embedding, `down` is transposed: a table to look tokens up in."""
+        for down_name, up_name in (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")):
+            down_name, up_name = f"{module}.{down_name}", f"{module}.{up_name}"
+            if down_name in self._stored_names and up_name in self._stored_names:
+                rank = self._files.shapes[self._stored_names[down_name]][0]
+                down = self._read(down_name, (rank, inputs), flatten=True)
+                up = self._read(up_name, (outputs, rank), flatten=True).float() * self._scale(down_name, rank)
+                down = down if down_name.endswith("weight") else down.T.contiguous()
+                return LowRankUpdate(down=self.kernels.pack(down), up=self.kernels.pack(up))
+        return None
+
+    def check_all_applied(self, idle_modules: set[str], unused: tuple[str, ...]) -> None:
+        """Refuse tensors that no layer took, unless their module plays no part in this engine."""
+        left = [name for name in self._unread if re.sub(r"\.lora_.*|\.\w+$", "", name) not in idle_modules]
+        if names := [self._stored_names[name] for name in without_matches(left, unused)]:
+            raise InputError(
+                f"{self._label} has tensors that cannot be applied to this model: {list_names(names)}. "
+                "Check that it was trained for this model, or merge it into the weights."
+            )
+
+    def _read_or_base(self, name: str, shape: Shape) -> Tensor:
+        return self._read(name, shape) if name in self._stored_names else self._base.read(name, shape)
+
+    def _read(self, name: str, shape: Shape, *, flatten: bool = False) -> Tensor:
+        stored = self._stored_names[name]
+        tensor = self._files.read(stored)
+        tensor = tensor.flatten(1) if flatten and tensor.ndim > 2 else tensor
+        if tensor.shape != shape or self._files.dtypes[stored] is None:
+            raise InputError(
+                f"{self._label} has {stored} as {list(tensor.shape)} of {tensor.dtype}, but this model needs "
+                f"{list(shape)} of floats. Check that it was trained for this model."
+            )
+        self._unread.discard(name)
+        self.num_reads += 1
+        return tensor if tensor.element_size() == 2 else tensor.float()
+
+    def _scale(self, down_name: str, rank: int) -> float:
+        # The patterns were written against the module's name in the file, not against ours.
+        module = _WRAPPERS.sub("", self._stored_names[down_name]).rpartition(".lora_")[0]
+        patterns: dict[str, Any] = self._config.get("alpha_pattern") or {}
+        matching = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+        alpha: float = next(matching, self._config.get("lora_alpha", 8))
+        return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
+    def _check_config(self) -> None:
+        config = self._config
+        settings = [name for name in _UNSUPPORTED_SETTINGS if config.get(name)]
+        if config.get("peft_type", "LORA") != "LORA":
+            settings.append("peft_type")
+        if str(config.get("init_lora_weights")).startswith(_BASE_CHANGING_INITS):
+            settings.append("init_lora_weights")
+        if settings:
+            raise InputError(
+                f"{self._label} sets {settings[0]} to {config[settings[0]]!r}, which is not supported. "
+                "Merge it into the weights with PEFT's merge_and_unload, and load the result."
+            )

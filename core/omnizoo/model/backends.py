@@ -1,0 +1,69 @@
+"""Choosing the device, the precision and the kernel back end."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from omnizoo.engine_args import EngineArgs
+from omnizoo.fields import unknown_name
+from omnizoo.kernels import Kernels
+from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.log import logger
+from omnizoo.plugin import KernelRequest
+from omnizoo.plugin.discovery import Plugins
+from omnizoo.types import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    device: torch.device
+    activations: torch.dtype
+    kv_cache: torch.dtype
+    matrices: torch.dtype | None
+    """None keeps them as stored, which is exact."""
+
+
+def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
+    name = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
+        raise unknown_name("device", name, ["auto", "cpu", "cuda"])
+    automatic = torch.float32 if kind == "cpu" else stored
+    dtype: torch.dtype = automatic if args.dtype == "auto" else getattr(torch, args.dtype)
+    return Precision(
+        device=torch.device(name),
+        activations=torch.float32 if kind == "cpu" else dtype,
+        kv_cache=dtype,
+        matrices=None if dtype == torch.float32 else dtype,
+    )
+
+
+def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels:
+    device = precision.device
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f'PyTorch finds no device {device} here. Pass device="cpu".')
+    if name == "cpu" and device.type != "cpu":
+        raise InputError(f'kernels="cpu" cannot run on {device}. Pass device="cpu", or leave kernels out.')
+    if name in ("auto", "cpu") and device.type == "cpu":
+        from omnizoo.kernels import cpu
+
+        if cpu.available_instruction_sets():
+            return cpu.CpuKernels()
+        if name == "cpu":
+            raise InputError("The native kernels were not built. Install a C++ compiler, then reinstall omnizoo.")
+        _report_missing_build()
+    if name in ("auto", "reference"):
+        return ReferenceKernels(device, precision.activations)
+    kernels = plugins.kernels(KernelRequest(name=name, device=device, dtype=precision.activations))
+    if kernels is None:
+        raise unknown_name("kernel back end", name, ["auto", "cpu", "reference"])
+    return kernels
+
+
+@cache
+def _report_missing_build() -> None:
+    logger.warning(
+        "The native kernels were not built, so the slower `reference` back end is in use. "
+        "Install a C++ compiler, then reinstall omnizoo."
+    )

@@ -1,0 +1,115 @@
+"""One step of the language model, for any spec and any mix of adapters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from omnizoo.kernels import Kernels, PagedBatch, Rotation
+from omnizoo.layers import RMSNorm, StackedLinear
+from omnizoo.model.decoder_weights import DecoderModules
+
+
+class Group(NamedTuple):
+    """Consecutive tokens of a step that share an adapter, and their part of the step's outputs."""
+
+    modules: DecoderModules
+    tokens: slice
+    outputs: slice
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Step:
+    token_ids: Tensor
+    media_rows: Sequence[tuple[int, Tensor]]
+    """Features that replace the embeddings from the given token on."""
+    positions: Tensor
+    """`[tokens, axes]`."""
+    long_rotary: Tensor | None
+    """`[tokens]`: whether each token's sequence uses the long rotary table. None: none does."""
+    batch: PagedBatch
+    output_rows: Tensor
+    """The tokens whose logits are wanted."""
+    groups: Sequence[Group]
+
+
+class Decoder:
+    def __init__(self, base: DecoderModules, kernels: Kernels) -> None:
+        self.spec = spec = base.spec
+        self._base = base
+        self._kernels = kernels
+        self._fused = kernels.fuse_decoder(base.for_fusing())
+        rotary = spec.rotary
+        tables = [rotary.inverse_frequencies, rotary.long_inverse_frequencies or rotary.inverse_frequencies]
+        self._inverse_frequencies = torch.tensor(tables, dtype=torch.float32, device=kernels.device)
+        self._axes = torch.tensor(rotary.axes, device=kernels.device) if rotary.axes else None
+
+    def __call__(self, step: Step, cache: Tensor) -> Tensor:
+        """Float32 logits for the step's output rows. Keys and values go into `cache`."""
+        x = _join([group.modules.embedding(step.token_ids[group.tokens]) for group in step.groups])
+        for start, rows in step.media_rows:
+            x[start : start + len(rows)] = rows
+        rotation = self._rotation(step)
+        if self._fused and all(group.modules is self._base for group in step.groups):
+            _, logits = self._fused(x, rotation, step.batch, cache, step.output_rows)
+        else:
+            logits = self._run_by_operation(x, rotation, step, cache)
+        return logits.float() if self.spec.logit_scale == 1 else logits.float().mul_(self.spec.logit_scale)
+
+    def _rotation(self, step: Step) -> Rotation:
+        rotary = self.spec.rotary
+        positions = step.positions if self._axes is None else step.positions[:, self._axes]
+        angles = positions * self._inverse_frequencies[0 if step.long_rotary is None else step.long_rotary.long()]
+        cos, sin = angles.cos(), angles.sin()
+        if rotary.amplitude != 1:
+            cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
+        return Rotation(cos=cos, sin=sin, style=rotary.style)
+
+    def _run_by_operation(self, x: Tensor, rotation: Rotation, step: Step, cache: Tensor) -> Tensor:
+        spec, kernels = self.spec, self._kernels
+        rows = [group.tokens for group in step.groups]
+        head_counts = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
+        for index, layers in enumerate(zip(*(group.modules.layers for group in step.groups), strict=True)):
+            y = _normalize(x, [layer.attention_norm for layer in layers], rows)
+            heads = _project(y, [layer.qkv for layer in layers], rows).view(len(x), -1, spec.head_size)
+            kernels.rotate_(heads[:, : spec.num_heads + spec.num_kv_heads], rotation)
+            queries, keys, values = heads.split(head_counts, dim=1)
+            y = kernels.paged_attention(queries, keys, values, step.batch, cache[index])
+            x.add_(_project(y, [layer.output for layer in layers], rows), alpha=spec.branch_scale)
+            y = _normalize(x, [layer.mlp_norm for layer in layers], rows)
+            y = kernels.gated_activation(_project(y, [layer.gate_up for layer in layers], rows), spec.activation)
+            x.add_(_project(y, [layer.down for layer in layers], rows), alpha=spec.branch_scale)
+        rows = [group.outputs for group in step.groups]
+        x = _normalize(x[step.output_rows], [group.modules.final_norm for group in step.groups], rows)
+        return _project(x, [group.modules.head for group in step.groups], rows)
+
+
+def _normalize(x: Tensor, norms: Sequence[RMSNorm], rows: Sequence[slice]) -> Tensor:
+    if all(norm.weight is norms[0].weight for norm in norms):
+        return norms[0](x)
+    return _apart(x, norms, rows)
+
+
+def _project(x: Tensor, linears: Sequence[StackedLinear], rows: Sequence[slice]) -> Tensor:
+    """Read the base weights once for all adapters, unless one has replaced them."""
+    first = linears[0]
+    if not all(linear.matrix is first.matrix and _same_values(linear.bias, first.bias) for linear in linears):
+        return _apart(x, linears, rows)
+    y = first.kernels.linear(x, first.matrix, first.bias)
+    for linear, own in zip(linears, rows, strict=True):
+        linear.add_updates_(y[own], x[own])
+    return y
+
+
+def _same_values(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b or (a is not None and b is not None and torch.equal(a, b))
+
+
+def _apart(x: Tensor, modules: Sequence[Callable[[Tensor], Tensor]], rows: Sequence[slice]) -> Tensor:
+    return _join([module(x[own]) for module, own in zip(modules, rows, strict=True)])
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

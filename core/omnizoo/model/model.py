@@ -1,0 +1,133 @@
+"""A family with its weights: taken stock of first, then loaded, then adapted on request."""
+
+import math
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from omnizoo.checkpoint import Checkpoint, TensorFiles, open_files
+from omnizoo.kernels import Kernels
+from omnizoo.layers import Weights
+from omnizoo.model.adapter import AdaptedWeights
+from omnizoo.model.decoder import Decoder
+from omnizoo.model.decoder_weights import DecoderModules
+from omnizoo.model.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
+from omnizoo.plugin import Encoder, Family
+from omnizoo.types import CheckpointError, InputError, Kind
+
+_ADAPTERS_KEPT = 16
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Variant:
+    """The model as a request sees it: the base, or the base under one adapter."""
+
+    decoder: DecoderModules
+    encoders: Mapping[Kind, Encoder]
+    identity: bytes = b""
+    encoder_identities: Mapping[Kind, bytes] = field(default_factory=dict)
+    """The identity again, for each kind of media whose encoder the adapter changes."""
+
+
+class Blueprint:
+    """The tensors that a family reads, found by building it on zeros and checked against the checkpoint."""
+
+    def __init__(self, family: Family, checkpoint: Checkpoint, *, dummy: bool) -> None:
+        self.family = family
+        self.checkpoint = checkpoint
+        self.tensors: Tensors = (
+            RandomTensors(stored_dtype(checkpoint)) if dummy else StoredTensors(checkpoint.tensors, family.aliases)
+        )
+        head, embedding = f"{family.decoder.names.head}.weight", f"{family.decoder.names.embedding}.weight"
+        self.ties = {head: embedding} if family.decoder.tied and not self.tensors.has(head) else {}
+        self.decoder = Inventory(self.ties)
+        DecoderModules(Weights(self.decoder), family.decoder)
+        self.encoders: dict[Kind, Inventory] = {}
+        for modality in family.modalities:
+            self.encoders[modality.kind] = Inventory(self.ties)
+            modality.encoder(Weights(self.encoders[modality.kind]))
+        self.shapes = {n: s for part in (self.decoder, *self.encoders.values()) for n, s in part.shapes.items()}
+        if isinstance(self.tensors, StoredTensors):
+            self.tensors.check(self.shapes, family.unused_tensors, checkpoint.files.name)
+
+    def weight_bytes(self, kinds: Collection[Kind], matrix_dtype: torch.dtype | None, vector_dtype: torch.dtype) -> int:
+        """Of the decoder and the encoders of these kinds."""
+        dtypes = {
+            name: (matrix_dtype or self.tensors.dtype(name)) if name in part.packed else vector_dtype
+            for part in (self.decoder, *(self.encoders[kind] for kind in kinds))
+            for name in part.shapes
+        }
+        return sum(math.prod(self.shapes[name]) * dtype.itemsize for name, dtype in dtypes.items())
+
+
+def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The type that the config says the weights have."""
+    name = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return {"float32": torch.float32, "float16": torch.float16}.get(str(name), torch.bfloat16)
+
+
+class Model:
+    """The decoder, and the encoders of `kinds`."""
+
+    def __init__(
+        self, blueprint: Blueprint, kinds: Collection[Kind], kernels: Kernels, matrix_dtype: torch.dtype | None
+    ) -> None:
+        self.family = family = blueprint.family
+        self.kernels = kernels
+        self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, matrix_dtype)
+        self._factories = {modality.kind: modality.encoder for modality in family.modalities if modality.kind in kinds}
+        weights = Weights(self._store)
+        built = {factory: factory(weights) for factory in dict.fromkeys(self._factories.values())}
+        encoders = {kind: built[factory] for kind, factory in self._factories.items()}
+        self.base = Variant(decoder=DecoderModules(weights, family.decoder), encoders=encoders)
+        self.decoder = Decoder(self.base.decoder, kernels)
+        if isinstance(blueprint.tensors, StoredTensors):
+            blueprint.checkpoint.tensors.close()
+        loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
+        self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
+        self._adapters: OrderedDict[object, Variant] = OrderedDict()
+        self._adapters_lock = threading.Lock()
+
+    def adapted(self, path: str | os.PathLike[str]) -> Variant:
+        """The model under the adapter in this folder or hub repository, read again if its files have changed."""
+        with self._adapters_lock:
+            try:
+                return self._adapted(os.fspath(path))
+            except (CheckpointError, re.error) as error:
+                raise InputError(f"The adapter {path} cannot be loaded. {error}") from None
+
+    def _adapted(self, path: str) -> Variant:
+        files = open_files(path, "adapter_config.json")
+        tensors = TensorFiles.find(files, "adapter_model.safetensors", "adapter_model.bin")
+        if tensors is None:
+            raise CheckpointError("It has neither adapter_model.safetensors nor adapter_model.bin.")
+        stats = [file.stat() for file in (files.path("adapter_config.json"), *tensors.paths)]
+        version = (files.folder.resolve(), *((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats))
+        if version not in self._adapters:
+            self._adapters[version] = self._build(AdaptedWeights(self._store, files, tensors, self.family.aliases))
+            if len(self._adapters) > _ADAPTERS_KEPT:
+                self._adapters.popitem(last=False)
+        self._adapters.move_to_end(version)
+        return self._adapters[version]
+
+    def _build(self, adapter: AdaptedWeights) -> Variant:
+        weights = Weights(adapter)
+        changed = {}
+        for factory in dict.fromkeys(self._factories.values()):
+            reads_before = adapter.num_reads
+            encoder = factory(weights)
+            if adapter.num_reads > reads_before:
+                changed |= {kind: encoder for kind, own in self._factories.items() if own == factory}
+        decoder = DecoderModules(weights, self.family.decoder)
+        adapter.check_all_applied(self._idle_modules, self.family.unused_tensors)
+        return Variant(
+            decoder=decoder,
+            encoders={**self.base.encoders, **changed},
+            identity=adapter.identity,
+            encoder_identities=dict.fromkeys(changed, adapter.identity),
+        )

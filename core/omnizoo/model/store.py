@@ -1,0 +1,176 @@
+"""The sources behind `Weights`: a checkpoint's tensors, random ones, or zeros that only take stock."""
+
+import fnmatch
+import math
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from omnizoo.checkpoint import Shape, TensorFiles
+from omnizoo.kernels import Kernels, Matrix
+from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.layers.weights import MatrixSpec
+from omnizoo.types import CheckpointError
+
+_MOST_NAMES_SHOWN = 8
+
+
+def canonical_name(name: str, aliases: Mapping[str, str]) -> str:
+    prefix = max((prefix for prefix in aliases if name.startswith(prefix)), key=len, default=None)
+    return name if prefix is None else aliases[prefix] + name.removeprefix(prefix)
+
+
+def without_matches(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
+    patterns = list(patterns)
+    return sorted(name for name in names if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def list_names(names: list[str]) -> str:
+    hidden = len(names) - _MOST_NAMES_SHOWN
+    return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
+
+
+def assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Tensor:
+    parts = [read(name, shape).flatten(1) for name, shape in spec.shapes]
+    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+    weight = weight.T if spec.transposed else weight
+    return (weight[slice(*spec.rows)] if spec.rows else weight).contiguous()
+
+
+def _untied(spec: MatrixSpec, ties: Mapping[str, str]) -> MatrixSpec:
+    return replace(spec, shapes=tuple((ties.get(name, name), shape) for name, shape in spec.shapes))
+
+
+class Tensors(Protocol):
+    """Tensors on the CPU, by canonical name."""
+
+    def has(self, name: str) -> bool: ...
+
+    def dtype(self, name: str) -> torch.dtype: ...
+
+    def read(self, name: str, shape: Shape) -> Tensor: ...
+
+
+class StoredTensors:
+    def __init__(self, files: TensorFiles, aliases: Mapping[str, str]) -> None:
+        self._files = files
+        self._stored_names = {canonical_name(name, aliases): name for name in files.shapes}
+
+    def has(self, name: str) -> bool:
+        return name in self._stored_names
+
+    def dtype(self, name: str) -> torch.dtype:
+        dtype = self._files.dtypes[self._stored_names[name]]
+        return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        return self._files.read(self._stored_names[name]).to(self.dtype(name))
+
+    def check(self, wanted: Mapping[str, Shape], unused: Iterable[str], model: str) -> None:
+        """Raise one error that names the missing, unexpected and misshapen tensors."""
+        present = {name: self._stored_names[name] for name in wanted if self.has(name)}
+        shapes, dtypes = self._files.shapes, self._files.dtypes
+        faults = {
+            "missing": sorted(set(wanted) - set(present)),
+            "unexpected": [self._stored_names[n] for n in without_matches(set(self._stored_names) - set(wanted), unused)],
+            "stored twice under different names": sorted(set(shapes) - set(self._stored_names.values())),
+            "of the wrong shape": [
+                f"{stored} is {list(shapes[stored])}, expected {list(wanted[name])}"
+                for name, stored in present.items()
+                if shapes[stored] != wanted[name]
+            ],
+            "not 16-bit or 32-bit floats": [stored for stored in present.values() if dtypes[stored] is None],
+        }
+        if lines := [f"  {fault}: {list_names(names)}" for fault, names in faults.items() if names]:
+            advice = "Check that the weights are complete and belong to this config.json."
+            raise CheckpointError("\n".join([f"The tensors of {model} do not fit its config.", *lines, advice]))
+
+
+class RandomTensors:
+    """Repeatable noise, scaled so that activations stay near 1."""
+
+    _POOL_SIZE = 1_000_003  # a prime, so that the rows of a matrix differ
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._pool = torch.randn(self._POOL_SIZE, generator=torch.Generator().manual_seed(0))
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._dtype
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        count = math.prod(shape)
+        offset = zlib.crc32(name.encode()) % self._POOL_SIZE
+        noise = self._pool[(torch.arange(min(count, self._POOL_SIZE)) + offset) % self._POOL_SIZE]
+        noise = noise * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else noise * 0.02 + name.endswith("weight")
+        return noise.to(self._dtype).repeat(math.ceil(count / len(noise)))[:count].view(shape)
+
+
+class Inventory:
+    """Hands out zeros that take no memory, and notes what was asked for."""
+
+    def __init__(self, ties: Mapping[str, str]) -> None:
+        self.kernels: Kernels = ReferenceKernels()
+        self._ties = ties
+        self.shapes: dict[str, Shape] = {}
+        self.packed: set[str] = set()
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        self.shapes[name] = shape
+        return torch.zeros(()).expand(shape)
+
+    def matrix(self, spec: MatrixSpec) -> Matrix:
+        spec = _untied(spec, self._ties)
+        self.shapes.update(spec.shapes)
+        self.packed.update(name for name, _ in spec.shapes)
+        outputs, inputs = sum(shape[0] for _, shape in spec.shapes), math.prod(spec.shapes[0][1][1:])
+        if spec.transposed:
+            outputs, inputs = inputs, outputs
+        if spec.rows:
+            outputs = spec.rows[1] - spec.rows[0]
+        return Matrix(data=torch.zeros(()).expand(outputs, inputs), num_outputs=outputs, num_inputs=inputs)
+
+    def update(self, module: str, outputs: int, inputs: int) -> None:
+        return None
+
+
+class WeightStore:
+    """Loads each tensor once. Matrices keep their stored type unless `matrix_dtype` asks for a 16-bit one.
+
+    `ties` maps the name of a matrix that is not stored to the one that stands in for it.
+    """
+
+    def __init__(self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, matrix_dtype: torch.dtype | None) -> None:
+        self.kernels = kernels
+        self._ties = ties
+        self.read = tensors.read
+        self._matrix_dtype = matrix_dtype
+        self._tensors: dict[str, Tensor] = {}
+        self._matrices: dict[MatrixSpec, Matrix] = {}
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self.place(self.read(name, shape))
+        return self._tensors[name]
+
+    def matrix(self, spec: MatrixSpec) -> Matrix:
+        spec = _untied(spec, self._ties)
+        if spec not in self._matrices:
+            self._matrices[spec] = self.pack(assemble(spec, self.read))
+        return self._matrices[spec]
+
+    def update(self, module: str, outputs: int, inputs: int) -> None:
+        return None
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)
+
+    def pack(self, weight: Tensor) -> Matrix:
+        return self.kernels.pack(weight.to(self._matrix_dtype or weight.dtype))

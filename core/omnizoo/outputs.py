@@ -1,0 +1,79 @@
+"""What a request returns, and the adapter that it may name."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """A PEFT adapter, by folder or hub name. Its content identifies it; the name and number are only labels."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    """Of the model's own distribution, before penalties, temperature and truncation."""
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+Logprobs: TypeAlias = dict[int, Logprob]
+FinishReason: TypeAlias = Literal["stop", "length", "abort"]
+
+
+@dataclass(kw_only=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or the id from `stop_token_ids` that ended it. None for the model's own stop tokens."""
+    lora_request: LoRARequest | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(kw_only=True)
+class RequestMetrics:
+    """Moments in a request's life, by `time.time()`."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
+@dataclass(kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    """With each placeholder expanded."""
+    outputs: list[CompletionOutput]
+    finished: bool
+    prompt_logprobs: list[Logprobs | None] | None = None
+    metrics: RequestMetrics | None = None
+    lora_request: LoRARequest | None = None
+    num_cached_tokens: int = 0
+    warnings: list[str] = field(default_factory=list)
+    """Whatever was shrunk, cut or dropped."""
+    error: Exception | None = None
+    """Why the request failed, under `on_error="return"`. It then has no outputs."""
+    encoder_prompt: None = None
+    encoder_prompt_token_ids: None = None
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    value: float

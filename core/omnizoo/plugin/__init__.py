@@ -1,0 +1,37 @@
+"""The plugin contract. A plugin imports this and `omnizoo.layers`, and nothing else of the core."""
+
+from omnizoo.checkpoint import Checkpoint
+from omnizoo.fields import option
+from omnizoo.kernels import Activation, Kernels, Matrix, Rotation, Window
+from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
+from omnizoo.plugin.discovery import register_plugin
+from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
+from omnizoo.plugin.family import Family
+from omnizoo.plugin.hooks import KernelRequest, PluginInfo, hookimpl
+from omnizoo.plugin.modality import (
+    AnyModality,
+    AudioModality,
+    Budget,
+    Embedded,
+    Encoder,
+    Features,
+    ImageModality,
+    Layout,
+    Limit,
+    Piece,
+    Rows,
+    VideoModality,
+)
+from omnizoo.plugin.options import Options
+from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
+from omnizoo.plugin.request import Item, Message, Request
+from omnizoo.plugin.rotary import Rotary
+from omnizoo.types import Audio, AudioSize, CheckpointError, Image, ImageSize, InputError, Video, VideoSize
+
+__all__ = [
+    "SPLIT", "Activation", "AnyModality", "Audio", "AudioModality", "AudioSize", "Budget", "Checkpoint", "CheckpointError",
+    "DecoderNames", "DecoderSpec", "Embedded", "Encoder", "Family", "Features", "Image", "ImageModality", "ImageSize",
+    "InputError", "Item", "KernelRequest", "Kernels", "Layout", "Limit", "Matrix", "Message", "Options", "Piece", "PluginInfo",
+    "PromptFormat", "Request", "Rotary", "Rotation", "Rows", "Video", "VideoModality", "VideoSize", "Window",
+    "embedding_rows", "embedding_sizes", "hookimpl", "option", "register_plugin",
+]

@@ -1,0 +1,93 @@
+"""A language model, as data. The core's one decoder runs every spec."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omnizoo.kernels import Activation
+from omnizoo.layers import activation_named
+from omnizoo.plugin.rotary import Rotary
+from omnizoo.types import CheckpointError
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderNames:
+    """The decoder's modules; those after `layers` lie inside each layer. The defaults are Llama's."""
+
+    embedding: str = "model.embed_tokens"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    layers: str = "model.layers"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    """Three modules, or one fused: all query heads, all key heads, all value heads."""
+    output: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    """Two modules, or one fused with the gate first."""
+    down: str = "mlp.down_proj"
+
+    @classmethod
+    def under(cls, body: str, *, head: str) -> "DecoderNames":
+        """The default names, with `body` in place of `model`."""
+        return cls(embedding=f"{body}.embed_tokens", final_norm=f"{body}.norm", layers=f"{body}.layers", head=head)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderSpec:
+    """A causal pre-norm transformer with RMSNorm, grouped KV heads and a gated MLP."""
+
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    context_length: int
+    rotary: Rotary
+    norm_eps: float = 1e-6
+    activation: Activation = "silu"
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    tied: bool = False
+    """The embedding serves as the head, where the checkpoint stores no head."""
+    embedding_scale: float = 1.0
+    """Multiplies token embeddings, but not the rows of media."""
+    branch_scale: float = 1.0
+    """Multiplies attention's and the MLP's output before each joins the residual stream."""
+    logit_scale: float = 1.0
+    names: DecoderNames = DecoderNames()
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise CheckpointError(f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly.")
+        if (channels := 2 * len(self.rotary.inverse_frequencies)) > self.head_size:
+            raise CheckpointError(f"{channels} channels cannot rotate in a head of size {self.head_size}.")
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], **changes: Any) -> "DecoderSpec":
+        """Read an ordinary transformers text config. `changes` sets the fields that it does not describe."""
+        num_heads, context_length = config["num_attention_heads"], config["max_position_embeddings"]
+        head_size = config.get("head_dim") or config["hidden_size"] // num_heads
+        if config.get("use_sliding_window") and (config.get("sliding_window") or context_length) < context_length:
+            raise CheckpointError("The config sets use_sliding_window, and sliding windows are not supported.")
+        spec = cls(
+            vocab_size=config["vocab_size"],
+            hidden_size=config["hidden_size"],
+            mlp_size=config["intermediate_size"],
+            num_layers=config["num_hidden_layers"],
+            num_heads=num_heads,
+            num_kv_heads=config.get("num_key_value_heads") or num_heads,
+            head_size=head_size,
+            context_length=context_length,
+            rotary=Rotary.from_config(config, head_size),
+            norm_eps=config.get("rms_norm_eps", 1e-6),
+            activation=activation_named(config.get("hidden_act", "silu")),
+            qkv_bias=bool(config.get("attention_bias")),
+            output_bias=bool(config.get("attention_bias")),
+            mlp_bias=bool(config.get("mlp_bias")),
+            tied=bool(config.get("tie_word_embeddings")),
+        )
+        return replace(spec, **changes)

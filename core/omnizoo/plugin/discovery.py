@@ -1,0 +1,131 @@
+"""Finding the installed plugins, and the one that claims a checkpoint."""
+
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata, resources
+from typing import Any
+
+import pluggy
+
+from omnizoo.checkpoint import Checkpoint
+from omnizoo.fields import unknown_name
+from omnizoo.kernels import Kernels
+from omnizoo.log import logger
+from omnizoo.plugin import hooks
+from omnizoo.plugin.family import Family
+from omnizoo.types import CheckpointError, InputError
+
+_registered: dict[str, object] = {}
+
+
+def register_plugin(name: str, plugin: object | None) -> None:
+    """Offer a module or object with hooks as if it were installed, to engines made from now on. None withdraws it."""
+    if plugin is None:
+        _registered.pop(name, None)
+    else:
+        _registered[name] = plugin
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoundPlugin:
+    name: str
+    origin: str
+    models: tuple[str, ...] = ()
+    fault: str | None = None
+    """Why it was skipped."""
+
+
+class Plugins:
+    """All plugins of this environment. One that is broken is reported and skipped."""
+
+    def __init__(self) -> None:
+        self._manager = pluggy.PluginManager("omnizoo")
+        self._manager.add_hookspecs(hooks)
+        self.found = [self._load(name, "registered", plugin) for name, plugin in _registered.items()]
+        for entry in sorted(metadata.entry_points(group="omnizoo"), key=lambda entry: entry.name):
+            if entry.name not in _registered:
+                origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
+                self.found.append(self._load(entry.name, origin, entry))
+
+    def family(self, checkpoint: Checkpoint, plugin: str | None = None) -> Family:
+        usable = [found.name for found in self.found if found.fault is None]
+        if plugin is not None and plugin not in usable:
+            raise unknown_name("plugin", plugin, usable)
+        claims: dict[str, Family] = {}
+        faults: list[CheckpointError] = []
+        for name, hook in self._hooks("omnizoo_family", usable if plugin is None else [plugin]):
+            try:
+                claims.update((name, family) for family in hook(checkpoint=checkpoint))
+            except Exception as error:
+                faults.append(_as_checkpoint_error(name, checkpoint, error))
+        if len(claims) > 1:
+            raise CheckpointError(
+                f"The plugins {' and '.join(sorted(claims))} each claim {checkpoint.files.name}. "
+                f"Choose one with plugin={min(claims)!r}."
+            )
+        if not claims:
+            raise faults[0] if faults else CheckpointError(self._explain_unclaimed(checkpoint, plugin))
+        for fault in faults:
+            logger.warning("%s", fault)
+        return next(iter(claims.values()))
+
+    def kernels(self, request: hooks.KernelRequest) -> Kernels | None:
+        return next(iter(self._manager.hook.omnizoo_kernels(request=request)), None)
+
+    def _hooks(self, hook: str, names: list[str]) -> Iterator[tuple[str, Any]]:
+        """The hook of each plugin alone, so that an answer or a failure can be put down to it."""
+        for name in names:
+            others = [plugin for other, plugin in self._manager.list_name_plugin() if other != name]
+            yield name, self._manager.subset_hook_caller(hook, others)
+
+    def _load(self, name: str, origin: str, source: object) -> FoundPlugin:
+        try:
+            plugin = source.load() if isinstance(source, metadata.EntryPoint) else source
+            # Ask for the contract first: a newer plugin's hooks would otherwise look misspelt.
+            info: hooks.PluginInfo = getattr(plugin, "omnizoo_plugin")()  # noqa: B009 (absent from a broken plugin)
+            (major, minor), (our_major, our_minor) = info.contract, hooks.CONTRACT
+            if major != our_major or minor > our_minor:
+                outdated = "omnizoo" if (major, minor) > hooks.CONTRACT else "the plugin"
+                fault = f"it needs contract {major}.{minor} and this core offers {our_major}.{our_minor}: upgrade {outdated}"
+            else:
+                pending = pluggy.PluginManager("omnizoo")
+                pending.add_hookspecs(hooks)
+                pending.register(plugin, name)
+                pending.check_pending()
+                self._manager.register(plugin, name)
+                return FoundPlugin(name=name, origin=origin, models=info.models)
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        logger.warning("Skipping the plugin %s (%s): %s", name, origin, fault)
+        return FoundPlugin(name=name, origin=origin, fault=fault)
+
+    def _explain_unclaimed(self, checkpoint: Checkpoint, plugin: str | None) -> str:
+        architectures = ", ".join(checkpoint.config.get("architectures") or ["none given"])
+        what = f"{checkpoint.files.name} (model_type {checkpoint.model_type!r}, architecture {architectures})"
+        lines = [f"The plugin {plugin} does not serve {what}." if plugin else f"No installed plugin serves {what}."]
+        hints = tomllib.loads(resources.files("omnizoo.plugin").joinpath("hints.toml").read_text(encoding="utf-8"))
+        hint = hints.get(str(checkpoint.model_type))
+        if hint and "needs_key" in hint and hint["needs_key"] not in checkpoint.config:
+            hint = None
+        if hint:
+            lines.append(
+                f"It is {hint['model']}, served by omnizoo-{hint['plugin'].replace('_', '-')}. "
+                f"Install that from a checkout of omnizoo: pip install ./plugins/{hint['plugin']}"
+            )
+        else:
+            lines.append("None is known for it. `omnizoo plugins` lists the models that are served.")
+        lines += [f"The plugin {found.name} was skipped: {found.fault}" for found in self.found if found.fault]
+        return "\n".join(lines)
+
+
+def _as_checkpoint_error(plugin: str, checkpoint: Checkpoint, error: Exception) -> CheckpointError:
+    if isinstance(error, CheckpointError):
+        return error
+    if isinstance(error, KeyError):
+        reason = f"its config files lack the key {error}"
+    else:
+        reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    wrapped = CheckpointError(f"The plugin {plugin} could not read {checkpoint.files.name}: {reason}")
+    wrapped.__cause__ = error
+    return wrapped

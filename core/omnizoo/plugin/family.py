@@ -1,0 +1,27 @@
+"""A model family: everything that a plugin says about one checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from omnizoo.plugin.decoder import DecoderSpec
+from omnizoo.plugin.modality import AnyModality
+from omnizoo.plugin.prompt_format import PromptFormat
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    """Data only: making one loads no weights."""
+
+    name: str
+    decoder: DecoderSpec
+    modalities: Sequence[AnyModality]
+    prompt_format: PromptFormat
+    stop_tokens: tuple[str, ...] = ()
+    """Beyond those that the configs and the tokenizer's `eos_token` name."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Other prefixes that checkpoints and adapters use for tensor names, each mapped to the one used here."""
+    unused_tensors: tuple[str, ...] = ()
+    """Glob patterns of tensors that may be stored but play no part. Any other unread tensor is an error."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""

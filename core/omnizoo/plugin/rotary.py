@@ -1,0 +1,82 @@
+"""A decoder's rotary positions, as data."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnizoo.kernels import RotaryStyle
+from omnizoo.types import CheckpointError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotary:
+    inverse_frequencies: tuple[float, ...]
+    """One for each pair of channels that rotates; the rest of the head stays as it is."""
+    style: RotaryStyle = "neox"
+    amplitude: float = 1.0
+    axes: tuple[int, ...] | None = None
+    """The position axis that each frequency follows. None: there is one axis."""
+    long_inverse_frequencies: tuple[float, ...] | None = None
+    """Used at every position of a sequence that is longer than `long_after` tokens."""
+    long_after: int | None = None
+
+    def __post_init__(self) -> None:
+        pairs = len(self.inverse_frequencies)
+        for name in ("axes", "long_inverse_frequencies"):
+            if (values := getattr(self, name)) is not None and len(values) != pairs:
+                raise CheckpointError(f"The rotary {name} cover {len(values)} pairs of channels, but {pairs} rotate.")
+        if (self.long_inverse_frequencies is None) != (self.long_after is None):
+            raise CheckpointError("Rotary needs long_inverse_frequencies and long_after together.")
+
+    @property
+    def num_axes(self) -> int:
+        return max(self.axes) + 1 if self.axes else 1
+
+    @classmethod
+    def plain(cls, channels: int, base: float, style: RotaryStyle = "neox") -> "Rotary":
+        """The usual geometric frequencies, over the first `channels` of a head."""
+        return cls(inverse_frequencies=tuple((1 / _periods(channels, base)).tolist()), style=style)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], head_size: int) -> "Rotary":
+        """Read a transformers text config, old (`rope_scaling`) or new (`rope_parameters`)."""
+        rope = {**config, **(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+        channels = int(head_size * rope.get("partial_rotary_factor", 1.0))
+        periods = _periods(channels, rope.get("rope_theta", 10000.0))
+        kind = rope.get("rope_type") or rope.get("type") or "default"
+        if kind in ("su", "longrope"):
+            rotary = _two_tables(periods, rope)
+        elif kind in ("default", "mrope", "linear"):
+            factor = rope["factor"] if kind == "linear" else 1.0
+            rotary = cls(inverse_frequencies=tuple((1 / periods / factor).tolist()))
+        else:
+            raise CheckpointError(
+                f"Rotary scaling of type {kind!r} is not supported. Supported: default, mrope, linear, longrope. "
+                "To run within the unscaled context, remove it from the config with hf_overrides."
+            )
+        if sections := rope.get("mrope_section"):
+            rotary = replace(rotary, axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)))
+        return rotary
+
+
+def _periods(channels: int, base: float) -> Tensor:
+    # In float32, as the models were trained: at position 100,000 the last bit shows.
+    periods: Tensor = base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
+    return periods
+
+
+def _two_tables(periods: Tensor, rope: Mapping[str, Any]) -> Rotary:
+    original = rope["original_max_position_embeddings"]
+    stretch = rope.get("factor") or rope["max_position_embeddings"] / original
+    amplitude = math.sqrt(1 + math.log(stretch) / math.log(original)) if stretch > 1 else 1.0
+    short, long = ((1 / (torch.tensor(rope[key]) * periods)).tolist() for key in ("short_factor", "long_factor"))
+    return Rotary(
+        inverse_frequencies=tuple(short),
+        long_inverse_frequencies=tuple(long),
+        long_after=original,
+        amplitude=rope.get("attention_factor") or amplitude,
+    )

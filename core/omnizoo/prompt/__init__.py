@@ -1,0 +1,1 @@
+"""Messages or text, and media, as token ids, spans, positions and cache keys."""

@@ -1,0 +1,139 @@
+"""A request's road from what the user passed to a `Prompt`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnizoo.fields import unknown_name
+from omnizoo.plugin import Family, Item, Message, Request
+from omnizoo.prompt.expansion import Span, assign_positions, expand
+from omnizoo.prompt.inputs import MediaInput, MessageInput, PromptInput
+from omnizoo.prompt.items import ItemReader, MediaItem
+from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
+from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
+from omnizoo.types import InputError
+
+_END_OF_FINAL_MESSAGE = "\ud802"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Prompt:
+    text: str | None
+    """With placeholders not yet expanded."""
+    token_ids: list[int]
+    spans: Sequence[Span]
+    positions: NDArray[np.int64]
+    """`[tokens, axes]`."""
+    next_position: int
+    """Of the first generated token, on every axis."""
+    warnings: Sequence[str]
+    cache_salt: str
+
+
+class PromptBuilder:
+    def __init__(self, family: Family, tokenizer: PromptTokenizer, items: ItemReader, chat_template: str | None) -> None:
+        self.tokenizer = tokenizer
+        self.items = items
+        self._family = family
+        self._format = family.prompt_format
+        self._chat_template = chat_template
+
+    def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
+        """A prompt of more than `max_length` tokens is refused."""
+        by_input = self.items.read(given.media, given.option_layers)
+        items = [item for group in by_input.values() for item in group]
+        request = self._format.arrange(
+            Request(
+                prompt=given.text,
+                messages=tuple(self._message(message, by_input) for message in given.messages),
+                items=tuple(item.public for item in items),
+                options=self.items.options(self._format.options, given.option_layers),
+                add_generation_prompt=given.chat.add_generation_prompt,
+                template_variables=given.chat.template_variables,
+            )
+        )
+        by_public = {item.public: item for item in items}
+        joins = [[by_public[member] for member in group] for group in request.joins]
+        joined = {member: whole for group in joins for whole in [self.items.join(group)] for member in group}
+        text, segments = self._segments(request, given, items)
+        token_ids, spans = expand(segments, joined, self.tokenizer)
+        if request.messages:  # most templates write the tokenizer's prefix themselves
+            prefix = self.tokenizer.prefix
+            token_ids, spans = _with_prefix([] if token_ids[: len(prefix)] == prefix else prefix, token_ids, spans)
+        self._check(token_ids, spans, max_length)
+        positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes)
+        return Prompt(
+            text=text,
+            token_ids=token_ids,
+            spans=spans,
+            positions=positions,
+            next_position=next_position,
+            warnings=[*request.warnings, *(w for item in items for w in item.warnings), *_spare_rows(joined, spans)],
+            cache_salt=given.cache_salt,
+        )
+
+    def _message(self, message: MessageInput, items: Mapping[MediaInput, list[MediaItem]]) -> Message:
+        role = "system" if message.role == "developer" else message.role
+        if role not in self._format.roles:
+            raise unknown_name(f"role for {self._family.name}", message.role, self._format.roles)
+        parts: list[str | Item] = []
+        for part in message.parts:
+            parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
+        return Message(role=role, parts=tuple(parts), fields=message.fields)
+
+    def _segments(self, request: Request, given: PromptInput, items: list[MediaItem]) -> tuple[str | None, list[Segment]]:
+        modalities, tokenizer = self.items.modalities, self.tokenizer
+        if request.messages:
+            text = self._render(request, given)
+            return without_marks(text), split_text(text, modalities, items, chat=True)
+        if request.prompt is not None:
+            segments = split_text(request.prompt, modalities, items, chat=False)
+            return given.text, [tokenizer.prefix, *segments, tokenizer.suffix]
+        assert given.token_ids is not None
+        return None, split_token_ids(given.token_ids, modalities, items, tokenizer.encode)
+
+    def _render(self, request: Request, given: PromptInput) -> str:
+        guard = self.tokenizer.guard_all
+        messages = [replace(m, parts=tuple(guard(m.parts)), fields=guard(dict(m.fields))) for m in request.messages]
+        if given.chat.continue_final_message:
+            *parts, last = messages[-1].parts or ("",)
+            if not isinstance(last, str):
+                raise InputError("continue_final_message needs the last message to end in text.")
+            messages[-1] = replace(messages[-1], parts=(*parts, last + _END_OF_FINAL_MESSAGE))
+        request = replace(request, messages=tuple(messages), template_variables=guard(dict(request.template_variables)))
+        text = self._format.render(request, given.chat.template or self._chat_template)
+        if given.chat.continue_final_message and _END_OF_FINAL_MESSAGE not in text:
+            raise InputError("continue_final_message cannot work: the chat template leaves out the last message.")
+        return text.partition(_END_OF_FINAL_MESSAGE)[0]
+
+    def _check(self, token_ids: list[int], spans: Sequence[Span], max_length: int | None) -> None:
+        if not token_ids:
+            raise InputError("The prompt is empty.")
+        vocab_size = self._family.decoder.vocab_size
+        if not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+            token = next(token for token in token_ids if not 0 <= token < vocab_size)
+            raise InputError(f"The prompt has the token id {token}, but this model's run from 0 to {vocab_size - 1}.")
+        if max_length is not None and len(token_ids) > max_length:
+            media = sum(span.stop - span.start for span in spans)
+            options = ", ".join(sorted({key for span in spans for key in span.item.options.keys()}))  # noqa: SIM118
+            raise InputError(
+                f"The prompt has {len(token_ids)} tokens" + (f", {media} of them for media" if media else "")
+                + f", and max_model_len={max_length + 1} must also hold the answer. Shorten it, "
+                + (f"make the media cheaper with mm_processor_kwargs ({options}), " if options else "")
+                + f"or raise max_model_len (the model allows {self._family.decoder.context_length})."
+            )
+
+
+def _with_prefix(prefix: list[int], token_ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:
+    moved = [replace(span, start=span.start + len(prefix), stop=span.stop + len(prefix)) for span in spans]
+    return prefix + token_ids, moved
+
+
+def _spare_rows(joined: Mapping[MediaItem, MediaItem], spans: Sequence[Span]) -> list[str]:
+    warnings = []
+    for whole in dict.fromkeys(joined.values()):
+        if spare := whole.layout.num_rows - sum(span.stop - span.start for span in spans if span.item is whole):
+            warnings.append(f"{whole.label}: the last {spare} row(s) have no place in the prompt and were dropped.")
+    return warnings

@@ -1,0 +1,139 @@
+"""What users pass to `generate`, read into one record that `chat` fills too."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from omnizoo.fields import refuse_unknown, require_mapping
+from omnizoo.media.arrays import is_array, is_tensor
+from omnizoo.media.frames import has_timing
+from omnizoo.media.samples import has_rate
+from omnizoo.prompt.tokenizer import require_unicode
+from omnizoo.types import KINDS, Image, InputError, Kind
+
+
+class _PromptExtras(TypedDict, total=False):
+    multi_modal_data: dict[str, Any]
+    mm_processor_kwargs: dict[str, Any]
+    cache_salt: str
+
+
+class TextPrompt(_PromptExtras):
+    prompt: str
+
+
+class TokensPrompt(_PromptExtras):
+    prompt_token_ids: list[int]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MediaInput:
+    kind: Kind
+    payload: Any
+    embedded: bool = False
+    """Precomputed embeddings, perhaps of several items."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """A chat part's own keys."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MessageInput:
+    role: str
+    parts: Sequence[str | MediaInput]
+    fields: Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings:
+    template: str | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptInput:
+    """One of `text`, `token_ids` and `messages` is given."""
+
+    text: str | None = None
+    token_ids: list[int] | None = None
+    messages: Sequence[MessageInput] = ()
+    media: Sequence[MediaInput] = ()
+    option_layers: Sequence[Mapping[str, Any]] = ()
+    chat: ChatSettings = ChatSettings()
+    cache_salt: str = ""
+
+
+def is_token_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], numbers.Integral)
+
+
+def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+    if isinstance(prompt, str):
+        prompt = {"prompt": prompt}
+    elif is_token_list(prompt):
+        prompt = {"prompt_token_ids": prompt}
+    if not isinstance(prompt, Mapping):
+        raise InputError(f"A prompt must be a string, a list of token ids or a dict, not {type(prompt).__name__}.")
+    if "role" in prompt:
+        raise InputError("This is a chat message, not a prompt. Pass messages to chat.")
+    refuse_unknown("key of a prompt", prompt, {*TextPrompt.__annotations__, *TokensPrompt.__annotations__})
+    text, token_ids, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt") or ""
+    if token_ids is not None:
+        token_ids = token_ids.tolist() if is_array(token_ids) else token_ids
+        if not is_token_list(token_ids) or not all(isinstance(token, numbers.Integral) for token in token_ids):
+            raise InputError("prompt_token_ids must be a flat list of integers, and not empty.")
+        text, token_ids = None, [int(token) for token in token_ids]
+    elif not isinstance(text, str):
+        raise InputError('A prompt dict needs a string under "prompt", or a list under "prompt_token_ids".')
+    if not isinstance(salt, str):
+        raise InputError(f"cache_salt must be a string, not {type(salt).__name__}.")
+    layers = [mm_processor_kwargs, prompt.get("mm_processor_kwargs")]
+    return PromptInput(
+        text=None if text is None else require_unicode(text),
+        token_ids=token_ids,
+        media=read_media(prompt.get("multi_modal_data")),
+        option_layers=[require_mapping("mm_processor_kwargs", layer) for layer in layers],
+        cache_salt=salt,
+    )
+
+
+def read_media(multi_modal_data: Any) -> list[MediaInput]:
+    data = require_mapping("multi_modal_data", multi_modal_data)
+    refuse_unknown("kind of media", data, KINDS)
+    media = []
+    for kind in KINDS:
+        value = data.get(kind)
+        if _is_embeddings(value):
+            media.append(MediaInput(kind=kind, payload=value, embedded=True))
+        elif value is not None:
+            items = list(value) if _is_several(kind, value) else [value]
+            media += [MediaInput(kind=kind, payload=item, embedded=isinstance(item, Mapping)) for item in items]
+    return media
+
+
+def _is_embeddings(value: Any) -> bool:
+    """vLLM's rule: a dict, a 3-D tensor, or a list of 2-D ones. But integers, or up to 4 columns, are media."""
+    if isinstance(value, list) and value:
+        return all(is_tensor(entry) and entry.ndim == 2 and _could_be_features(entry) for entry in value)
+    if is_tensor(value) and value.ndim == 3:
+        return _could_be_features(value)
+    return isinstance(value, Mapping)
+
+
+def _could_be_features(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() and tensor.shape[-1] > 4)
+
+
+def _is_several(kind: Kind, value: Any) -> bool:
+    if is_array(value):
+        return bool(value.ndim == {"image": 4, "video": 5, "audio": 3}[kind])
+    if not isinstance(value, list | tuple):
+        return False
+    if not value or kind == "image":
+        return True
+    if kind == "audio":
+        return not has_rate(value) and not isinstance(value[0], numbers.Real)
+    is_frame = isinstance(value[0], Image) or (is_array(value[0]) and value[0].ndim == 3)
+    return not is_frame and not has_timing(value)

@@ -1,0 +1,183 @@
+"""A request's media, each with its options and its layout. Nothing is decoded here."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from omnizoo.fields import fields_of, refuse_unknown
+from omnizoo.media.blobs import name_of
+from omnizoo.media.frames import Frames
+from omnizoo.media.images import open_image
+from omnizoo.media.samples import JoinedSounds, Samples
+from omnizoo.media.source import Source, digest_array
+from omnizoo.plugin import AnyModality, AudioModality, Budget, Family, Features, Item, Layout, Limit, Options
+from omnizoo.prompt.inputs import MediaInput
+from omnizoo.types import InputError, Kind
+
+Layers = Sequence[Mapping[str, Any]]
+
+
+@contextmanager
+def about(label: str) -> Iterator[None]:
+    """Say which request or item an `InputError` concerns."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error.__cause__
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class MediaItem:
+    """It has either a `source` to encode or its `features`."""
+
+    label: str
+    index: int
+    modality: AnyModality
+    options: Options
+    layout: Layout
+    source: Source[Any, Any] | None = None
+    features: Features | None = None
+
+    @cached_property
+    def digest(self) -> bytes:
+        if self.features is not None:
+            return digest_array(self.features.rows.float().numpy(force=True), "embeddings")
+        assert self.source is not None
+        with about(self.label):
+            return self.source.digest()
+
+    @cached_property
+    def key(self) -> bytes:
+        """Covers all that decides its features, the adapter aside."""
+        details = (self.modality.kind, self.source and self.source.size, self.layout, self.options)
+        return hashlib.sha256(self.digest + repr(details).encode()).digest()
+
+    @cached_property
+    def public(self) -> Item:
+        return Item(
+            kind=self.modality.kind,
+            index=self.index,
+            size=self.source.size if self.source else None,
+            layout=self.layout,
+            placeholder=self.modality.chat_placeholder(self.index),
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        found = (*(self.source.warnings if self.source else ()), *self.layout.warnings)
+        return [f"{self.label}: {warning}" for warning in found]
+
+
+class ItemReader:
+    def __init__(self, family: Family, engine_options: Mapping[str, Any], limits: Mapping[Kind, Limit]) -> None:
+        self.modalities = {modality.kind: modality for modality in family.modalities}
+        self._family = family
+        self._limits = limits
+        self._engine_options = engine_options
+        self.check_options([])
+
+    def check_options(self, layers: Layers) -> None:
+        """Refuse an unknown key or a bad value, even where the request has no item that it would reach."""
+        declared = [self._family.prompt_format.options, *(modality.options for modality in self.modalities.values())]
+        for layer in (self._engine_options, *layers):
+            refuse_unknown("processor option", layer, {key for options in declared for key in options.keys()})  # noqa: SIM118
+        for options in declared:
+            self.options(options, layers)
+
+    def options(self, defaults: Options, layers: Layers, index: int = 0, count: int | None = None) -> Options:
+        """The options of the `index`-th of `count` items."""
+        own = [_for_item(layer, defaults, index, count) for layer in (self._engine_options, *layers)]
+        return defaults.updated(*own)
+
+    def read(self, media: Sequence[MediaInput], layers: Layers) -> dict[MediaInput, list[MediaItem]]:
+        self.check_options(layers)
+        totals = Counter(entry.kind for entry in media)
+        self._check_counts(totals)
+        counts: Counter[Kind] = Counter()
+        items = {}
+        for entry in media:
+            modality, index = self.modalities[entry.kind], counts[entry.kind]
+            name = name_of(entry.payload)
+            label = f"{entry.kind} {index}" + (f" ({name})" if name else "")
+            with about(label):
+                refuse_unknown("key of this part", entry.options, modality.options.keys())
+                total = None if entry.embedded else totals[entry.kind]
+                options = self.options(modality.options, [*layers, entry.options], index, total)
+                if entry.embedded:
+                    items[entry] = self._embedded(modality, entry.payload, options, index)
+                else:
+                    items[entry] = [self._laid_out(modality, _open(modality, entry.payload), options, index, label)]
+            counts[entry.kind] += len(items[entry])
+        self._check_counts(counts)
+        return items
+
+    def join(self, members: Sequence[MediaItem]) -> MediaItem:
+        """Several sounds as one item."""
+        first = members[0]
+        label = f"{first.modality.kind} {first.index} to {members[-1].index}, joined"
+        sources = [member.source for member in members if member.source and member.modality.kind == "audio"]
+        with about(label):
+            if len(sources) != len(members):
+                raise InputError("only sounds can be joined, not precomputed embeddings.")
+            return self._laid_out(first.modality, JoinedSounds(sources), first.options, first.index, label)
+
+    def _laid_out(
+        self, modality: AnyModality, source: Source[Any, Any], options: Options, index: int, label: str
+    ) -> MediaItem:
+        layout = modality.layout(source.size, options, Budget())
+        return MediaItem(label=label, index=index, modality=modality, options=options, layout=layout, source=source)
+
+    def _embedded(self, modality: AnyModality, data: Any, options: Options, first: int) -> list[MediaItem]:
+        items = []
+        for index, item in enumerate(modality.from_embeddings(data, options), first):
+            rows, expected = item.features.rows, [item.layout.num_rows, self._family.decoder.hidden_size]
+            if list(rows.shape) != expected:
+                raise InputError(
+                    f"the embeddings of item {index} have the shape {list(rows.shape)}, but this model needs {expected}. "
+                    "Floats in a 3-D tensor, or in a list of 2-D ones, are read as embeddings; "
+                    "pass raw media as NumPy arrays."
+                )
+            if not torch.isfinite(rows).all():
+                raise InputError(f"the embeddings of item {index} hold NaN or infinity.")
+            features = Features(rows=rows.clone())
+            label = f"{modality.kind} {index}"
+            items.append(
+                MediaItem(label=label, index=index, modality=modality, options=options, layout=item.layout, features=features)
+            )
+        return items
+
+    def _check_counts(self, counts: Mapping[Kind, int]) -> None:
+        for kind, count in counts.items():
+            if kind not in self.modalities:
+                taken = " and ".join(self.modalities) or "text only"
+                raise InputError(f"{self._family.name} takes no {kind}; it takes {taken}.")
+            if (most := self.modalities[kind].max_items) is not None and count > most:
+                raise InputError(f"{self._family.name} takes at most {most} {kind}(s) in a request, not {count}.")
+            if (most := self._limits[kind].count) is not None and count > most:
+                raise InputError(
+                    f"At most {most} {kind}(s) may be provided in one prompt, and this one has {count}. "
+                    "Raise limit_mm_per_prompt."
+                )
+
+
+def _open(modality: AnyModality, payload: Any) -> Source[Any, Any]:
+    if isinstance(modality, AudioModality):
+        return Samples(payload, modality.sample_rate)
+    return Frames(payload) if modality.kind == "video" else open_image(payload)
+
+
+def _for_item(layer: Mapping[str, Any], options: Options, index: int, count: int | None) -> dict[str, Any]:
+    own = dict(layer)
+    for name, field in fields_of(type(options)).items():
+        values = layer.get(name)
+        if field.metadata.get("per_item") and isinstance(values, list | tuple):
+            if index >= len(values) or count not in (None, len(values)):
+                raise InputError(f"{name} lists {len(values)} value(s) for {count or index + 1} item(s). Give one each.")
+            own[name] = values[index]
+    return own

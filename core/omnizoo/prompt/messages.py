@@ -1,0 +1,92 @@
+"""Chat messages, in OpenAI's, vLLM's and transformers' spellings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from omnizoo.fields import require_mapping, unknown_name
+from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput
+from omnizoo.types import KINDS, InputError, Kind
+
+# Each type of part, and the keys under which its payload may stand.
+_TEXT_PARTS = {
+    "text": ("text",),
+    "input_text": ("text",),
+    "output_text": ("text",),
+    "refusal": ("refusal",),
+    "thinking": ("thinking",),
+}
+_MEDIA_PARTS: dict[str, tuple[Kind, tuple[str, ...]]] = {
+    **{kind: (kind, (kind, "url", "path")) for kind in KINDS},
+    **{f"{kind}_url": (kind, (f"{kind}_url",)) for kind in KINDS},
+    **{f"{kind}_embeds": (kind, (f"{kind}_embeds",)) for kind in KINDS},
+    "input_image": ("image", ("image_url",)),
+    "image_pil": ("image", ("image_pil",)),
+    "input_audio": ("audio", ("input_audio",)),
+}
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def read_chat(messages: Any, settings: ChatSettings, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+    if not is_conversation(messages):
+        raise InputError('A conversation must be a list of messages, such as [{"role": "user", "content": "Hello"}].')
+    read = []
+    for index, message in enumerate(messages):
+        try:
+            read.append(_read_message(message))
+        except InputError as error:
+            raise InputError(f"Message {index}: {error}") from None
+    return PromptInput(
+        messages=read,
+        media=[part for message in read for part in message.parts if isinstance(part, MediaInput)],
+        option_layers=[require_mapping("mm_processor_kwargs", mm_processor_kwargs)],
+        chat=settings,
+    )
+
+
+def _read_message(message: Any) -> MessageInput:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError('A message must be a dict with a "role" and "content".')
+    content = message.get("content")
+    fields = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
+    if "content" not in message and "tool_calls" not in message:
+        raise InputError(f'It has no "content"; its keys are {", ".join(map(str, message))}.')
+    if content is None or isinstance(content, str):
+        content = [content] if content else []
+    if not isinstance(content, Sequence) or isinstance(content, bytes):
+        raise InputError(f"content must be a string or a list of parts, not {type(content).__name__}.")
+    return MessageInput(role=message["role"], parts=[_read_part(part) for part in content], fields=fields)
+
+
+def _read_part(part: Any) -> str | MediaInput:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise InputError(f'A part must be a string or a dict such as {{"type": "image", "image": ...}}, not {type(part).__name__}.')
+    known = [*_TEXT_PARTS, *_MEDIA_PARTS]
+    type_name = part.get("type") or next((key for key in known if part.get(key) is not None), None)
+    if type_name not in known:
+        raise unknown_name("type of part", type_name, known)
+    keys = _TEXT_PARTS.get(type_name) or _MEDIA_PARTS[type_name][1]
+    key = next((key for key in keys if part.get(key) is not None), None)
+    if key is None:
+        raise InputError(f"A part of type {type_name!r} needs the key {keys[0]!r}.")
+    payload = part[key]
+    if type_name in _TEXT_PARTS:
+        if not isinstance(payload, str):
+            raise InputError(f"The {key} of a part must be a string, not {type(payload).__name__}.")
+        return payload
+    options = {name: value for name, value in part.items() if name not in ("type", key) and value is not None}
+    embedded = type_name.endswith("_embeds")
+    if isinstance(payload, Mapping) and not embedded:
+        inner = "data" if type_name == "input_audio" else "url"
+        if not isinstance(payload.get(inner), str):
+            raise InputError(f"{key} needs a string under {inner!r}.")
+        # The format is judged from the bytes.
+        options |= {name: value for name, value in payload.items() if name not in (inner, "format")}
+        payload = payload["url"] if inner == "url" else f"data:;base64,{payload['data']}"
+    if options.get("detail") in ("auto", "high"):  # both ask for what is done anyway
+        del options["detail"]
+    return MediaInput(kind=_MEDIA_PARTS[type_name][0], payload=payload, embedded=embedded, options=options)

@@ -1,0 +1,140 @@
+"""Tokenising, in which users' text stays text.
+
+`guard` puts a mark inside every special token or placeholder that a user typed, so that nothing matches it. Ordinary
+text is left as it is, and so gets exactly the ids that the authors' code gives. Only text with marks takes another
+road: a second tokenizer, which knows the special tokens by unguessable names, reads it.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from omnizoo.plugin import SPLIT, PromptFormat
+from omnizoo.types import CheckpointError, InputError
+
+# Lone surrogates are in no valid text.
+MARK = "\ud800"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def require_unicode(text: str) -> str:
+    if match := _SURROGATE.search(text):
+        raise InputError(
+            f"The text has the lone surrogate {match[0]!a} at character {match.start()}, so it is not valid Unicode. "
+            "Check how it was decoded."
+        )
+    return text
+
+
+def without_marks(text: str) -> str:
+    return _SURROGATE.sub("", text)
+
+
+class PromptTokenizer:
+    def __init__(self, prompt_format: PromptFormat, stop_tokens: Iterable[str | int], placeholders: Iterable[str]) -> None:
+        self.backend = backend = prompt_format.load_tokenizer()
+        backend.no_padding()
+        backend.no_truncation()
+        _add_listed_tokens(backend, prompt_format)
+        added = backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: number for number, token in added.items()}
+        stops = (token if isinstance(token, int) else backend.token_to_id(token) for token in stop_tokens)
+        self.stop_ids = frozenset(number for number in stops if number is not None)
+        placeholders = [placeholder.partition("{n}")[0] for placeholder in placeholders]
+        self._special = {
+            token.content
+            for number, token in added.items()
+            if token.special or number in self.stop_ids or any(token.content in text for text in placeholders)
+        } - {*prompt_format.typed_tokens}
+        self._special = {token for token in self._special if len(token) > 1}
+        self._guarded = {*self._special, *placeholders}
+        self._guarded_lengths = sorted({len(text) for text in self._guarded})
+        self._guarded_prefixes = {text[:length] for text in self._guarded for length in range(1, len(text))}
+        first_characters = re.escape("".join({text[0] for text in self._guarded}))
+        self._guarded_start = re.compile(f"[{first_characters}]" if first_characters else "(?!)")
+        probe = backend.encode("a")
+        own = [index for index, added_here in enumerate(probe.special_tokens_mask) if not added_here] or [len(probe)]
+        self.prefix: list[int] = probe.ids[: own[0]]
+        self.suffix: list[int] = probe.ids[own[-1] + 1 :]
+        """What the tokenizer puts round a raw prompt."""
+
+    def added_token_id(self, token: str) -> int:
+        if token not in self._added_ids:
+            raise CheckpointError(f"The tokenizer has no added token {token!r}. Check that it belongs to this model.")
+        return int(self._added_ids[token])
+
+    def guard(self, text: str) -> str:
+        """Mark a user's text, also where it ends in the start of a token that the next part could complete."""
+        end = len(require_unicode(text).rstrip())
+        longest = max(self._guarded_lengths, default=0)
+
+        def marked(match: re.Match[str]) -> str:
+            start = match.start()
+            whole = any(text[start : start + length] in self._guarded for length in self._guarded_lengths)
+            begun = end - start < longest and text[start:end] in self._guarded_prefixes
+            return match[0] + MARK if whole or begun else match[0]
+
+        return self._guarded_start.sub(marked, text)
+
+    def guard_all(self, value: Any) -> Any:
+        """`guard` every string in nested lists and dicts."""
+        if isinstance(value, dict):
+            return {self.guard_all(key): self.guard_all(entry) for key, entry in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.guard_all(entry) for entry in value]
+        return self.guard(value) if isinstance(value, str) else value
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of text that may hold marks and `SPLIT`, with no prefix or suffix."""
+        return [number for stretch in text.split(SPLIT) for number in self._encode_stretch(stretch)]
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
+        """Ids that the tokenizer lacks decode to nothing."""
+        return str(self.backend.decode(token_ids, skip_special_tokens))
+
+    def _encode_stretch(self, text: str) -> list[int]:
+        if MARK not in text:
+            return list(self.backend.encode(text, add_special_tokens=False).ids)
+        return self._disguised.encode(text)
+
+    @cached_property
+    def _disguised(self) -> "_DisguisedTokenizer":
+        return _DisguisedTokenizer(self.backend, self._special)
+
+
+class _DisguisedTokenizer:
+    """A copy whose special tokens have secret names, so that their usual spellings are ordinary text to it."""
+
+    def __init__(self, original: Tokenizer, special: set[str]) -> None:
+        secret = secrets.token_hex(12)
+        self._names = {token: f"\x00{secret}{index}\x00" for index, token in enumerate(special)}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        state = json.loads(original.to_str())
+        for token in state["added_tokens"]:
+            token["content"] = self._names.get(token["content"], token["content"])
+        state["post_processor"] = None
+        self._tokenizer = Tokenizer.from_str(json.dumps(state))
+        self._original_ids = {self._tokenizer.token_to_id(t["content"]): t["id"] for t in state["added_tokens"]}
+
+    def encode(self, text: str) -> list[int]:
+        text = self._pattern.sub(lambda match: self._names[match[0]], text).replace(MARK, "")
+        return [self._original_ids.get(number, number) for number in self._tokenizer.encode(text).ids]
+
+
+def _add_listed_tokens(tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
+    known = tokenizer.get_added_tokens_decoder()
+    # A pad token that is an ordinary character must not split text, although transformers lists it as special.
+    listed = sorted(prompt_format.added_tokens().items())
+    missing = [(number, token) for number, token in listed if number not in known and len(token.content) > 1]
+    tokenizer.add_tokens([token for _, token in missing])
+    for number, token in missing:
+        if tokenizer.token_to_id(token.content) != number:
+            raise CheckpointError(
+                f"tokenizer_config.json gives {token.content!r} the id {number}, but after the tokenizer's own tokens "
+                f"it gets {tokenizer.token_to_id(token.content)}. Check that the two files belong together."
+            )

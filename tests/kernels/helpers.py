@@ -1,0 +1,95 @@
+"""Random inputs for the kernel tests."""
+
+from itertools import accumulate
+from typing import get_args
+
+import torch
+
+from omnizoo.kernels import PAGE_SIZE, Activation, DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation
+
+ACTIVATIONS = get_args(Activation)
+FORMATS = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def strided(num_rows, *shape):
+    """Random rows with NaN on both sides, as a slice of a fused projection would have other values."""
+    values = torch.randn(num_rows, *shape)
+    padded = torch.nn.functional.pad(values.flatten(1), (3, 2), value=torch.nan)
+    return padded[:, 3:-2].unflatten(1, shape)
+
+
+def random_weight(num_outputs, num_inputs, dtype=torch.bfloat16):
+    return (torch.randn(num_outputs, num_inputs) * num_inputs**-0.5).to(dtype)
+
+
+def random_rotation(num_tokens, num_pairs, style="neox"):
+    angles = 7 * torch.rand(num_tokens, num_pairs)
+    return Rotation(cos=angles.cos(), sin=angles.sin(), style=style)
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+class Sequences:
+    """Sequences that grow in shuffled pages."""
+
+    def __init__(self, num_sequences, max_length):
+        self.num_pages = num_sequences * -(-max_length // PAGE_SIZE)
+        self.page_table = torch.randperm(self.num_pages, dtype=torch.int32).view(num_sequences, -1)
+        self.lengths = [0] * num_sequences
+
+    def new_cache(self, kernels, num_layers, num_kv_heads, head_size, dtype=torch.float32):
+        return kernels.allocate_cache(num_layers, self.num_pages, num_kv_heads, head_size, dtype).fill_(torch.nan)
+
+    def feed(self, counts):
+        """The batch that adds `counts[s]` tokens to sequence s. Sequences that get none are left out."""
+        fed = [sequence for sequence, count in enumerate(counts) if count]
+        slots = []
+        for sequence in fed:
+            tokens = self.lengths[sequence] + torch.arange(counts[sequence])
+            slots += (self.page_table[sequence, tokens // PAGE_SIZE] * PAGE_SIZE + tokens % PAGE_SIZE).tolist()
+            self.lengths[sequence] += counts[sequence]
+        return PagedBatch(
+            query_starts=int32([0, *accumulate(counts[sequence] for sequence in fed)]),
+            lengths=int32([self.lengths[sequence] for sequence in fed]),
+            page_table=self.page_table[fed],
+            slots=int32(slots),
+        )
+
+
+def random_decoder(
+    kernels, hidden_size=52, mlp_size=70, heads=(6, 2, 20), dtype=torch.bfloat16, biased=True, **options
+):
+    """Two layers, with the same weights for every back end."""
+    num_heads, num_kv_heads, head_size = heads
+
+    def projection(num_outputs, num_inputs):
+        matrix = kernels.pack(random_weight(num_outputs, num_inputs, dtype))
+        return Projection(matrix=matrix, bias=torch.randn(num_outputs) if biased else None)
+
+    def layer():
+        return LayerWeights(
+            attention_norm=torch.rand(hidden_size) + 0.5,
+            qkv=projection((num_heads + 2 * num_kv_heads) * head_size, hidden_size),
+            output=projection(hidden_size, num_heads * head_size),
+            mlp_norm=torch.rand(hidden_size) + 0.5,
+            gate_up=projection(2 * mlp_size, hidden_size),
+            down=projection(hidden_size, mlp_size),
+        )
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(1)
+        return DecoderWeights(
+            layers=[layer(), layer()],
+            final_norm=torch.rand(hidden_size) + 0.5,
+            head=projection(101, hidden_size),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_size=head_size,
+            **{"norm_eps": 1e-5, "activation": "silu", **options},
+        )

@@ -1,0 +1,90 @@
+"""A caller's mistake must raise, not reach native code."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from omnizoo.kernels import Window
+
+from .helpers import Sequences, int32, random_decoder, random_rotation, random_weight
+
+
+def test_wrong_types(kernels, reference):
+    weight, x = random_weight(5, 8), torch.randn(2, 8)
+    with pytest.raises(TypeError, match=r"x must be torch\.float32"):
+        kernels.linear(x.half(), kernels.pack(weight))
+    with pytest.raises(TypeError, match="on meta"):
+        kernels.activation(x.to("meta"), "relu")
+    with pytest.raises(TypeError, match="must be a tensor"):
+        kernels.layer_norm(x, torch.ones(8), None, 1e-5)
+    with pytest.raises(TypeError, match="must come from `pack`"):
+        kernels.linear(x, reference.pack(weight))
+    with pytest.raises(TypeError, match="weight must be"):
+        kernels.pack(weight.double())
+
+
+def test_wrong_shapes_and_values(kernels):
+    matrix, x, heads = kernels.pack(random_weight(5, 8)), torch.randn(2, 8), torch.randn(2, 3, 8)
+    mistakes = {
+        r"x must have shape \[tokens, 8\], but has \[2, 7\]": lambda: kernels.linear(x[:, 1:], matrix),
+        "bias of matrix must have shape": lambda: kernels.linear(x, matrix, torch.randn(4)),
+        "residual must have shape": lambda: kernels.linear(x, matrix, residual=torch.randn(1, 5)),
+        "matrix must have shape": lambda: kernels.linear(x, replace(matrix, num_outputs=500)),
+        "unknown activation 'swish'.*silu": lambda: kernels.activation(x, "swish"),
+        "equal width": lambda: kernels.gated_activation(x[:, 1:], "silu"),
+        "weight must have shape": lambda: kernels.rms_norm(x, torch.ones(7), 1e-5),
+        "must not be empty": lambda: kernels.pack(torch.empty(4, 0)),
+        "inside the matrix": lambda: kernels.gather(matrix, torch.tensor([0, 5])),
+        "rows must lie inside": lambda: kernels.gather(matrix, torch.tensor([-1])),
+        "do not fit": lambda: kernels.rotate_(heads, random_rotation(2, 5)),
+        "cos must have shape": lambda: kernels.rotate_(heads, random_rotation(1, 4)),
+        "unknown rotary style": lambda: kernels.rotate_(heads, random_rotation(2, 4, "gptj")),
+        "cannot share": lambda: kernels.attention(heads, heads[:, :2], heads[:, :2], [Window(0, 2, 0, 2)]),
+        "values must have shape": lambda: kernels.attention(heads, heads, heads[:1], [Window(0, 2, 0, 2)]),
+        "within the 2 keys": lambda: kernels.attention(heads, heads, heads, [Window(0, 2, 0, 3)]),
+        "exactly one window": lambda: kernels.attention(heads, heads, heads, [Window(0, 2, 0, 2), Window(1, 2, 0, 2)]),
+        "cover 3 queries": lambda: kernels.attention(heads, heads, heads, [Window(0, 3, 0, 2)]),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            mistake()
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    [
+        ("query_starts", [0, 2, 4]),
+        ("query_starts", [0, -1, 3]),
+        ("lengths", [1, 1]),
+        ("lengths", [2]),
+        ("page_table", [[0], [2]]),
+        ("page_table", [[-1], [0]]),
+        ("page_table", [[], []]),
+        ("slots", [0, 1, 32]),
+        ("slots", [0, 1]),
+    ],
+)
+def test_a_wrong_batch_leaves_the_cache_alone(kernels, field, values):
+    sequences, x = Sequences(2, 16), torch.randn(3, 2, 20)
+    cache, batch = sequences.new_cache(kernels, 2, 2, 20), replace(sequences.feed([2, 1]), **{field: int32(values)})
+    decoder = kernels.fuse_decoder(random_decoder(kernels))
+    with pytest.raises(ValueError, match=field):
+        kernels.paged_attention(x, x, x, batch, cache[0])
+    with pytest.raises(ValueError, match=field):
+        decoder(torch.randn(3, 52), random_rotation(3, 10), batch, cache, int32([2]))
+    assert cache.isnan().all()
+
+
+def test_wrong_decoder_arguments(kernels):
+    weights, sequences = random_decoder(kernels), Sequences(1, 16)
+    decoder, cache = kernels.fuse_decoder(weights), sequences.new_cache(kernels, 2, 2, 20)
+    inputs = (torch.randn(3, 52), random_rotation(3, 10), sequences.feed([3]))
+    with pytest.raises(ValueError, match="output_rows"):
+        decoder(*inputs, cache, int32([3]))
+    with pytest.raises(ValueError, match="cache must have shape"):
+        decoder(*inputs, cache[:1], int32([2]))
+    with pytest.raises(ValueError, match="cache must be contiguous"):
+        decoder(*inputs, cache.transpose(0, 1), int32([2]))
+    with pytest.raises(ValueError, match=r"layers\[0\]\.qkv must have shape"):
+        kernels.fuse_decoder(replace(weights, num_heads=8))
