@@ -60,16 +60,18 @@ def test_the_cache_rounds_as_pytorch_does(kernels, dtype):
     torch.testing.assert_close(attended, values.to(dtype).float().flatten(1), atol=0, rtol=0, equal_nan=True)
 
 
-def test_paged_attention_depends_on_neither_chunks_nor_threads(kernels, set_num_threads):
-    inputs = random_inputs(400, 400, 6, 2, 40)
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("heads", [(6, 2, 40), (7, 1, 136), (2, 2, 300)], ids=str)
+def test_paged_attention_depends_on_neither_chunks_nor_threads(kernels, set_num_threads, heads, dtype):
+    inputs = random_inputs(270, 270, *heads)
 
     def attend(num_threads, chunk_size):
         set_num_threads(num_threads)
-        sequences = Sequences(1, 400)
-        cache = sequences.new_cache(kernels, 1, 2, 40)[0]
+        sequences = Sequences(1, 270)
+        cache = sequences.new_cache(kernels, 1, *heads[1:], dtype)[0]
         chunks = zip(*(x.split(chunk_size) for x in inputs), strict=True)
         return torch.cat([kernels.paged_attention(*chunk, sequences.feed([len(chunk[0])]), cache) for chunk in chunks])
 
-    whole = attend(1, 400)
-    for num_threads, chunk_size in [(2, 1), (3, 37), (2, 400)]:
+    whole = attend(1, 270)
+    for num_threads, chunk_size in [(2, 1), (1, 2), (3, 37), (2, 270)]:
         assert torch.equal(attend(num_threads, chunk_size), whole)

@@ -1,6 +1,8 @@
 // Shares attention out among a team. Where keys come from is left to a source, which has one method:
 //
-//   void load_block(Index span, Index kv_head, Index first_key, Index num_keys, const KeyBlock& block) const;
+//   void with_block(const BlockRequest& request, const KeyBlock& spare, Visit visit) const;
+//
+// It calls `visit` with the block: either `spare`, filled, or anything else that has `score` and `sum_values`.
 #pragma once
 
 #include <vector>
@@ -24,6 +26,12 @@ struct Span {
   Index first_token;
   Index num_tokens;
   Index num_keys;
+};
+
+struct BlockRequest {
+  Index span, kv_head;
+  Index first_key, num_keys;
+  Index num_rows;  // of queries that will read the block
 };
 
 // A plan for some spans, with its working memory. One plan serves every layer of a step.
@@ -79,7 +87,8 @@ class Attention {
 
   float* head_of(Rows tokens, const Task& task, Index row) const {
     const Index group_size = heads_.group_size();
-    return tokens[task.first_token + row / group_size] + (task.kv_head * group_size + row % group_size) * heads_.head_size;
+    const Index head = task.kv_head * group_size + row % group_size;
+    return tokens[task.first_token + row / group_size] + head * heads_.head_size;
   }
 
   Plan make_plan(Index num_threads, const std::vector<Span>& spans) const {
@@ -153,14 +162,15 @@ class Attention {
       if (task.key_stop == 0) workspace.running[row].clear();
     }
     for (Index key = task.key_start; key < task.key_stop; key += kBlockKeys) {
-      source.load_block(task.span, task.kv_head, key, std::min(kBlockKeys, task.key_stop - key), workspace.block);
-      absorb_block(task, key, workspace);
+      const BlockRequest request{task.span, task.kv_head, key, std::min(kBlockKeys, task.key_stop - key), num_rows};
+      source.with_block(request, workspace.block, [&](const auto& block) { absorb(task, key, block, workspace); });
     }
     if (task.is_split) return;
     for (Index row = 0; row < num_rows; ++row) workspace.running[row].finish(head_of(output, task, row), head_size);
   }
 
-  void absorb_block(const Task& task, Index first_key, const Workspace& workspace) const {
+  template <class Block>
+  void absorb(const Task& task, Index first_key, const Block& block, const Workspace& workspace) const {
     const Partition tiles(rows_of(task), kTileRows);
     for (Index tile = 0; tile < tiles.num_parts; ++tile) {
       const Index first_row = tiles.start(tile), num_rows = tiles.size(tile);
@@ -173,8 +183,7 @@ class Attention {
 
       const Partials running = workspace.running.from_row(first_row);
       const bool is_first = first_key == task.key_start;
-      attend_block(workspace.queries, first_row, num_rows, num_seen, workspace.block,
-                   is_first ? running : workspace.latest);
+      attend_block(workspace.queries, first_row, num_rows, num_seen, block, is_first ? running : workspace.latest);
       if (is_first) continue;
       for (Index row = 0; row < num_rows; ++row) running[row].merge(workspace.latest[row], heads_.head_size);
     }

@@ -7,11 +7,9 @@
 #include <stdexcept>
 
 #include "attention.h"
+#include "pages.h"
 
 namespace omnizoo {
-
-constexpr Index kPageSize = 16;
-static_assert(kPanelWidth % kPageSize == 0 && kPageSize % kLanes == 0);
 
 // [layer][keys, values][page][kv_head][kPageSize * head_size]
 struct KvCache {
@@ -73,30 +71,42 @@ class CacheLayer {
         store(narrowed, load(key + channel, count));
         for (Index i = 0; i < count; ++i) keys[(channel + i) * kPageSize] = narrowed[i];
       });
-      write_row(page_of<Stored>(kValues, page, kv_head) + offset * heads_.head_size, heads_.head_size, values_of(value));
+      Stored* values = page_of<Stored>(kValues, page, kv_head) + offset * heads_.head_size;
+      write_row(values, heads_.head_size, values_of(value));
     });
   }
 
   // Keys past the sequence's end come along with their page, but their scores are never used.
-  void load_block(Index sequence, Index kv_head, Index first_key, Index num_keys, const KeyBlock& block) const {
-    const int32_t* pages = batch_.page_table + sequence * batch_.table_width + first_key / kPageSize;
-    const Index head_size = heads_.head_size;
+  template <class Visit>
+  void with_block(const BlockRequest& request, const KeyBlock& spare, Visit visit) const {
     with_format(cache_.format, [&](auto stored) {
-      using Stored = decltype(stored);
-      for (Index key = 0; key < num_keys; key += kPageSize, ++pages) {
-        const Stored* keys = page_of<Stored>(kKeys, *pages, kv_head);
-        float* panel = block.key(key);
-        for (Index channel = 0; channel < head_size; ++channel) {
-          write_row(panel + channel * kPanelWidth, kPageSize, values_of(keys + channel * kPageSize));
-        }
-        const Stored* values = page_of<Stored>(kValues, *pages, kv_head);
-        for (Index i = 0; i < std::min(kPageSize, num_keys - key); ++i) block.write_value(key + i, values + i * head_size);
-      }
+      const auto block = find_block<decltype(stored)>(request);
+      if (request.num_rows <= kMaxRowsInPlace) return visit(block);
+      block.copy_to(spare, request.num_keys);
+      visit(spare);
     });
   }
 
  private:
   enum Half { kKeys, kValues };
+
+  static constexpr Index kMaxRowsInPlace = 16;
+
+  template <class Stored>
+  PagedBlock<Stored> find_block(const BlockRequest& request) const {
+    const int32_t* pages = batch_.page_table + request.span * batch_.table_width;
+    const Index first = request.first_key / kPageSize, num_pages = ceil_div(batch_.lengths[request.span], kPageSize);
+    const Index head = request.kv_head, next_head = std::min(head + 1, heads_.num_kv_heads - 1);
+    PagedBlock<Stored> block{{}, heads_.head_size};
+    for (Index i = 0; i < ceil_div(request.num_keys, kPageSize); ++i) {
+      // A worker usually goes on to this head's next block, and after the last to the next head's first.
+      const Index page = pages[first + i], later = first + i + kBlockPages;
+      const Stored* upcoming =
+          later < num_pages ? page_of<Stored>(kKeys, pages[later], head) : page_of<Stored>(kKeys, pages[i], next_head);
+      block.pages[i] = {page_of<Stored>(kKeys, page, head), page_of<Stored>(kValues, page, head), upcoming};
+    }
+    return block;
+  }
 
   template <class Stored>
   Stored* page_of(Half half, Index page, Index kv_head) const {

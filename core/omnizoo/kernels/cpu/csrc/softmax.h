@@ -34,6 +34,25 @@ struct KeyBlock {
   ALWAYS_INLINE void write_value(Index key, const Stored* from) const {
     for_vectors(head_size, [&](Index channel, Index count) { store(value(key, channel), load(from + channel, count)); });
   }
+
+  void score(const StagedRows& queries, Index first_row, Index num_rows, Index num_keys, Rows scores) const {
+    for (Index first_key = 0; first_key < num_keys; first_key += kPanelWidth) {
+      for (Index channel = 0; channel < head_size; channel += kBlockDepth) {
+        const float *rows = queries.at(first_row, channel), *panel = key(first_key) + channel * kPanelWidth;
+        const Index depth = std::min(kBlockDepth, head_size - channel);
+        multiply_tile<float>({rows, panel, depth, scores.from_column(first_key), channel > 0, {panel}}, num_rows,
+                             std::min(kPanelWidth, num_keys - first_key));
+      }
+    }
+  }
+
+  void sum_values(Rows weights, Index num_rows, Index num_keys, Rows results) const {
+    for (Index channel = 0; channel < head_size; channel += kPanelWidth) {
+      const float* panel = value(0, channel);
+      multiply_tile<float>({weights.data, panel, num_keys, results.from_column(channel), false, {panel}}, num_rows,
+                           std::min(kPanelWidth, head_size - channel));
+    }
+  }
 };
 
 // One query's attention over some of its keys: the sum of values weighted by e^(score - peak), then a vector that
@@ -107,26 +126,15 @@ inline void weigh_scores(Rows scores, Index num_rows, const Index* num_seen, Ind
 
 // Attends from a tile of scaled queries, each to the first `num_seen[row]` keys of the block. The counts never fall
 // from one row to the next.
-inline void attend_block(const StagedRows& queries, Index first_row, Index num_rows, const Index* num_seen,
-                         const KeyBlock& block, Partials results) {
+template <class Block>
+void attend_block(const StagedRows& queries, Index first_row, Index num_rows, const Index* num_seen, const Block& block,
+                  Partials results) {
   alignas(kCacheLine) float score_memory[kTileRows * kStagedStride];
   const Rows scores{score_memory, kStagedStride};
-  const Index num_keys = num_seen[num_rows - 1], head_size = block.head_size;
-
-  for (Index key = 0; key < num_keys; key += kPanelWidth) {
-    for (Index channel = 0; channel < head_size; channel += kBlockDepth) {
-      const float* panel = block.key(key) + channel * kPanelWidth;
-      const Index depth = std::min(kBlockDepth, head_size - channel);
-      multiply_tile<float>({queries.at(first_row, channel), panel, depth, scores.from_column(key), channel > 0, {panel}},
-                           num_rows, std::min(kPanelWidth, num_keys - key));
-    }
-  }
+  const Index num_keys = num_seen[num_rows - 1];
+  block.score(queries, first_row, num_rows, num_keys, scores);
   weigh_scores(scores, num_rows, num_seen, num_keys, results);
-  for (Index channel = 0; channel < head_size; channel += kPanelWidth) {
-    const float* panel = block.value(0, channel);
-    multiply_tile<float>({scores.data, panel, num_keys, results.rows().from_column(channel), false, {panel}}, num_rows,
-                         std::min(kPanelWidth, head_size - channel));
-  }
+  block.sum_values(scores, num_rows, num_keys, results.rows());
 }
 
 }  // namespace omnizoo

@@ -15,13 +15,16 @@ struct WindowedKeys {
   const Window* windows;
   Rows keys, values;
 
-  void load_block(Index window, Index kv_head, Index first_key, Index num_keys, const KeyBlock& block) const {
-    const Index first_token = windows[window].key_start + first_key, column = kv_head * block.head_size;
+  template <class Visit>
+  void with_block(const BlockRequest& request, const KeyBlock& block, Visit visit) const {
+    const Index first_token = windows[request.span].key_start + request.first_key, num_keys = request.num_keys;
+    const Index column = request.kv_head * block.head_size;
     for (Index key = 0; key < num_keys; key += kPanelWidth) {
       const Index num_rows = std::min(kPanelWidth, num_keys - key);
       pack_panel(keys[first_token + key] + column, keys.stride, num_rows, block.head_size, block.key(key));
     }
     for (Index key = 0; key < num_keys; ++key) block.write_value(key, values[first_token + key] + column);
+    visit(block);
   }
 };
 
