@@ -146,6 +146,14 @@ class CpuKernels(Kernels):
     def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder:
         return CpuDecoder(self._library, weights)
 
+    def release_threads(self) -> None:
+        """End the calling thread's idle helpers, before another thread takes over the work. They return when needed.
+
+        OpenMP keeps a team for each thread that has computed. Once all teams together outnumber the cores, it has
+        helpers sleep between operations, and every operation then pays for waking them.
+        """
+        self._library.release_threads()
+
 
 def _choose_instruction_set() -> str:
     available = native.available_instruction_sets()

@@ -17,6 +17,7 @@ PANEL_WIDTH = 32
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4, "silu": 5}
 _INVALID_ARGUMENT, _OUT_OF_MEMORY = 1, 2
+_OMP_PAUSE_SOFT = 1
 
 
 class Rows(Structure):
@@ -108,6 +109,11 @@ class Library:
 
     def cpu_runs(self, instruction_set: str) -> bool:
         return bool(self._library.omnizoo_cpu_runs(instruction_set.encode()))
+
+    def release_threads(self) -> None:
+        # The symbol is the OpenMP runtime's, so a library built without OpenMP lacks it, and has no threads to end.
+        if hasattr(self._library, "omp_pause_resource_all"):
+            self._library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
     def _bind(self, name: str, *parameters: type) -> Callable[..., None]:
         function = self._library[f"omnizoo_{name}"]
