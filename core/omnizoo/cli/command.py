@@ -1,0 +1,45 @@
+"""Chooses the subcommand, and turns however it ends into a message and an exit status."""
+
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from omnizoo.cli import chat, console, plugins
+from omnizoo.cli.parser import Parser
+
+_SUBCOMMANDS = {"chat": chat, "plugins": plugins}
+
+# The last two are what shells report for SIGINT and SIGPIPE.
+_FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="omnizoo", description="Run language models that see and hear.")
+    parser.add_argument("--version", action="version", version=f"omnizoo {metadata.version('omnizoo')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, module in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        try:
+            arguments = build_parser().parse_args((sys.argv[1:] if argv is None else argv) or ["--help"])
+            return int(arguments.run(arguments))
+        finally:
+            sys.stdout.flush()
+    except console.EXPLAINED_ERRORS as error:
+        console.report_error(error)
+        return _FAILED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        console.abandon_stdout()
+        return _PIPE_CLOSED
+    except OSError as error:  # a full disk, say
+        console.report_error(error)
+        console.abandon_stdout()
+        return _FAILED

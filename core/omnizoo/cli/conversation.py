@@ -1,0 +1,73 @@
+"""A conversation whose answers stream to stdout."""
+
+import asyncio
+import dataclasses
+import os
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from omnizoo.cli import console
+from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+from omnizoo.types import InputError
+
+if TYPE_CHECKING:
+    from omnizoo.async_llm import AsyncLLM
+
+Part = dict[str, Any]
+
+
+def image_part(source: str) -> Part:
+    """A mistyped path is refused here, before a model is downloaded and loaded for it."""
+    if source.partition(":")[0].lower() in ("http", "https", "data", "file"):
+        return {"type": "image", "image": source}
+    path = os.path.expanduser(source)
+    if not os.path.exists(path):
+        raise InputError(f"There is no file {source!r}. Check the image's path.")
+    if os.path.isdir(path):
+        raise InputError(f"{source!r} is a folder. Name an image in it.")
+    # A pipe can be read only once.
+    return {"type": "image", "image": source if os.path.isfile(path) else Path(path).read_bytes()}
+
+
+class Conversation:
+    def __init__(self, llm: "AsyncLLM", params: SamplingParams, system: str | None) -> None:
+        self._llm = llm
+        self._params = dataclasses.replace(params, output_kind=RequestOutputKind.DELTA)
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, Any]] = []
+
+    def clear(self) -> None:
+        self._turns.clear()
+
+    def ask(self, text: str, media: list[Part]) -> None:
+        """Print the answer as it comes. The turn is remembered if it ends, or if Ctrl-C cuts it short."""
+        question = {"role": "user", "content": [*media, {"type": "text", "text": text}]}
+        pieces: list[str] = []
+        try:
+            asyncio.run(self._stream([*self._opening, *self._turns, question], pieces))
+        except KeyboardInterrupt:
+            self._remember(question, pieces)
+            raise
+        self._remember(question, pieces)
+
+    def _remember(self, question: dict[str, Any], pieces: list[str]) -> None:
+        self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+    async def _stream(self, messages: list[dict[str, Any]], pieces: list[str]) -> None:
+        warnings: dict[str, None] = {}
+        finished = False
+        try:
+            async with aclosing(self._llm.chat(messages, self._params)) as outputs:
+                async for output in outputs:
+                    warnings |= dict.fromkeys(output.warnings)
+                    # Many templates leave the space after the speaker's name for the model to write.
+                    if piece := output.outputs[0].text if pieces else output.outputs[0].text.lstrip(" "):
+                        pieces.append(piece)
+                        print(piece, end="", flush=True)
+            finished = True
+        finally:
+            if pieces or finished:
+                print(flush=True)
+        for warning in warnings:
+            console.note(f"warning: {warning}")
