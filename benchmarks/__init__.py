@@ -1,0 +1,1 @@
+"""omnizoo's speed beside its peers'. docs/performance.md gives the method."""

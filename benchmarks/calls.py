@@ -1,0 +1,37 @@
+"""What the driver and an engine's process say to each other, one line of JSON at a time."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """One batch: greedy, with stop tokens ignored."""
+
+    prompts: list[str]
+    images: list[str] = field(default_factory=list)
+    """A file for each prompt, or none at all."""
+    processor_options: dict[str, Any] = field(default_factory=dict)
+    num_prompt_tokens: int
+    num_new_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generated:
+    """What an engine reports. All moments are by `time.time()`, which processes share."""
+
+    prompt_lengths: list[int]
+    answer_lengths: list[int]
+    first_token_time: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timed(Generated):
+    start_time: float
+    end_time: float
+    peak_bytes: int
+    """The most that the process has had resident so far."""
+
+    @property
+    def seconds(self) -> float:
+        return self.end_time - self.start_time

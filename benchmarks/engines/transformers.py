@@ -1,0 +1,50 @@
+import time
+
+import torch
+import transformers
+from PIL.Image import Image
+
+from benchmarks.calls import Call, Generated
+
+
+class _Clock(transformers.StoppingCriteria):
+    """Asked after every token whether to stop, so it sees when the first one came."""
+
+    first_token_time: float | None = None
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: object) -> torch.Tensor:
+        self.first_token_time = self.first_token_time or time.time()
+        return torch.zeros(len(input_ids), dtype=torch.bool)
+
+
+class Engine:
+    def __init__(self, model_folder: str) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self._processor = transformers.AutoProcessor.from_pretrained(model_folder)
+        self._model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
+        self._model.generation_config.eos_token_id = None
+
+    def describe(self) -> str:
+        settings = f"float32, {type(self._processor.image_processor).__name__}, {torch.get_num_threads()} threads"
+        return f"{transformers.__version__}, torch {torch.__version__}, {settings}"
+
+    def generate(self, call: Call, images: list[Image]) -> Generated:
+        inputs = self._processor(
+            text=call.prompts,
+            images=[[image] for image in images] or None,
+            return_tensors="pt",
+            **call.processor_options,
+        )
+        clock = _Clock()
+        with torch.inference_mode():
+            sequences = self._model.generate(
+                **inputs, do_sample=False, max_new_tokens=call.num_new_tokens, stopping_criteria=[clock]
+            )
+        answers = sequences[:, inputs["input_ids"].shape[1] :]
+        self._processor.batch_decode(answers, skip_special_tokens=True)  # the others' time includes making text
+        return Generated(
+            prompt_lengths=inputs["attention_mask"].sum(dim=1).tolist(),
+            answer_lengths=[len(answer) for answer in answers],
+            first_token_time=clock.first_token_time,
+        )
