@@ -1,0 +1,49 @@
+"""An inference engine for language models that see and hear. Names are imported when first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from omnizoo.async_llm import AsyncLLM as AsyncLLM
+    from omnizoo.async_llm import AsyncLLMEngine as AsyncLLMEngine
+    from omnizoo.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from omnizoo.engine_args import EngineArgs as EngineArgs
+    from omnizoo.llm import LLM as LLM
+    from omnizoo.outputs import CompletionOutput as CompletionOutput
+    from omnizoo.outputs import Logprob as Logprob
+    from omnizoo.outputs import LoRARequest as LoRARequest
+    from omnizoo.outputs import RequestOutput as RequestOutput
+    from omnizoo.prompt.inputs import TextPrompt as TextPrompt
+    from omnizoo.prompt.inputs import TokensPrompt as TokensPrompt
+    from omnizoo.sampling_params import RequestOutputKind as RequestOutputKind
+    from omnizoo.sampling_params import SamplingParams as SamplingParams
+    from omnizoo.types import CheckpointError as CheckpointError
+    from omnizoo.types import EngineError as EngineError
+    from omnizoo.types import InputError as InputError
+
+_EXPORTS = {
+    "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
+    "engine_args": ("AsyncEngineArgs", "EngineArgs"),
+    "llm": ("LLM",),
+    "outputs": ("CompletionOutput", "Logprob", "LoRARequest", "RequestOutput"),
+    "prompt.inputs": ("TextPrompt", "TokensPrompt"),
+    "sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "types": ("CheckpointError", "EngineError", "InputError"),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("omnizoo")
+    if name == "media":
+        return import_module("omnizoo.media")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'omnizoo' has no attribute {name!r}")
+    return getattr(import_module(f"omnizoo.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -41,7 +41,9 @@ class EngineArgs(Checked):
     max_model_len: int | None = option(None, "Most tokens in a prompt and its answer. Default: the model's.", minimum=2)
     max_num_seqs: int = option(64, "Most sequences running at once.", minimum=1)
     max_num_batched_tokens: int = option(512, "Most tokens in one step; longer prompts go in chunks.", minimum=1)
-    kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache, instead of what the plan leaves.", minimum=1)
+    kv_cache_memory_bytes: int | None = option(
+        None, "Size of the KV cache, instead of what the plan leaves.", minimum=1
+    )
     gpu_memory_utilization: float = option(0.9, "The share of the device's memory to plan with.", above=0, maximum=1)
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prompts that begin alike.")
     mm_processor_cache_gb: float = option(0.25, "GiB of encoded media to keep for later requests.", minimum=0)

@@ -58,7 +58,9 @@ class SamplingParams(Checked):
         if self.allowed_token_ids == []:
             raise InputError("allowed_token_ids is empty, so no token could be chosen. Pass None to allow all.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InputError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}); raise max_tokens.")
+            raise InputError(
+                f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}); raise max_tokens."
+            )
         if self.logit_bias is not None:
             self.logit_bias = dict(_bias_entry(token, bias) for token, bias in self.logit_bias.items())
 

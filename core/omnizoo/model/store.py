@@ -76,7 +76,9 @@ class StoredTensors:
         shapes, dtypes = self._files.shapes, self._files.dtypes
         faults = {
             "missing": sorted(set(wanted) - set(present)),
-            "unexpected": [self._stored_names[n] for n in without_matches(set(self._stored_names) - set(wanted), unused)],
+            "unexpected": [
+                self._stored_names[n] for n in without_matches(set(self._stored_names) - set(wanted), unused)
+            ],
             "stored twice under different names": sorted(set(shapes) - set(self._stored_names.values())),
             "of the wrong shape": [
                 f"{stored} is {list(shapes[stored])}, expected {list(wanted[name])}"
@@ -147,7 +149,9 @@ class WeightStore:
     `ties` maps the name of a matrix that is not stored to the one that stands in for it.
     """
 
-    def __init__(self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, matrix_dtype: torch.dtype | None) -> None:
+    def __init__(
+        self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, matrix_dtype: torch.dtype | None
+    ) -> None:
         self.kernels = kernels
         self._ties = ties
         self.read = tensors.read

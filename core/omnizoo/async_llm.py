@@ -1,0 +1,149 @@
+"""`AsyncLLM`: streams of outputs, for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from functools import partial
+from typing import Any, Self
+
+from omnizoo.engine.memory import MemoryPlan
+from omnizoo.engine.request import Request
+from omnizoo.engine_args import EngineArgs
+from omnizoo.frontend import Frontend, chat_settings, read_metrics
+from omnizoo.outputs import LoRARequest, Metric, RequestOutput
+from omnizoo.prompt.inputs import PromptInput, read_prompt
+from omnizoo.prompt.messages import read_chat
+from omnizoo.sampling_params import SamplingParams
+from omnizoo.types import InputError
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.request: Request | None = None
+        """None while it is being prepared."""
+        self.aborted = False
+
+
+class AsyncLLM:
+    """A model and its engine. The keywords are the fields of `EngineArgs`."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        self._front = Frontend(EngineArgs(model=model, **options))
+        self._streams: dict[str, _Stream] = {}
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**{field.name: getattr(engine_args, field.name) for field in fields(engine_args)})
+
+    def generate(
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Outputs as they come, the last with `finished`. Closing or cancelling the generator aborts the request."""
+        read = partial(read_prompt, prompt, mm_processor_kwargs)
+        return self._stream(read, sampling_params, request_id, lora_request, priority)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Like `generate`, for one conversation."""
+        settings = chat_settings(
+            chat_template, "auto", add_generation_prompt, continue_final_message, tools, chat_template_kwargs
+        )
+        read = partial(read_chat, messages, settings, mm_processor_kwargs)
+        return self._stream(read, sampling_params, request_id, lora_request, priority)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """Their streams end with the finish reason `abort`. Ids that are not running are passed over."""
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            if stream := self._streams.get(name):
+                stream.aborted = True
+                self._front.abort([stream.request] if stream.request else [])
+
+    async def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None = None) -> int:
+        return await asyncio.to_thread(self._front.count_tokens, prompt_or_messages, mm_processor_kwargs)
+
+    async def get_metrics(self) -> list[Metric]:
+        return await asyncio.wrap_future(self._front.thread.post(read_metrics))
+
+    async def reset_prefix_cache(self) -> bool:
+        await asyncio.wrap_future(self._front.thread.post(lambda engine: engine.pool.forget_prefixes()))
+        return True
+
+    async def reset_mm_cache(self) -> None:
+        await asyncio.wrap_future(self._front.thread.post(lambda engine: engine.media.forget_idle()))
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        return self._front.setup.plan
+
+    @property
+    def kernels(self) -> str:
+        return self._front.model.kernels.name
+
+    @property
+    def errored(self) -> bool:
+        """Whether the engine has stopped, so that every request fails."""
+        return self._front.thread.stopped is not None
+
+    def get_tokenizer(self) -> Any:
+        return self._front.transformers_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self._front.default_params.clone()
+
+    def shutdown(self) -> None:
+        self._front.shutdown()
+
+    async def _stream(
+        self, read: Callable[[], PromptInput], params: Any, request_id: str | None, lora_request: Any, priority: int
+    ) -> AsyncGenerator[RequestOutput, None]:
+        front, loop = self._front, asyncio.get_running_loop()
+        name = f"request-{front.next_id()}" if request_id is None else request_id
+        if name in self._streams:
+            raise InputError(f"A request with the id {name!r} is already running. Choose another id.")
+        stream = self._streams[name] = _Stream()
+        outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
+
+        def deliver(output: RequestOutput) -> None:
+            with suppress(RuntimeError):  # the loop has closed, and nobody listens
+                loop.call_soon_threadsafe(outputs.put_nowait, output)
+
+        try:
+            request = await asyncio.to_thread(lambda: front.prepare(name, read(), params, lora_request, priority))
+            request.deliver, stream.request = deliver, request
+            front.submit([request])
+            if stream.aborted:
+                front.abort([request])
+            while not (output := await outputs.get()).finished:
+                yield output
+            stream.request = None
+        finally:
+            del self._streams[name]
+            if stream.request:
+                front.abort([stream.request])
+        if output.error:
+            raise output.error
+        yield output
+
+
+AsyncLLMEngine = AsyncLLM

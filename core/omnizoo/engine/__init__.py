@@ -1,0 +1,1 @@
+"""Scheduling, caches, memory and sampling: everything between a `Prompt` and its outputs."""

@@ -1,0 +1,98 @@
+"""One of a request's answers as it grows, and the rules that end it."""
+
+from collections.abc import Set
+
+from omnizoo.engine.detokenizer import Detokenizer
+from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
+from omnizoo.sampling_params import DefaultLimit, SamplingParams
+
+
+class Answer:
+    def __init__(
+        self, index: int, params: SamplingParams, detokenizer: Detokenizer, eos_ids: Set[int], room: int
+    ) -> None:
+        """`room` is how many tokens the context still holds."""
+        self.index = index
+        self.token_ids: list[int] = []
+        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        self.finish_reason: FinishReason | None = None
+        self.warning: str | None = None
+        self.has_news = False
+        self._params = params
+        self._detokenizer = detokenizer
+        self._room = room
+        self._text = ""
+        self._stop_reason: str | int | None = None
+        self._logprobs: list[Logprobs] = []
+        self._cumulative_logprob = 0.0
+        self._num_sent_tokens = self._num_sent_characters = 0
+
+    def append(self, token: int, logprobs: Logprobs | None) -> None:
+        params = self._params
+        self.token_ids.append(token)
+        self.has_news = True
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+            self._cumulative_logprob += logprobs[token].logprob
+        stops = token in self.stop_ids
+        if params.detokenize and (not stops or params.include_stop_str_in_output):
+            self._write(self._detokenizer.add(token))
+        if self.finish_reason:
+            return
+        if stops:
+            self._stop_reason = token if token in (params.stop_token_ids or ()) else None
+            self.finish("stop")
+        elif len(self.token_ids) == params.max_tokens:
+            if isinstance(params.max_tokens, DefaultLimit):
+                self.warning = f"The answer was cut at the default of {params.max_tokens} tokens. Raise max_tokens."
+            self.finish("length")
+        elif len(self.token_ids) == self._room:
+            self.warning = (
+                f"The answer was cut at {self._room} tokens, where the context is full. "
+                "Shorten the prompt, or raise max_model_len."
+            )
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        if self.finish_reason is None:
+            self.finish_reason, self.has_news = reason, True
+            self._text += self._detokenizer.rest()
+
+    def output(self, only_new: bool, lora_request: LoRARequest | None) -> CompletionOutput:
+        """Text that may yet turn out to begin a stop string is held back."""
+        first_token, first_character = (self._num_sent_tokens, self._num_sent_characters) if only_new else (0, 0)
+        self._num_sent_tokens = len(self.token_ids)
+        self._num_sent_characters = len(self._text) - (0 if self.finish_reason else self._count_doubtful())
+        self.has_news = False
+        scored = self._params.logprobs is not None
+        return CompletionOutput(
+            index=self.index,
+            text=self._text[first_character : self._num_sent_characters],
+            token_ids=self.token_ids[first_token:],
+            cumulative_logprob=self._cumulative_logprob if scored else None,
+            logprobs=self._logprobs[first_token:] if scored else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+            lora_request=lora_request,
+        )
+
+    def _write(self, new: str) -> None:
+        known = len(self._text)
+        self._text += new
+        if len(self.token_ids) <= self._params.min_tokens:
+            return
+        starts = ((self._text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._params.stop or ())
+        if found := [(start, stop) for start, stop in starts if start >= 0]:
+            start, stop = min(found)
+            self._text = self._text[: start + len(stop) * self._params.include_stop_str_in_output]
+            self.finish_reason, self._stop_reason = "stop", stop
+
+    def _count_doubtful(self) -> int:
+        text = self._text
+        lengths = (
+            length
+            for stop in self._params.stop or ()
+            for length in range(1, min(len(stop), len(text) + 1))
+            if text[-length] == stop[0] and text.endswith(stop[:length])
+        )
+        return max(lengths, default=0)

@@ -1,0 +1,51 @@
+"""Tokens into text, one at a time, without ever splitting a character."""
+
+from collections.abc import Sequence
+
+from omnizoo.prompt.tokenizer import PromptTokenizer
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 5
+
+
+class Detokenizer:
+    """Decodes each token after its predecessors, because its leading space and its first bytes depend on them."""
+
+    def __init__(self, tokenizer: PromptTokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._context = list(prompt_ids[-_CONTEXT_TOKENS:])
+        self._pending: list[int] = []
+        self._num_given = len(self._decode().rstrip(_INCOMPLETE))
+        """Characters of the context and the pending tokens that were returned already."""
+
+    def add(self, token: int) -> str:
+        """The whole characters that this token completes."""
+        self._pending.append(token)
+        text = self._decode()
+        new = text.rstrip(_INCOMPLETE)[self._num_given :]
+        self._num_given += len(new)
+        if new and not text.endswith(_INCOMPLETE):
+            self._context, self._pending = self._pending, []
+            self._num_given = len(self._decode())
+        return new
+
+    def rest(self) -> str:
+        """Bytes that never became a character, as replacement characters."""
+        return self._decode()[self._num_given :] if self._pending else ""
+
+    def _decode(self) -> str:
+        return self._tokenizer.decode(self._context + self._pending, self._skip_special_tokens)
+
+
+class TokenTexts(dict[int, str]):
+    """Each token's own text, with the leading space that some tokenizers drop at the start of a string."""
+
+    def __init__(self, tokenizer: PromptTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._anchor = tokenizer.encode("a")
+        self._anchor_length = len(tokenizer.decode(self._anchor, False))
+
+    def __missing__(self, token: int) -> str:
+        self[token] = self._tokenizer.decode([*self._anchor, token], False)[self._anchor_length :]
+        return self[token]

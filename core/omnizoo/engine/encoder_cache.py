@@ -1,0 +1,102 @@
+"""Encoded media: pinned while somebody needs the rows, and kept afterwards while there is room."""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from omnizoo.model.model import Variant
+from omnizoo.plugin import Encoder
+from omnizoo.prompt.items import MediaItem
+
+
+@dataclass(kw_only=True, eq=False)
+class Entry:
+    key: bytes
+    num_bytes: int
+    encoder: Encoder
+    rows: Tensor | None = None
+    """None until the whole item is encoded."""
+    holders: dict[Hashable, MediaItem] = field(default_factory=dict)
+    """Each holder's own item, so that one holder's vanished file cannot fail another."""
+
+
+class EncoderCache:
+    """All entries together stay within `capacity_bytes`, and those that nobody holds within `idle_bytes`."""
+
+    def __init__(self, row_bytes: int, capacity_bytes: int, idle_bytes: int) -> None:
+        self.pinned_bytes = 0
+        self.num_queries = self.num_hits = 0
+        self.unfinished: dict[bytes, Entry] = {}
+        """In the order in which they were asked for."""
+        self._row_bytes = row_bytes
+        self._capacity_bytes = capacity_bytes
+        self._most_idle_bytes = idle_bytes
+        self._idle_bytes = 0
+        self._pinned: dict[bytes, Entry] = {}
+        self._idle: OrderedDict[bytes, Entry] = OrderedDict()
+        self._held: dict[Hashable, dict[MediaItem, Entry]] = {}
+
+    def try_pin(self, holder: Hashable, items: Iterable[MediaItem], variant: Variant) -> bool:
+        """Reserve room for all the items, or for none. It never fails while nothing is pinned."""
+        keys = {
+            item: item.key + variant.encoder_identities.get(item.modality.kind, b"")
+            for item in items
+            if item.features is None
+        }
+        new = {key: item.layout.num_rows * self._row_bytes for item, key in keys.items() if key not in self._pinned}
+        if new and self._pinned and self.pinned_bytes + sum(new.values()) > self._capacity_bytes:
+            return False
+        for item, key in keys.items():
+            self.num_queries += 1
+            self.num_hits += key in self._pinned or key in self._idle
+            if key not in self._pinned:
+                self._pinned[key] = self._revive(key) or self._begin(
+                    key, new[key], variant.encoders[item.modality.kind]
+                )
+                self.pinned_bytes += new[key]
+            self._pinned[key].holders[holder] = item
+            self._held.setdefault(holder, {})[item] = self._pinned[key]
+        self._evict()
+        return True
+
+    def is_ready(self, holder: Hashable) -> bool:
+        return holder not in self._held or all(entry.rows is not None for entry in self._held[holder].values())
+
+    def rows(self, holder: Hashable, item: MediaItem) -> Tensor:
+        rows = item.features.rows if item.features else self._held[holder][item].rows
+        assert rows is not None
+        return rows
+
+    def complete(self, entry: Entry, rows: Tensor) -> None:
+        entry.rows = rows
+        del self.unfinished[entry.key]
+
+    def release(self, holder: Hashable) -> None:
+        for entry in dict.fromkeys(self._held.pop(holder, {}).values()):
+            del entry.holders[holder]
+            if not entry.holders:
+                del self._pinned[entry.key]
+                self.pinned_bytes -= entry.num_bytes
+                if self.unfinished.pop(entry.key, None) is None and entry.num_bytes <= self._most_idle_bytes:
+                    self._idle[entry.key] = entry
+                    self._idle_bytes += entry.num_bytes
+        self._evict()
+
+    def forget_idle(self) -> None:
+        self._idle.clear()
+        self._idle_bytes = 0
+
+    def _revive(self, key: bytes) -> Entry | None:
+        entry = self._idle.pop(key, None)
+        self._idle_bytes -= entry.num_bytes if entry else 0
+        return entry
+
+    def _begin(self, key: bytes, num_bytes: int, encoder: Encoder) -> Entry:
+        self.unfinished[key] = Entry(key=key, num_bytes=num_bytes, encoder=encoder)
+        return self.unfinished[key]
+
+    def _evict(self) -> None:
+        while self._idle and self._idle_bytes > min(self._most_idle_bytes, self._capacity_bytes - self.pinned_bytes):
+            self._idle_bytes -= self._idle.popitem(last=False)[1].num_bytes

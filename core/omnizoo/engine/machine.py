@@ -1,0 +1,31 @@
+"""How much memory this process may still take."""
+
+import os
+import re
+from pathlib import Path
+
+import torch
+
+_CGROUP_FILES = (
+    ("/sys/fs/cgroup", "memory.max", "anon"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    available = _figure(Path("/proc/meminfo"), "MemAvailable:")
+    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available << 10]
+    for folder, limit_file, used_key in _CGROUP_FILES:
+        if (limit := _figure(Path(folder, limit_file), "")) is not None:
+            bounds.append(limit - (_figure(Path(folder, "memory.stat"), used_key) or 0))
+    return min(bounds)
+
+
+def _figure(path: Path, key: str) -> int | None:
+    try:
+        match = re.search(rf"^{key}\s*(\d+)", path.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(match[1]) if match else None

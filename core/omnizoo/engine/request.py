@@ -1,0 +1,62 @@
+"""A request inside the engine, and the outputs that it sends back."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from omnizoo.engine.answer import Answer
+from omnizoo.model.model import Variant
+from omnizoo.outputs import Logprobs, LoRARequest, RequestMetrics, RequestOutput
+from omnizoo.prompt.builder import Prompt
+from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+
+
+@dataclass(kw_only=True, eq=False)
+class Request:
+    """Made on the caller's thread. Once submitted, only the engine's thread touches it."""
+
+    request_id: str
+    prompt: Prompt
+    params: SamplingParams
+    answers: list[Answer]
+    variant: Variant
+    lora_request: LoRARequest | None
+    priority: int
+    banned_sequences: list[list[int]]
+    """The token ids of `bad_words`."""
+    metrics: RequestMetrics
+    num_cached_tokens: int = 0
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    error: Exception | None = None
+    deliver: Callable[[RequestOutput], None] = field(init=False)
+    """Called on the engine's thread, last with a finished output. It must not block."""
+
+    @property
+    def finished(self) -> bool:
+        return self.error is not None or all(answer.finish_reason for answer in self.answers)
+
+    def report(self) -> None:
+        """Send what is new, if the caller wants it yet."""
+        kind, finished = self.params.output_kind, self.finished
+        if finished:
+            self.metrics.finished_time = time.time()
+        elif kind is RequestOutputKind.FINAL_ONLY:
+            return
+        only_new = kind is RequestOutputKind.DELTA
+        answers = [] if self.error else [answer for answer in self.answers if answer.has_news or not only_new]
+        scored = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) == len(self.prompt.token_ids)
+        self.deliver(
+            RequestOutput(
+                request_id=self.request_id,
+                prompt=self.prompt.text,
+                prompt_token_ids=self.prompt.token_ids,
+                outputs=[answer.output(only_new, self.lora_request) for answer in answers],
+                finished=finished,
+                prompt_logprobs=self.prompt_logprobs if scored else None,
+                metrics=replace(self.metrics),
+                lora_request=self.lora_request,
+                num_cached_tokens=self.num_cached_tokens,
+                warnings=[*self.prompt.warnings, *dict.fromkeys(a.warning for a in self.answers if a.warning)],
+                error=self.error,
+            )
+        )

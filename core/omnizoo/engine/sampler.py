@@ -1,0 +1,104 @@
+"""Choosing a token from logits, and reporting log-probabilities."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from omnizoo.engine.sequence import Sequence
+from omnizoo.outputs import Logprob, Logprobs
+from omnizoo.sampling_params import SamplingParams
+from omnizoo.types import EngineError, InputError
+
+_GREEDY_BELOW = 1e-5
+_NUCLEUS_GUESS = 256
+"""Sorting a vocabulary is slow, and top-p is nearly always met within this many tokens."""
+
+
+def likeliest_tokens(logits: Tensor) -> list[int | None]:
+    """For each row; None where it holds NaN or infinity."""
+    if logits.is_cpu:  # NumPy's argmax is vectorised and PyTorch's is not. Both find a NaN first.
+        rows = logits.numpy()
+        pairs = [(token, row[token]) for token, row in zip(rows.argmax(axis=1).tolist(), rows, strict=True)]
+    else:
+        values, tokens = logits.max(dim=1)
+        pairs = torch.stack([tokens, values], dim=1).tolist()
+    return [int(token) if math.isfinite(value) else None for token, value in pairs]
+
+
+def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> int:
+    """Randomness comes from the sequence alone, so its batch-mates cannot change the choice."""
+    if likeliest is None:
+        raise EngineError('The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".')
+    params = sequence.request.params
+    if (adjusted := _adjusted(logits, sequence)) is not logits:
+        logits, (likeliest,) = adjusted, likeliest_tokens(adjusted[None])
+        if likeliest is None:
+            raise InputError("The sampling options leave no token to choose. Loosen them.")
+    if params.temperature < _GREEDY_BELOW:
+        return likeliest
+    weights = (logits - logits[likeliest]).div_(params.temperature).exp_()  # the likeliest weighs 1
+    weights, tokens = _truncated(weights, params)
+    cumulative = weights.cumsum(0, dtype=torch.float64)
+    index = torch.searchsorted(cumulative, cumulative[-1] * sequence.random.random(), right=True)
+    return int(index if tokens is None else tokens[index])
+
+
+def report_logprobs(logits: Tensor, token: int, count: int, texts: Mapping[int, str] | None) -> Logprobs:
+    """Of this token, and of the `count` likeliest."""
+    logprobs = logits.log_softmax(0)
+    values, tokens = logprobs.topk(len(logprobs) if count < 0 else min(count, len(logprobs)))
+    ranked = {token: (float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1)}
+    ranked.update(zip(tokens.tolist(), zip(values.tolist(), range(1, len(values) + 1), strict=True), strict=True))
+    return {t: Logprob(value, rank, None if texts is None else texts[t]) for t, (value, rank) in ranked.items()}
+
+
+def _adjusted(logits: Tensor, sequence: Sequence) -> Tensor:
+    """With biases, penalties and bans. The same tensor where there are none."""
+    params, answer = sequence.request.params, sequence.answer
+    banned = [
+        word[-1]
+        for word in sequence.request.banned_sequences
+        if answer.token_ids[-len(word) + 1 :] == word[:-1] or len(word) == 1
+    ]
+    if len(answer.token_ids) < params.min_tokens:
+        banned += answer.stop_ids
+    additions: dict[int, float] = {}
+    if params.presence_penalty or params.frequency_penalty:
+        counts = Counter(answer.token_ids)
+        additions = {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
+    if not (banned or additions or params.logit_bias or params.allowed_token_ids or params.repetition_penalty != 1):
+        return logits
+    logits = logits.clone()
+    if params.logit_bias:
+        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
+    if params.repetition_penalty != 1:
+        seen = torch.tensor(list(set(sequence.token_ids)), device=logits.device)
+        values = logits[seen]
+        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
+    if additions:
+        logits[list(additions)] += logits.new_tensor(list(additions.values()))
+    if params.allowed_token_ids:
+        allowed, logits = logits[params.allowed_token_ids], torch.full_like(logits, -math.inf)
+        logits[params.allowed_token_ids] = allowed
+    if banned:
+        logits[banned] = -math.inf
+    return logits
+
+
+def _truncated(weights: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor | None]:
+    """The weights that min-p, top-k and top-p leave, and their tokens unless those are simply all."""
+    if params.min_p:
+        weights.masked_fill_(weights < params.min_p, 0)
+    tokens = None
+    if 0 < params.top_k < len(weights):
+        weights, tokens = weights.topk(params.top_k)
+    if params.top_p < 1:
+        wanted = params.top_p * weights.sum(dtype=torch.float64)
+        if tokens is None:
+            best = weights.topk(min(_NUCLEUS_GUESS, len(weights)))
+            weights, tokens = best if best.values.sum() >= wanted else weights.sort(descending=True)
+        weights = weights[: int((weights.cumsum(0, dtype=torch.float64) < wanted).sum()) + 1]
+    return weights, tokens

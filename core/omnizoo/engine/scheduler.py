@@ -1,0 +1,143 @@
+"""Which sequences run in each step, and how many tokens each feeds. No tensors live here."""
+
+import time
+from bisect import insort
+from collections import Counter
+from typing import NamedTuple
+
+from omnizoo.engine.encoder_cache import EncoderCache
+from omnizoo.engine.pages import PagePool
+from omnizoo.engine.sequence import Sequence
+from omnizoo.kernels import PAGE_SIZE
+
+SCORED_TOKENS_PER_STEP = 64
+"""Prompt logprobs need a row of logits for every token, and a row is as long as the vocabulary."""
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    start: int
+    stop: int
+    first_logits: int
+    """Tokens from here to `stop` need logits; perhaps none."""
+
+
+class Scheduler:
+    """A sequence is admitted with pages for all its tokens and room for all its media, so only growth can preempt."""
+
+    def __init__(
+        self, pool: PagePool, media: EncoderCache, max_num_seqs: int, max_num_tokens: int, prefix_caching: bool
+    ) -> None:
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.counts: Counter[str] = Counter()
+        self._pool = pool
+        self._media = media
+        self._max_num_seqs = max_num_seqs
+        self._max_num_tokens = max_num_tokens
+        self._prefix_caching = prefix_caching
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=lambda other: other.rank)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Free all that it holds."""
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._pool.release(sequence.pages)
+            self._media.release(sequence)
+            sequence.pages, sequence.num_computed = [], 0
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def make_room(self) -> None:
+        """Give running sequences the pages that they have grown into, then admit waiting ones in their order."""
+        for sequence in list(self.running):
+            if sequence.long_rotary != sequence.needs_long_rotary:
+                self._requeue(sequence)
+            while len(sequence.pages) < sequence.num_pages_needed and sequence in self.running:
+                if self._pool.num_available:
+                    sequence.pages.append(self._pool.allocate())
+                else:
+                    self.counts["preemptions"] += 1
+                    self._requeue(self.running[-1])
+        while self.waiting and len(self.running) < self._max_num_seqs and self._try_admit(self.waiting[0]):
+            insort(self.running, self.waiting.pop(0), key=lambda other: other.rank)
+
+    def plan(self) -> list[Chunk]:
+        """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left."""
+        chunks = []
+        tokens_left, scored_left = self._max_num_tokens, SCORED_TOKENS_PER_STEP
+        being_filled: set[bytes] = set()
+        for sequence in sorted(self.running, key=lambda sequence: sequence.num_left > 1):
+            if not tokens_left:
+                break
+            if not self._media.is_ready(sequence):
+                continue
+            if keys := self._skip_cached(sequence):
+                if keys[0] in being_filled:
+                    continue  # that page will soon be there to share
+                being_filled.update(keys)
+            start, wanted = sequence.num_computed, sequence.first_wanted_logits
+            stop = start + min(sequence.num_left, tokens_left)
+            if wanted < len(sequence.token_ids) - 1:
+                stop = min(stop, wanted + scored_left)
+                scored_left -= max(0, stop - wanted)
+            if stop > start:
+                chunks.append(Chunk(sequence, start, stop, min(wanted, stop)))
+                tokens_left -= stop - start
+        return chunks
+
+    def advance(self, chunk: Chunk) -> None:
+        sequence = chunk.sequence
+        sequence.num_computed = chunk.stop
+        first, stop = chunk.start // PAGE_SIZE, chunk.stop // PAGE_SIZE
+        if self._prefix_caching and stop > first:
+            for page, key in zip(sequence.pages[first:stop], sequence.page_keys(first, stop), strict=True):
+                self._pool.publish(page, key)
+        if chunk.start < sequence.prompt_length <= chunk.stop or not sequence.num_left:
+            self._media.release(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        if sequence.long_rotary != sequence.needs_long_rotary:
+            sequence.switch_rotary()
+        self.add(sequence)
+
+    def _try_admit(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        found = self._pool.find(self._reusable_keys(sequence))
+        num_new = sequence.num_pages_needed - len(found)
+        if not self._pool.can_take(found, num_new):
+            return False
+        items = [span.item for span in sequence.spans_within(len(found) * PAGE_SIZE, sequence.prompt_length)]
+        if not self._media.try_pin(sequence, items, request.variant):
+            return False
+        self._pool.share(found)
+        sequence.pages = found + [self._pool.allocate() for _ in range(num_new)]
+        if request.metrics.first_scheduled_time is None:
+            request.metrics.first_scheduled_time = time.time()
+        self._count_reuse(sequence, len(found))
+        return True
+
+    def _skip_cached(self, sequence: Sequence) -> list[bytes]:
+        """Exchange empty pages for those that others filled meanwhile. Returns the keys of those still to fill."""
+        keys = self._reusable_keys(sequence)
+        if found := self._pool.find(keys):
+            first = sequence.num_computed // PAGE_SIZE
+            self._pool.share(found)
+            self._pool.release(sequence.pages[first : first + len(found)])
+            sequence.pages[first : first + len(found)] = found
+            self._count_reuse(sequence, first + len(found))
+        return keys[len(found) :]
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        first, stop = sequence.num_computed // PAGE_SIZE, sequence.first_wanted_logits // PAGE_SIZE
+        return sequence.page_keys(first, stop) if self._prefix_caching and stop > first else []
+
+    def _count_reuse(self, sequence: Sequence, num_pages: int) -> None:
+        request, reused = sequence.request, num_pages * PAGE_SIZE
+        if sequence.answer.index == 0 and not sequence.answer.token_ids:
+            # After a preemption it finds its own pages again, which must not count twice.
+            request.num_cached_tokens = min(reused, request.num_cached_tokens + reused - sequence.num_computed)
+        sequence.num_computed = reused

@@ -1,0 +1,74 @@
+"""A prompt and one of its answers, as the scheduler sees them: tokens, and their pages in the KV cache."""
+
+import hashlib
+import random
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+
+from omnizoo.engine.answer import Answer
+from omnizoo.engine.request import Request
+from omnizoo.kernels import PAGE_SIZE
+from omnizoo.prompt.expansion import Span
+
+
+class Sequence:
+    def __init__(self, request: Request, answer: Answer, arrival: int, seed: int) -> None:
+        self.request = request
+        self.answer = answer
+        self.rank = (request.priority, arrival)
+        """The lowest is served first and preempted last."""
+        self.random = random.Random(f"{seed} {answer.index}")
+        self.token_ids = list(request.prompt.token_ids)
+        self.prompt_length = len(self.token_ids)
+        self.num_computed = 0
+        """Tokens whose keys and values are in `pages`."""
+        self.pages: list[int] = []
+        self.long_rotary = self.needs_long_rotary
+        self._page_keys: list[bytes] = []
+
+    @property
+    def num_left(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def num_pages_needed(self) -> int:
+        return -(-len(self.token_ids) // PAGE_SIZE)
+
+    @property
+    def needs_long_rotary(self) -> bool:
+        threshold = self.request.variant.decoder.spec.rotary.long_after
+        return threshold is not None and len(self.token_ids) > threshold
+
+    @property
+    def first_wanted_logits(self) -> int:
+        """The earliest token whose logits are still needed, and which therefore cannot come from the prefix cache."""
+        request = self.request
+        scoring = request.params.prompt_logprobs is not None and self.answer.index == 0
+        if scoring and len(request.prompt_logprobs) < self.prompt_length:
+            return len(request.prompt_logprobs) - 1
+        return len(self.token_ids) - 1
+
+    def switch_rotary(self) -> None:
+        self.long_rotary = self.needs_long_rotary
+        self._page_keys = []
+
+    def spans_within(self, start: int, stop: int) -> Iterator[Span]:
+        spans = self.request.prompt.spans
+        for index in range(bisect_right(spans, start, key=lambda span: span.stop), len(spans)):
+            if spans[index].start >= stop:
+                return
+            yield spans[index]
+
+    def page_keys(self, first: int, stop: int) -> list[bytes]:
+        """The keys of these full pages. Each covers everything that decides the page's content."""
+        keys, request = self._page_keys, self.request
+        while len(keys) < stop:
+            start = len(keys) * PAGE_SIZE
+            before = keys[-1] if keys else (request.variant.identity, self.long_rotary, request.prompt.cache_salt)
+            spans = self.spans_within(start, start + PAGE_SIZE)
+            media = [(span.item.key, span.start, span.stop, span.first_row) for span in spans]
+            digest = hashlib.sha256(array("i", self.token_ids[start : start + PAGE_SIZE]))
+            digest.update(ascii((before, media)).encode())
+            keys.append(digest.digest())
+        return keys[first:stop]

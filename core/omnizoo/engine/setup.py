@@ -1,0 +1,118 @@
+"""All that follows from the engine's options and the checkpoint before any weights are loaded."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from omnizoo.checkpoint import Checkpoint, Files, open_files
+from omnizoo.engine.config import apply_overrides
+from omnizoo.engine.memory import plan_memory
+from omnizoo.engine_args import EngineArgs
+from omnizoo.log import logger
+from omnizoo.model.backends import choose_kernels, choose_precision
+from omnizoo.model.model import Blueprint, Model, stored_dtype
+from omnizoo.plugin import AnyModality, Budget
+from omnizoo.plugin.discovery import Plugins
+from omnizoo.prompt.builder import PromptBuilder
+from omnizoo.prompt.items import ItemReader
+from omnizoo.prompt.limits import read_limits
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.sampling_params import SamplingParams
+from omnizoo.types import CheckpointError, InputError
+
+_WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
+_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Setup:
+    def __init__(self, args: EngineArgs) -> None:
+        self.args = args
+        if idle := args.given_without_effect():
+            logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
+        self._plugins = Plugins()
+        self.checkpoint = checkpoint = _open_checkpoint(args)
+        self.family = family = self._plugins.family(checkpoint, args.plugin)
+        self.precision = choose_precision(args, stored_dtype(checkpoint))
+        self.limits = read_limits(args.limit_mm_per_prompt, family)
+        self.items = ItemReader(family, args.mm_processor_kwargs or {}, self.limits)
+        self.blueprint = Blueprint(family, checkpoint, dummy=args.load_format == "dummy")
+        self._piece_costs = {
+            m.kind: self._costliest_piece(m) for m in family.modalities if self.limits[m.kind].count != 0
+        }
+        self.plan, self.sizing = plan_memory(args, self.blueprint, self.precision, self._piece_costs)
+
+    def load_model(self) -> Model:
+        kernels = choose_kernels(self.args.kernels, self.precision, self._plugins)
+        return Model(self.blueprint, self._piece_costs, kernels, self.precision.matrices)
+
+    @cached_property
+    def tokenizer(self) -> PromptTokenizer:
+        family, config = self.family, self.checkpoint.config
+        stops: list[str | int] = list(family.stop_tokens)
+        for source in (config, config.get("text_config") or {}):
+            stops += [] if "eos_token_id" in self._generation_config else _as_list(source.get("eos_token_id"))
+        stops += _as_list(self._generation_config.get("eos_token_id"))
+        stops += _as_list(family.prompt_format.named_tokens.get("eos_token"))
+        stops = [stop for stop in stops if isinstance(stop, str) or 0 <= stop < family.decoder.vocab_size]
+        return PromptTokenizer(family.prompt_format, stops, [modality.placeholder for modality in family.modalities])
+
+    @cached_property
+    def builder(self) -> PromptBuilder:
+        return PromptBuilder(self.family, self.tokenizer, self.items, _read_template(self.args.chat_template))
+
+    @cached_property
+    def default_params(self) -> SamplingParams:
+        """What the model's authors would sample with. Like transformers, it is greedy unless their file samples."""
+        if self.args.generation_config == "vllm":
+            return SamplingParams()
+        config = self._generation_config
+        values = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
+        if not config.get("do_sample", bool(values.keys() - {"repetition_penalty"})):
+            values["temperature"] = 0
+        if config.get("max_new_tokens"):
+            values["max_tokens"] = config["max_new_tokens"]
+        try:
+            return SamplingParams(**{**values, **self.family.sampling})
+        except InputError as error:
+            raise CheckpointError(
+                f'generation_config.json: {error} Mend it, or pass generation_config="vllm".'
+            ) from None
+
+    @cached_property
+    def _generation_config(self) -> Mapping[str, Any]:
+        return self.checkpoint.files.json("generation_config.json")
+
+    def _costliest_piece(self, modality: AnyModality) -> int:
+        options = self.items.options(modality.options, [])
+        sizes = modality.dummy(self.limits[modality.kind], options)
+        return max(cost for size in sizes for cost in modality.layout(size, options, Budget()).piece_costs)
+
+
+def _open_checkpoint(args: EngineArgs) -> Checkpoint:
+    def opened(name: str, anchor: str, revision: str | None) -> Files:
+        return open_files(name, anchor, revision=revision, cache_dir=args.download_dir, token=args.hf_token)
+
+    files = tokenizer_files = opened(args.model, "config.json", args.revision)
+    if args.tokenizer not in (None, args.model) or args.tokenizer_revision not in (None, args.revision):
+        tokenizer_files = opened(args.tokenizer or args.model, "tokenizer_config.json", args.tokenizer_revision)
+    return Checkpoint(
+        files,
+        config=apply_overrides(files.json("config.json"), args.hf_overrides),
+        tokenizer_files=tokenizer_files,
+        weight_files=_WEIGHT_FILES.get(args.load_format) or sum(_WEIGHT_FILES.values(), ()),
+        needs_weights=args.load_format != "dummy",
+    )
+
+
+def _read_template(template: str | None) -> str | None:
+    if template is None or "{" in template:
+        return template
+    path = Path(template).expanduser()
+    if not path.is_file():
+        raise InputError(f"chat_template {template!r} is neither a file nor a Jinja template. Check the path.")
+    return Files(str(path.parent), path.parent).text(path.name)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,79 @@
+"""The engine's thread. Other threads reach the engine only by posting functions to it."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import TypeVar
+
+import torch
+
+from omnizoo.engine.engine import Engine
+from omnizoo.engine.setup import Setup
+from omnizoo.log import logger
+from omnizoo.model.model import Model
+from omnizoo.types import EngineError
+
+T = TypeVar("T")
+
+
+class EngineThread:
+    def __init__(self, setup: Setup, model: Model) -> None:
+        self.stopped: EngineError | None = None
+        """Why it takes no more work."""
+        self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
+        self._lock = threading.RLock()
+        inbox = self._inbox
+        engine = Engine(setup, model, wake=lambda: inbox.put(None))
+        self._thread = threading.Thread(target=self._serve, args=(engine,), name="omnizoo-engine", daemon=True)
+        self._thread.start()
+
+    def post(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Run it between two steps. Raises `EngineError` if the engine has stopped."""
+        result: Future[T] = Future()
+
+        def call(engine: Engine) -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(function(engine))
+                except Exception as error:
+                    result.set_exception(error)
+                    raise
+
+        with self._lock:
+            if self.stopped:
+                raise EngineError(*self.stopped.args) from self.stopped.__cause__
+            self._inbox.put(call)
+        return result
+
+    def stop(self) -> None:
+        self._refuse_work(EngineError("The engine was shut down."))
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _refuse_work(self, reason: EngineError) -> EngineError:
+        with self._lock:
+            self.stopped = self.stopped or reason
+            return self.stopped
+
+    def _serve(self, engine: Engine) -> None:
+        reason = EngineError("The engine stopped.")
+        try:
+            with torch.inference_mode():
+                while not self.stopped:
+                    self._read_inbox(engine, wait=not engine.step())
+        except BaseException as error:
+            logger.exception("The engine stopped.")
+            reason = EngineError(f"The engine stopped after {type(error).__name__}: {error}")
+            reason.__cause__ = error
+        reason = self._refuse_work(reason)
+        try:
+            self._read_inbox(engine, wait=False)
+        finally:
+            engine.close(reason)
+
+    def _read_inbox(self, engine: Engine, wait: bool) -> None:
+        for _ in range(max(wait, self._inbox.qsize())):
+            if call := self._inbox.get():
+                call(engine)

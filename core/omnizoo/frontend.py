@@ -1,0 +1,161 @@
+"""What `LLM` and `AsyncLLM` share: starting an engine, and turning what users pass into its requests."""
+
+import itertools
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from omnizoo.engine.answer import Answer
+from omnizoo.engine.detokenizer import Detokenizer
+from omnizoo.engine.engine import Engine
+from omnizoo.engine.request import Request
+from omnizoo.engine.setup import Setup
+from omnizoo.engine.thread import EngineThread
+from omnizoo.engine_args import EngineArgs
+from omnizoo.fields import require_mapping, unknown_name
+from omnizoo.log import logger
+from omnizoo.model.model import Variant
+from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
+from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
+from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.sampling_params import SamplingParams
+from omnizoo.types import EngineError, InputError
+
+
+class Frontend:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.setup = setup = Setup(args)
+        self.builder = setup.builder
+        self.default_params = setup.default_params
+        self.model = setup.load_model()
+        self.thread = EngineThread(setup, self.model)
+        self.shutdown = weakref.finalize(self, self.thread.stop)
+        self._numbers = itertools.count()
+        logger.info("%s on the %s kernels\n%s", setup.family.name, self.model.kernels.name, setup.plan)
+
+    def next_id(self) -> str:
+        return str(next(self._numbers))
+
+    def prepare(
+        self, request_id: str, given: PromptInput, params: Any, lora_request: Any = None, priority: Any = 0
+    ) -> Request:
+        """Check all that can be known without decoding any media."""
+        metrics, tokenizer = RequestMetrics(arrival_time=time.time()), self.builder.tokenizer
+        params = self._checked_params(params)
+        if not isinstance(priority, int):
+            raise InputError(f"priority must be an integer, not {priority!r}.")
+        variant, max_model_len = self.variant(lora_request), self.setup.plan.max_model_len
+        prompt = self.builder.build(given, max_model_len - 1)
+        for span in prompt.spans:
+            _ = span.item.key  # hashed here, where it holds up nobody else
+        answers = []
+        for index in range(params.n):
+            detokenizer = Detokenizer(tokenizer, prompt.token_ids, params.skip_special_tokens)
+            answers.append(
+                Answer(index, params, detokenizer, tokenizer.stop_ids, max_model_len - len(prompt.token_ids))
+            )
+        words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
+        return Request(
+            request_id=request_id,
+            prompt=prompt,
+            params=params,
+            answers=answers,
+            variant=variant,
+            lora_request=lora_request,
+            priority=priority,
+            banned_sequences=[ids for word in words if (ids := tokenizer.encode(word))],
+            metrics=metrics,
+        )
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        def add_all(engine: Engine) -> None:
+            for request in requests:
+                engine.add(request)
+
+        self.thread.post(add_all)
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        def abort_all(engine: Engine) -> None:
+            for request in requests:
+                engine.abort(request)
+
+        with suppress(EngineError):  # an engine that has stopped holds no requests
+            self.thread.post(abort_all)
+
+    def variant(self, lora_request: Any) -> Variant:
+        if lora_request is None:
+            return self.model.base
+        if not isinstance(lora_request, LoRARequest):
+            raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
+        if not self.setup.args.enable_lora:
+            raise InputError("This request names an adapter. Start the engine with enable_lora=True.")
+        return self.model.adapted(lora_request.lora_path)
+
+    def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
+        if is_conversation(prompt_or_messages):
+            given = read_chat(prompt_or_messages, ChatSettings(), mm_processor_kwargs)
+        else:
+            given = read_prompt(prompt_or_messages, mm_processor_kwargs)
+        return len(self.builder.build(given).token_ids)
+
+    @cached_property
+    def transformers_tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        prompt_format = self.setup.family.prompt_format
+        named = {
+            key: token for key, token in prompt_format.named_tokens.items() if key[:-6] in ("bos", "eos", "pad", "unk")
+        }
+        return PreTrainedTokenizerFast(
+            tokenizer_object=self.builder.tokenizer.backend, chat_template=prompt_format.checkpoint_template, **named
+        )
+
+    def _checked_params(self, params: Any) -> SamplingParams:
+        if params is None:
+            return self.default_params.clone()
+        if not isinstance(params, SamplingParams):
+            raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
+        vocab_size, most = self.setup.family.decoder.vocab_size, self.setup.args.max_logprobs
+        checked: SamplingParams = params.clone()
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            for token in getattr(checked, name) or ():
+                if not 0 <= token < vocab_size:
+                    raise InputError(
+                        f"{name} has the token id {token}, but this model's run from 0 to {vocab_size - 1}."
+                    )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (count := getattr(checked, name)) and most >= 0 and not 0 <= count <= most:
+                raise InputError(f"{name} is {count}, but at most {most} are allowed. Raise max_logprobs.")
+        return checked
+
+
+def chat_settings(
+    template: Any,
+    content_format: Any,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    tools: Any,
+    template_kwargs: Any,
+) -> ChatSettings:
+    if content_format != "auto":
+        raise unknown_name("chat_template_content_format", content_format, ["auto"])
+    if template is not None and not isinstance(template, str):
+        raise InputError(f"chat_template must be a string of Jinja, not {type(template).__name__}.")
+    if add_generation_prompt and continue_final_message:
+        raise InputError("continue_final_message needs add_generation_prompt=False.")
+    variables = {**require_mapping("chat_template_kwargs", template_kwargs), **({"tools": tools} if tools else {})}
+    return ChatSettings(
+        template=template,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+        template_variables=variables,
+    )
+
+
+def read_metrics(engine: Engine) -> list[Metric]:
+    return [Metric(f"vllm:{name}", value) for name, value in engine.metrics().items()]

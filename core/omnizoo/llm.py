@@ -1,0 +1,225 @@
+"""`LLM`: whole batches, from ordinary Python."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from queue import SimpleQueue
+from types import SimpleNamespace
+from typing import Any, Literal, Self
+
+from tqdm import tqdm
+
+from omnizoo.engine.config import ConfigView
+from omnizoo.engine.memory import MemoryPlan
+from omnizoo.engine.request import Request
+from omnizoo.engine.row_orders import RowOrder
+from omnizoo.engine_args import EngineArgs
+from omnizoo.fields import refuse_unknown, require_mapping
+from omnizoo.frontend import Frontend, chat_settings, read_metrics
+from omnizoo.outputs import LoRARequest, Metric, RequestOutput
+from omnizoo.plugin import Embedded, Features
+from omnizoo.prompt.inputs import PromptInput, is_token_list, read_media, read_prompt
+from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+from omnizoo.types import InputError
+
+OnError = Literal["raise", "return"]
+Progress = bool | Callable[..., Any]
+
+
+class LLM:
+    """A model and its engine. The keywords are the fields of `EngineArgs`."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        self._front = Frontend(EngineArgs(model=model, **options))
+
+    def generate(
+        self,
+        prompts: Any,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: Progress = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        priority: int | Sequence[int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        on_error: OnError = "raise",
+    ) -> list[RequestOutput]:
+        """Continue one prompt or many, which hold a placeholder for each item. Outputs are in the same order."""
+        several = isinstance(prompts, Sequence) and not isinstance(prompts, str | bytes) and not is_token_list(prompts)
+        readers = [partial(read_prompt, prompt, mm_processor_kwargs) for prompt in (prompts if several else [prompts])]
+        return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: Progress = True,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: Literal["auto"] = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
+        on_error: OnError = "raise",
+    ) -> list[RequestOutput]:
+        """Answer one conversation or many. Outputs are in the same order."""
+        settings = chat_settings(
+            chat_template,
+            chat_template_content_format,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+        )
+        several = isinstance(messages, list | tuple) and not is_conversation(messages)
+        readers = [
+            partial(read_chat, one, settings, mm_processor_kwargs) for one in (messages if several else [messages])
+        ]
+        return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error)
+
+    def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None = None) -> int:
+        """The exact length of a prompt or a conversation, from the sizes of its media alone."""
+        return self._front.count_tokens(prompt_or_messages, mm_processor_kwargs)
+
+    def encode(
+        self,
+        multi_modal_data: Mapping[str, Any],
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> dict[str, Any]:
+        """Precomputed embeddings: the same dict, with each kind's media in the form that stands in for them."""
+        front, layers = self._front, [require_mapping("mm_processor_kwargs", mm_processor_kwargs)]
+        variant = front.variant(lora_request)
+        groups = front.builder.items.read(read_media(multi_modal_data), layers).values()
+        orders = [RowOrder(item, variant) for group in groups for item in group]
+        by_kind: dict[Any, list[Embedded]] = {}
+        try:
+            for order in orders:
+                _ = order.item.key  # hashed here, where it holds up nobody else
+                front.thread.post(lambda engine, order=order: engine.row_orders.add(order))  # type: ignore[misc]
+            for order in orders:
+                features = Features(rows=order.result.result().to("cpu", copy=True))
+                embedded = Embedded(layout=order.item.layout, features=features)
+                by_kind.setdefault(order.item.modality.kind, []).append(embedded)
+        finally:
+            for order in orders:
+                order.result.cancel()
+        return {kind: front.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        return self._front.setup.plan
+
+    @property
+    def kernels(self) -> str:
+        """The name of the back end in use."""
+        return self._front.model.kernels.name
+
+    @property
+    def llm_engine(self) -> Any:
+        """Only `model_config`, with `max_model_len`, `hf_config` and `hf_text_config`, for scripts written for vLLM."""
+        config = ConfigView(self._front.setup.checkpoint.config)
+        model_config = SimpleNamespace(
+            max_model_len=self.memory_plan.max_model_len,
+            hf_config=config,
+            hf_text_config=config.get("text_config") or config,
+        )
+        return SimpleNamespace(model_config=model_config)
+
+    def get_tokenizer(self) -> Any:
+        """The engine's tokenizer, as a transformers one."""
+        return self._front.transformers_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The checkpoint's, which apply where a call gives none."""
+        return self._front.default_params.clone()
+
+    def get_metrics(self) -> list[Metric]:
+        return self._front.thread.post(read_metrics).result()
+
+    def reset_prefix_cache(self) -> bool:
+        self._front.thread.post(lambda engine: engine.pool.forget_prefixes()).result()
+        return True
+
+    def reset_mm_cache(self) -> None:
+        self._front.thread.post(lambda engine: engine.media.forget_idle()).result()
+
+    def shutdown(self) -> None:
+        """Stop the engine now, instead of when this object is collected. Unfinished requests fail."""
+        self._front.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _run(
+        self,
+        readers: list[Callable[[], PromptInput]],
+        params: Any,
+        lora_request: Any,
+        priority: Any,
+        use_tqdm: Progress,
+        on_error: OnError,
+    ) -> list[RequestOutput]:
+        refuse_unknown("value of on_error", [on_error], ["raise", "return"])
+        count = len(readers)
+        columns = {"sampling_params": params, "lora_request": lora_request, "priority": priority or 0}
+        rows = zip(readers, *(_one_each(name, value, count) for name, value in columns.items()), strict=True)
+        finished: SimpleQueue[tuple[int, RequestOutput]] = SimpleQueue()
+        requests: list[Request] = []
+
+        def deliver(index: int, output: RequestOutput) -> None:
+            finished.put((index, output))
+
+        for index, (read, *settings) in enumerate(rows):
+            request_id = self._front.next_id()
+            try:
+                request = self._front.prepare(request_id, read(), *settings)
+            except Exception as error:
+                if on_error == "raise":
+                    raise _naming(index, error) from error.__cause__
+                deliver(index, _refused(request_id, error))
+            else:
+                request.params.output_kind, request.deliver = RequestOutputKind.FINAL_ONLY, partial(deliver, index)
+                requests.append(request)
+        outputs: dict[int, RequestOutput] = {}
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm or count < 2)
+        try:
+            self._front.submit(requests)
+            with make_bar(total=count, desc="Answering", unit="request") as bar:
+                while len(outputs) < count:
+                    index, output = finished.get()
+                    if output.error and on_error == "raise":
+                        raise _naming(index, output.error)
+                    outputs[index] = output
+                    bar.update()
+        except BaseException:  # Ctrl-C too
+            self._front.abort(requests)
+            raise
+        return [outputs[index] for index in range(count)]
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"{name} has {len(value)} entries for {count} prompts. Give one, or one for each.")
+    return value
+
+
+def _naming(index: int, error: Exception) -> Exception:
+    if not isinstance(error, InputError):
+        error.add_note(f"This concerns request {index}.")
+        return error
+    return InputError(f"Request {index}: {error}")
+
+
+def _refused(request_id: str, error: Exception) -> RequestOutput:
+    return RequestOutput(
+        request_id=request_id, prompt=None, prompt_token_ids=[], outputs=[], finished=True, error=error
+    )

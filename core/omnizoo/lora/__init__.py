@@ -1,0 +1,1 @@
+"""Where vLLM keeps `LoRARequest`, so that a script changes only the package's name."""

@@ -1,0 +1,3 @@
+from omnizoo.outputs import LoRARequest
+
+__all__ = ["LoRARequest"]
