@@ -36,7 +36,9 @@ class Checkpoint:
         """The weight files. Where no weights are needed none are downloaded, and there may be none."""
         if not self._needs_weights:
             try:
-                return TensorFiles.find(Files(self.files.name, self.files.folder), *self._weight_files) or TensorFiles([])
+                return TensorFiles.find(Files(self.files.name, self.files.folder), *self._weight_files) or TensorFiles(
+                    []
+                )
             except CheckpointError:
                 return TensorFiles([])
         tensors = TensorFiles.find(self.files, *self._weight_files)

@@ -65,7 +65,12 @@ class _HubFiles(Files):
 
 
 def open_files(
-    name: str, anchor: str, *, revision: str | None = None, cache_dir: str | None = None, token: str | bool | None = None
+    name: str,
+    anchor: str,
+    *,
+    revision: str | None = None,
+    cache_dir: str | None = None,
+    token: str | bool | None = None,
 ) -> Files:
     """Open a folder or a hub repository, which must hold the file `anchor`. Without the hub, its cache serves."""
     folder = Path(name).expanduser()

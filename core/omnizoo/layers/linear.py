@@ -14,7 +14,12 @@ class StackedLinear:
     """Modules that read the same input, run as one product. `outputs` maps each module's name to its width."""
 
     def __init__(
-        self, weights: Weights, inputs: int | tuple[int, ...], outputs: Mapping[str, int], *, biased: Collection[str] = ()
+        self,
+        weights: Weights,
+        inputs: int | tuple[int, ...],
+        outputs: Mapping[str, int],
+        *,
+        biased: Collection[str] = (),
     ) -> None:
         self.kernels = weights.kernels
         kernel_shape = (inputs,) if isinstance(inputs, int) else inputs

@@ -41,7 +41,7 @@ def rgb_pixels(source: Any) -> NDArray[np.uint8]:
     pixels = _eight_bits(array)
     if pixels.shape[2] == 4:
         alpha = pixels[..., 3:].astype(np.uint16)
-        return ((pixels[..., :3] * alpha + 255 * (255 - alpha) + 127) // 255).astype(np.uint8)
+        return np.asarray((pixels[..., :3] * alpha + 255 * (255 - alpha) + 127) // 255, np.uint8)
     return pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
 
 
@@ -61,4 +61,4 @@ def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
             f"pixels from {low} to {high} are neither whole numbers from 0 to 255 nor floats from 0 to 1. "
             "Pass them as uint8, not normalised."
         )
-    return np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return np.asarray(np.rint(array.astype(np.float32) * (255 / white)), np.uint8)

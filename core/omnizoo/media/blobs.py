@@ -8,7 +8,7 @@ import os
 import urllib.parse
 import urllib.request
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from omnizoo.types import InputError
 
@@ -21,17 +21,19 @@ class Blob:
     def __init__(self, content: Path | bytes) -> None:
         self.content = content
 
-    def open(self) -> BinaryIO:
+    def open(self) -> io.BytesIO | io.BufferedReader:
         if isinstance(self.content, bytes):
             return io.BytesIO(self.content)
         try:
             return self.content.open("rb")
         except (OSError, ValueError) as error:
-            raise InputError(f"the file cannot be opened: {getattr(error, 'strerror', error)}. Check the path.") from None
+            raise InputError(
+                f"the file cannot be opened: {getattr(error, 'strerror', error)}. Check the path."
+            ) from None
 
     def digest(self) -> bytes:
         with self.open() as file:
-            return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").digest()
 
 
 def is_blob(source: Any) -> bool:

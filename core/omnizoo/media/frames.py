@@ -65,5 +65,7 @@ def _stack(source: Any) -> Any:
         raise InputError("the video has no frames.")
     for index, frame in enumerate(frames):
         if frame.size != frames[0].size:
-            raise InputError(f"frame {index} has the size {frame.size} and frame 0 {frames[0].size}. Resize them alike.")
+            raise InputError(
+                f"frame {index} has the size {frame.size} and frame 0 {frames[0].size}. Resize them alike."
+            )
     return np.stack([np.asarray(frame) for frame in frames])

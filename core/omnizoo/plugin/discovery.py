@@ -87,7 +87,8 @@ class Plugins:
             (major, minor), (our_major, our_minor) = info.contract, hooks.CONTRACT
             if major != our_major or minor > our_minor:
                 outdated = "omnizoo" if (major, minor) > hooks.CONTRACT else "the plugin"
-                fault = f"it needs contract {major}.{minor} and this core offers {our_major}.{our_minor}: upgrade {outdated}"
+                offered = f"{our_major}.{our_minor}"
+                fault = f"it needs contract {major}.{minor} and this core offers {offered}: upgrade {outdated}"
             else:
                 pending = pluggy.PluginManager("omnizoo")
                 pending.add_hookspecs(hooks)

@@ -146,7 +146,7 @@ class Modality(ABC, Generic[MediaT, SizeT, OptionsT, LayoutT]):
         return self.placeholder.replace("{n}", str(index + 1))
 
     def from_embeddings(self, data: Any, options: OptionsT) -> Sequence[Embedded]:
-        """Read precomputed embeddings of one or more items. The default suits a `replace` that needs only `num_rows`."""
+        """Read one or more items' precomputed embeddings. The default suits a `replace` that needs only `num_rows`."""
         tensors = embedding_rows(data, f"{self.kind}_embeds")
         return [Embedded(layout=Layout(num_rows=len(rows)), features=Features(rows=rows)) for rows in tensors]
 

@@ -1,10 +1,10 @@
 """Processor options: what `mm_processor_kwargs` may set."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
-from omnizoo.fields import Checked, fields_of
+from omnizoo.fields import Checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Options(Checked):
 
     @classmethod
     def keys(cls) -> set[str]:
-        return {*fields_of(cls), *cls.spellings}
+        return {*(field.name for field in fields(cls)), *cls.spellings}
 
     def updated(self, *layers: Mapping[str, Any]) -> Self:
         """These options with each layer's values on top. Keys that belong to others, and None, are passed over."""

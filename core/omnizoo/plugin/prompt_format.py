@@ -87,13 +87,17 @@ class PromptFormat:
             raise InputError("This checkpoint has no chat template. Pass chat_template, or use generate.")
         template = compile_template(source)
         if unread := sorted(set(request.template_variables) - template.variables):
-            raise InputError(f"The chat template does not read {unread[0]!r}. Remove it, or pass another chat_template.")
+            raise InputError(
+                f"The chat template does not read {unread[0]!r}. Remove it, or pass another chat_template."
+            )
 
         def content(message: Message) -> str | list[dict[str, Any]]:
             if template.takes_parts:
                 return [self.part(part) for part in message.parts or ("",)]
             return self.content(message, request)
 
-        messages = [{**message.fields, "role": message.role, "content": content(message)} for message in request.messages]
+        messages = [
+            {**message.fields, "role": message.role, "content": content(message)} for message in request.messages
+        ]
         variables = {"add_generation_prompt": request.add_generation_prompt, **request.template_variables}
         return template.render(messages, {**self.named_tokens, **variables})

@@ -50,13 +50,15 @@ class Rotary:
         kind = rope.get("rope_type") or rope.get("type") or "default"
         if kind in ("su", "longrope"):
             rotary = _two_tables(periods, rope)
+        elif kind == "llama3":
+            rotary = cls(inverse_frequencies=tuple(_slow_ones_slowed(periods, rope).tolist()))
         elif kind in ("default", "mrope", "linear"):
             factor = rope["factor"] if kind == "linear" else 1.0
             rotary = cls(inverse_frequencies=tuple((1 / periods / factor).tolist()))
         else:
             raise CheckpointError(
-                f"Rotary scaling of type {kind!r} is not supported. Supported: default, mrope, linear, longrope. "
-                "To run within the unscaled context, remove it from the config with hf_overrides."
+                f"Rotary scaling of type {kind!r} is not supported. Supported: default, mrope, linear, llama3, "
+                "longrope. To run within the unscaled context, remove it from the config with hf_overrides."
             )
         if sections := rope.get("mrope_section"):
             rotary = replace(rotary, axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)))
@@ -67,6 +69,15 @@ def _periods(channels: int, base: float) -> Tensor:
     # In float32, as the models were trained: at position 100,000 the last bit shows.
     periods: Tensor = base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
     return periods
+
+
+def _slow_ones_slowed(periods: Tensor, rope: Mapping[str, Any]) -> Tensor:
+    """Frequencies that turn few times in the original context are divided by `factor`, with a ramp to the others."""
+    turns = rope["original_max_position_embeddings"] / (2 * math.pi * periods)
+    few, many = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = ((turns - few) / (many - few)).clamp(0, 1)
+    frequencies: Tensor = torch.lerp(1 / periods / rope["factor"], 1 / periods, kept)
+    return frequencies
 
 
 def _two_tables(periods: Tensor, rope: Mapping[str, Any]) -> Rotary:

@@ -16,6 +16,8 @@ from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
 from omnizoo.types import InputError
 
 _END_OF_FINAL_MESSAGE = "\ud802"
+# Far beyond any context. Merely listing the tokens of more rows could exhaust the memory.
+_MOST_ROWS = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,7 +35,9 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, family: Family, tokenizer: PromptTokenizer, items: ItemReader, chat_template: str | None) -> None:
+    def __init__(
+        self, family: Family, tokenizer: PromptTokenizer, items: ItemReader, chat_template: str | None
+    ) -> None:
         self.tokenizer = tokenizer
         self.items = items
         self._family = family
@@ -44,6 +48,11 @@ class PromptBuilder:
         """A prompt of more than `max_length` tokens is refused."""
         by_input = self.items.read(given.media, given.option_layers)
         items = [item for group in by_input.values() for item in group]
+        if (rows := sum(item.layout.num_rows for item in items)) > _MOST_ROWS:
+            raise InputError(
+                f"The media take {rows} tokens, and the model allows {self._family.decoder.context_length}. "
+                "Pass less, or make them cheaper with mm_processor_kwargs."
+            )
         request = self._format.arrange(
             Request(
                 prompt=given.text,
@@ -83,7 +92,9 @@ class PromptBuilder:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
         return Message(role=role, parts=tuple(parts), fields=message.fields)
 
-    def _segments(self, request: Request, given: PromptInput, items: list[MediaItem]) -> tuple[str | None, list[Segment]]:
+    def _segments(
+        self, request: Request, given: PromptInput, items: list[MediaItem]
+    ) -> tuple[str | None, list[Segment]]:
         modalities, tokenizer = self.items.modalities, self.tokenizer
         if request.messages:
             text = self._render(request, given)
@@ -119,7 +130,8 @@ class PromptBuilder:
             media = sum(span.stop - span.start for span in spans)
             options = ", ".join(sorted({key for span in spans for key in span.item.options.keys()}))  # noqa: SIM118
             raise InputError(
-                f"The prompt has {len(token_ids)} tokens" + (f", {media} of them for media" if media else "")
+                f"The prompt has {len(token_ids)} tokens"
+                + (f", {media} of them for media" if media else "")
                 + f", and max_model_len={max_length + 1} must also hold the answer. Shorten it, "
                 + (f"make the media cheaper with mm_processor_kwargs ({options}), " if options else "")
                 + f"or raise max_model_len (the model allows {self._family.decoder.context_length})."

@@ -81,7 +81,9 @@ def assign_positions(length: int, spans: Sequence[Span], num_axes: int) -> tuple
     for span in spans:
         if span.positions is not None:
             if span.positions.shape not in ((span.stop - span.start, 1), (span.stop - span.start, num_axes)):
-                raise EngineError(f"The plugin's positions for {span.item.label} do not fit {num_axes} axes and its rows.")
+                raise EngineError(
+                    f"The plugin's positions for {span.item.label} do not fit {num_axes} axes and its rows."
+                )
             positions[done : span.start] = cursor + np.arange(span.start - done)[:, None]
             cursor += span.start - done
             positions[span.start : span.stop] = cursor + span.positions

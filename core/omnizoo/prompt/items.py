@@ -4,13 +4,13 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from omnizoo.fields import fields_of, refuse_unknown
+from omnizoo.fields import refuse_unknown
 from omnizoo.media.blobs import name_of
 from omnizoo.media.frames import Frames
 from omnizoo.media.images import open_image
@@ -139,8 +139,8 @@ class ItemReader:
             rows, expected = item.features.rows, [item.layout.num_rows, self._family.decoder.hidden_size]
             if list(rows.shape) != expected:
                 raise InputError(
-                    f"the embeddings of item {index} have the shape {list(rows.shape)}, but this model needs {expected}. "
-                    "Floats in a 3-D tensor, or in a list of 2-D ones, are read as embeddings; "
+                    f"the embeddings of item {index} have the shape {list(rows.shape)}, but this model needs "
+                    f"{expected}. Floats in a 3-D tensor, or in a list of 2-D ones, are read as embeddings; "
                     "pass raw media as NumPy arrays."
                 )
             if not torch.isfinite(rows).all():
@@ -148,7 +148,9 @@ class ItemReader:
             features = Features(rows=rows.clone())
             label = f"{modality.kind} {index}"
             items.append(
-                MediaItem(label=label, index=index, modality=modality, options=options, layout=item.layout, features=features)
+                MediaItem(
+                    label=label, index=index, modality=modality, options=options, layout=item.layout, features=features
+                )
             )
         return items
 
@@ -174,10 +176,12 @@ def _open(modality: AnyModality, payload: Any) -> Source[Any, Any]:
 
 def _for_item(layer: Mapping[str, Any], options: Options, index: int, count: int | None) -> dict[str, Any]:
     own = dict(layer)
-    for name, field in fields_of(type(options)).items():
-        values = layer.get(name)
+    for field in fields(options):
+        name, values = field.name, layer.get(field.name)
         if field.metadata.get("per_item") and isinstance(values, list | tuple):
             if index >= len(values) or count not in (None, len(values)):
-                raise InputError(f"{name} lists {len(values)} value(s) for {count or index + 1} item(s). Give one each.")
+                raise InputError(
+                    f"{name} lists {len(values)} value(s) for {count or index + 1} item(s). Give one each."
+                )
             own[name] = values[index]
     return own

@@ -64,7 +64,9 @@ def _read_part(part: Any) -> str | MediaInput:
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
-        raise InputError(f'A part must be a string or a dict such as {{"type": "image", "image": ...}}, not {type(part).__name__}.')
+        raise InputError(
+            f'A part must be a string or a dict such as {{"type": "image", "image": ...}}, not {type(part).__name__}.'
+        )
     known = [*_TEXT_PARTS, *_MEDIA_PARTS]
     type_name = part.get("type") or next((key for key in known if part.get(key) is not None), None)
     if type_name not in known:

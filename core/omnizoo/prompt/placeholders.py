@@ -10,7 +10,9 @@ from omnizoo.types import InputError, Kind
 Segment = str | list[int] | MediaItem
 
 
-def split_text(text: str, modalities: Mapping[Kind, AnyModality], items: Sequence[MediaItem], *, chat: bool) -> list[Segment]:
+def split_text(
+    text: str, modalities: Mapping[Kind, AnyModality], items: Sequence[MediaItem], *, chat: bool
+) -> list[Segment]:
     """The text, with the k-th placeholder of each kind replaced by the k-th item of that kind."""
     found: list[tuple[int, int, MediaItem]] = []
     for kind, modality in modalities.items():
@@ -43,7 +45,9 @@ def split_token_ids(
         try:
             own = _items_for(len(ranges), modality, items, chat=False)
         except InputError as error:
-            raise InputError(f"{error} Among token ids a placeholder can merge with its neighbours; text is safer.") from None
+            raise InputError(
+                f"{error} Among token ids a placeholder can merge with its neighbours; text is safer."
+            ) from None
         found += [(start, stop, item) for (start, stop), item in zip(ranges, own, strict=True)]
     return _interleave(token_ids, found)
 

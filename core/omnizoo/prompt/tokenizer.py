@@ -36,7 +36,9 @@ def without_marks(text: str) -> str:
 
 
 class PromptTokenizer:
-    def __init__(self, prompt_format: PromptFormat, stop_tokens: Iterable[str | int], placeholders: Iterable[str]) -> None:
+    def __init__(
+        self, prompt_format: PromptFormat, stop_tokens: Iterable[str | int], placeholders: Iterable[str]
+    ) -> None:
         self.backend = backend = prompt_format.load_tokenizer()
         backend.no_padding()
         backend.no_truncation()
