@@ -1,0 +1,47 @@
+"""Qwen2-VL: pictures and video at their own resolution, with positions on three axes."""
+
+from functools import partial
+
+from omnizoo.plugin import Checkpoint, CheckpointError, DecoderSpec, Family, PluginInfo, PromptFormat, hookimpl
+from omnizoo_qwen2_vl.encoder import VisionEncoder, VisionSpec
+from omnizoo_qwen2_vl.modalities import Images, Videos
+
+
+class QwenFormat(PromptFormat):
+    part_separator = ""
+    typed_tokens = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
+
+
+@hookimpl
+def omnizoo_plugin() -> PluginInfo:
+    return PluginInfo(contract=(1, 0), models=("Qwen2-VL",))
+
+
+@hookimpl
+def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
+    if checkpoint.model_type != "qwen2_vl":
+        return None
+    decoder = _decoder(checkpoint)
+    vision = VisionSpec.from_config(checkpoint.config["vision_config"], decoder.hidden_size)
+    encoder = partial(VisionEncoder, vision)
+    return Family(
+        name="Qwen2-VL",
+        decoder=decoder,
+        modalities=[Images(checkpoint, vision, encoder), Videos(checkpoint, vision, encoder)],
+        prompt_format=QwenFormat(checkpoint),
+        stop_tokens=("<|im_end|>", "<|endoftext|>"),
+        # The names that transformers gives the modules in memory, and so in adapters and raw state dicts.
+        aliases={"model.visual.": "visual.", "model.language_model.": "model."},
+    )
+
+
+def _decoder(checkpoint: Checkpoint) -> DecoderSpec:
+    """Its settings are at the top of the config, in `text_config`, or both, by the release that saved it."""
+    levels = (checkpoint.config, checkpoint.config.get("text_config") or {})
+    text = {key: value for level in levels for key, value in level.items() if value is not None}
+    decoder = DecoderSpec.from_config(
+        text, qkv_bias=True, tied=any(level.get("tie_word_embeddings") for level in levels)
+    )
+    if decoder.rotary.num_axes != 3:
+        raise CheckpointError("The config's rotary settings need an mrope_section of three numbers.")
+    return decoder

@@ -1,0 +1,93 @@
+"""The vision tower: rotary attention over one time step's patches, then a merger that joins them into tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from omnizoo.layers import MLP, Block, BlockNames, BlockSpec, Linear, Weights, activation_named, separate_windows
+from omnizoo.plugin import Encoder, Piece, Rotary, Rotation
+
+_NAMES = BlockNames(attention_norm="norm1", qkv=("attn.qkv",), output="attn.proj", mlp_norm="norm2")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    block: BlockSpec
+    num_layers: int
+    patch_size: int
+    merge_size: int
+    """A square of this many patches a side becomes one token."""
+    frames_per_step: int
+    rotary_base: float
+    output_width: int
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.patch_size * self.merge_size
+
+    @classmethod
+    def from_config(cls, vision: Mapping[str, Any], output_width: int) -> Self:
+        width = vision.get("embed_dim", 1280)
+        block = BlockSpec(
+            width=width,
+            num_heads=vision.get("num_heads", 16),
+            mlp_width=int(width * vision.get("mlp_ratio", 4)),
+            activation=activation_named(vision.get("hidden_act", "quick_gelu")),
+            eps=1e-6,
+            names=_NAMES,
+        )
+        return cls(
+            block=block,
+            num_layers=vision.get("depth", 32),
+            patch_size=vision.get("patch_size", 14),
+            merge_size=vision.get("spatial_merge_size", 2),
+            frames_per_step=vision.get("temporal_patch_size", 2),
+            rotary_base=(vision.get("rope_parameters") or {}).get("rope_theta", 10000.0),
+            output_width=output_width,
+        )
+
+
+class VisionEncoder(Encoder):
+    """A piece is one time step, `[frames, 3, height, width]`. A single frame stands for all frames of its step."""
+
+    def __init__(self, spec: VisionSpec, weights: Weights) -> None:
+        block, weights = spec.block, weights / "visual"
+        self.spec = spec
+        patch_shape = (3, spec.frames_per_step, spec.patch_size, spec.patch_size)
+        self.embedding = Linear(weights / "patch_embed.proj", patch_shape, block.width, bias=False)
+        self.blocks = [Block(weights / "blocks" / index, block) for index in range(spec.num_layers)]
+        self.norm = block.norm(weights / "merger.ln_q", block.width, block.eps)
+        merged = block.width * spec.merge_size**2
+        self.merger = MLP(weights / "merger.mlp", ["0"], "2", (merged, merged, spec.output_width), "gelu")
+        # Half of the rotating channels follow a patch's row, and half its column.
+        frequencies = Rotary.plain(block.head_size // 2, spec.rotary_base).inverse_frequencies
+        self.frequencies = torch.tensor(frequencies, device=weights.kernels.device)
+
+    def encode(self, pieces: Sequence[Piece]) -> list[Tensor]:
+        lengths = [piece.values.shape[-2:].numel() // self.spec.patch_size**2 for piece in pieces]
+        angles = torch.cat([self._angles(piece.values) for piece in pieces])
+        windows, rotation = separate_windows(lengths), Rotation(cos=angles.cos(), sin=angles.sin())
+        x = torch.cat([self.embedding(self._patches(piece.values)) for piece in pieces])
+        for block in self.blocks:
+            x = block(x, windows, rotation)
+        group = self.spec.merge_size**2
+        tokens = self.merger(self.norm(x).view(len(x) // group, -1))
+        return list(tokens.split([length // group for length in lengths]))
+
+    def _patches(self, frames: Tensor) -> Tensor:
+        """`[patches, values]`, with the patches of one token next to each other."""
+        frames = frames.expand(self.spec.frames_per_step, -1, -1, -1)
+        patch, merge = self.spec.patch_size, self.spec.merge_size
+        return rearrange(frames, "t c (h i y) (w j x) -> (h w i j) (c t y x)", i=merge, j=merge, y=patch, x=patch)
+
+    def _angles(self, frames: Tensor) -> Tensor:
+        """`[patches, head_size / 2]`, in the same order."""
+        axes = [torch.arange(length // self.spec.patch_size, device=frames.device) for length in frames.shape[-2:]]
+        angles = torch.stack(torch.meshgrid(axes, indexing="ij"))[..., None] * self.frequencies
+        merge = self.spec.merge_size
+        return rearrange(angles, "axis (h i) (w j) f -> (h w i j) (axis f)", i=merge, j=merge)
