@@ -152,7 +152,7 @@ class CpuKernels(Kernels):
         OpenMP keeps a team for each thread that has computed. Once all teams together outnumber the cores, it has
         helpers sleep between operations, and every operation then pays for waking them.
         """
-        self._library.release_threads()
+        native.release_threads()
 
 
 def _choose_instruction_set() -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch  # loaded before our libraries, so that they find its OpenMP runtime and share its threads
 
@@ -110,12 +111,7 @@ class Library:
     def cpu_runs(self, instruction_set: str) -> bool:
         return bool(self._library.omnizoo_cpu_runs(instruction_set.encode()))
 
-    def release_threads(self) -> None:
-        # The symbol is the OpenMP runtime's, so a library built without OpenMP lacks it, and has no threads to end.
-        if hasattr(self._library, "omp_pause_resource_all"):
-            self._library.omp_pause_resource_all(_OMP_PAUSE_SOFT)
-
-    def _bind(self, name: str, *parameters: type) -> Callable[..., None]:
+    def _bind(self, name: str, *parameters: type[Any]) -> Callable[..., None]:
         function = self._library[f"omnizoo_{name}"]
         function.argtypes = [c_int64, *(POINTER(kind) if issubclass(kind, Structure) else kind for kind in parameters)]
 
@@ -140,6 +136,13 @@ def available_instruction_sets() -> list[str]:
     if "portable" not in built:
         return []
     return [name for name in built if load_library("portable").cpu_runs(name)]
+
+
+def release_threads() -> None:
+    # Looking through PyTorch's library finds the OpenMP runtime that it uses, if it uses one.
+    pytorch = ctypes.CDLL(torch._C.__file__)
+    if hasattr(pytorch, "omp_pause_resource_all"):
+        pytorch.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def _path_of(instruction_set: str) -> Path:

@@ -104,7 +104,8 @@ class DecoderStep {
   }
 
   void add_mlp(Worker& worker, const LayerWeights& layer) const {
-    const auto gate = [&](Index token) { return gated(branch_[token], layer.down.matrix.num_inputs, weights_.activation); };
+    const Index mlp_size = layer.down.matrix.num_inputs;
+    const auto gate = [&](Index token) { return gated(branch_[token], mlp_size, weights_.activation); };
     linear_.run(worker, batch_.num_tokens, normed(layer.mlp_norm), layer.gate_up, {branch_});
     linear_.run(worker, batch_.num_tokens, gate, layer.down, add_to_stream());
   }

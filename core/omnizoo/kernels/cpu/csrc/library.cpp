@@ -70,7 +70,8 @@ EXPORT Status omnizoo_pack(Index num_threads, const void* weights, Index row_str
   });
 }
 
-EXPORT Status omnizoo_gather(Index num_threads, const Matrix& matrix, const Index* rows, Index num_rows, float* output) {
+EXPORT Status omnizoo_gather(Index num_threads, const Matrix& matrix, const Index* rows, Index num_rows,
+                             float* output) {
   return guarded([&] {
     const auto is_inside = [&](Index row) { return row >= 0 && row < matrix.num_outputs; };
     require(std::all_of(rows, rows + num_rows, is_inside), "rows must lie inside the matrix");
@@ -135,7 +136,8 @@ EXPORT Status omnizoo_attention(Index num_threads, const Heads& heads, const Row
 }
 
 EXPORT Status omnizoo_paged_attention(Index num_threads, const Heads& heads, const Rows& queries, const Rows& keys,
-                                      const Rows& values, const PagedBatch& batch, const KvCache& cache, float* output) {
+                                      const Rows& values, const PagedBatch& batch, const KvCache& cache,
+                                      float* output) {
   return guarded([&] {
     const Attention attention(num_threads, heads, checked_spans(batch, cache), /*is_causal=*/true);
     const CacheLayer layer(cache, 0, heads, batch);

@@ -109,7 +109,8 @@ class Linear {
           const Index row = patch.first_row + tiles.start(tile), num_rows = tiles.size(tile);
           const Index column = (patch.first_panel + panel) * kPanelWidth;
           const Rows sums = Rows{patch_sums, kPanelWidth}.from_row(panel * patch.num_rows + tiles.start(tile));
-          const Lookahead lookahead{reinterpret_cast<const char*>(next) + tile * depth * lookahead_step, lookahead_step};
+          const char* share = reinterpret_cast<const char*>(next) + tile * depth * lookahead_step;
+          const Lookahead lookahead{share, lookahead_step};
           if (is_last_block) prefetch_results(slab, row, num_rows, column);
           multiply_tile<Weight>({slab.rows.at(row, input), block_of(panel, input), depth, sums, input > 0, lookahead},
                                 num_rows);

@@ -32,7 +32,9 @@ struct KeyBlock {
 
   template <class Stored>
   ALWAYS_INLINE void write_value(Index key, const Stored* from) const {
-    for_vectors(head_size, [&](Index channel, Index count) { store(value(key, channel), load(from + channel, count)); });
+    for_vectors(head_size, [&](Index channel, Index count) {
+      store(value(key, channel), load(from + channel, count));
+    });
   }
 
   void score(const StagedRows& queries, Index first_row, Index num_rows, Index num_keys, Rows scores) const {
