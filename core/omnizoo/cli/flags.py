@@ -37,7 +37,7 @@ def read_engine_args(arguments: argparse.Namespace) -> EngineArgs:
 def read_sampling_changes(arguments: argparse.Namespace) -> dict[str, Any]:
     """Only the fields that were given, to lay over the checkpoint's defaults. They are checked before it loads."""
     changes = _given(arguments, SamplingParams)
-    SamplingParams(**{"max_tokens": None, **changes})
+    dataclasses.replace(SamplingParams(max_tokens=None), **changes)
     return changes
 
 
