@@ -10,7 +10,7 @@ from typing import Any, Self
 from omnizoo.engine.memory import MemoryPlan
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
-from omnizoo.frontend import Frontend, chat_settings, read_metrics
+from omnizoo.frontend import Frontend, chat_settings, checks_keywords, read_metrics
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.prompt.inputs import PromptInput, read_prompt
 from omnizoo.prompt.messages import read_chat
@@ -36,6 +36,7 @@ class AsyncLLM:
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
         return cls(**{field.name: getattr(engine_args, field.name) for field in fields(engine_args)})
 
+    @checks_keywords
     def generate(
         self,
         prompt: Any,
@@ -50,6 +51,7 @@ class AsyncLLM:
         read = partial(read_prompt, prompt, mm_processor_kwargs)
         return self._stream(read, sampling_params, request_id, lora_request, priority)
 
+    @checks_keywords
     def chat(
         self,
         messages: Any,

@@ -6,7 +6,7 @@ import math
 import numbers
 import reprlib
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -83,14 +83,11 @@ class Checked:
             object.__setattr__(self, name, value)
 
 
-@cache
 def fields_of(cls: Any) -> dict[str, dataclasses.Field[Any]]:
     return {field.name: field for field in dataclasses.fields(cls)}
 
 
-@cache
-def hints_of(cls: Any) -> dict[str, Any]:
-    return get_type_hints(cls)
+hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def _convert(value: Any, hint: Any) -> Any:

@@ -1,12 +1,13 @@
 """What `LLM` and `AsyncLLM` share: starting an engine, and turning what users pass into its requests."""
 
+import inspect
 import itertools
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, ParamSpec, TypeVar
 
 from omnizoo.engine.answer import Answer
 from omnizoo.engine.detokenizer import Detokenizer
@@ -15,7 +16,7 @@ from omnizoo.engine.request import Request
 from omnizoo.engine.setup import Setup
 from omnizoo.engine.thread import EngineThread
 from omnizoo.engine_args import EngineArgs
-from omnizoo.fields import require_mapping, unknown_name
+from omnizoo.fields import fields_of, refuse_unknown, require_mapping, unknown_name
 from omnizoo.log import logger
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
@@ -23,6 +24,9 @@ from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import EngineError, InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Frontend:
@@ -33,6 +37,7 @@ class Frontend:
         self.builder = setup.builder
         self.default_params = setup.default_params
         self.model = setup.load_model()
+        self.model.kernels.release_threads()
         self.thread = EngineThread(setup, self.model)
         self.shutdown = weakref.finalize(self, self.thread.stop)
         self._numbers = itertools.count()
@@ -53,6 +58,8 @@ class Frontend:
         prompt = self.builder.build(given, max_model_len - 1)
         for span in prompt.spans:
             _ = span.item.key  # hashed here, where it holds up nobody else
+        if lora_request or any(span.item.features for span in prompt.spans):
+            self.model.kernels.release_threads()  # reading those computes on this thread
         answers = []
         for index in range(params.n):
             detokenizer = Detokenizer(tokenizer, prompt.token_ids, params.skip_special_tokens)
@@ -155,6 +162,20 @@ def chat_settings(
         continue_final_message=continue_final_message,
         template_variables=variables,
     )
+
+
+def checks_keywords(method: Callable[P, T]) -> Callable[P, T]:
+    """Answer an unknown keyword with a suggestion, where Python would only refuse it."""
+    valid = set(inspect.signature(method).parameters) - {"self"}
+
+    @wraps(method)
+    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if misplaced := sorted(keywords.keys() & fields_of(SamplingParams).keys() - valid):
+            raise InputError(f"{misplaced[0]} belongs in the sampling parameters: SamplingParams({misplaced[0]}=...).")
+        refuse_unknown(f"argument of {method.__name__}", keywords, valid)
+        return method(*arguments, **keywords)
+
+    return checked
 
 
 def read_metrics(engine: Engine) -> list[Metric]:

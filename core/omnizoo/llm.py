@@ -14,7 +14,7 @@ from omnizoo.engine.request import Request
 from omnizoo.engine.row_orders import RowOrder
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import refuse_unknown, require_mapping
-from omnizoo.frontend import Frontend, chat_settings, read_metrics
+from omnizoo.frontend import Frontend, chat_settings, checks_keywords, read_metrics
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.inputs import PromptInput, is_token_list, read_media, read_prompt
@@ -32,6 +32,7 @@ class LLM:
     def __init__(self, model: Any, **options: Any) -> None:
         self._front = Frontend(EngineArgs(model=model, **options))
 
+    @checks_keywords
     def generate(
         self,
         prompts: Any,
@@ -48,6 +49,7 @@ class LLM:
         readers = [partial(read_prompt, prompt, mm_processor_kwargs) for prompt in (prompts if several else [prompts])]
         return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error)
 
+    @checks_keywords
     def chat(
         self,
         messages: Any,
@@ -159,7 +161,7 @@ class LLM:
 
     def _run(
         self,
-        readers: list[Callable[[], PromptInput]],
+        readers: Sequence[Callable[[], PromptInput]],
         params: Any,
         lora_request: Any,
         priority: Any,

@@ -12,7 +12,7 @@ from omnizoo.engine_args import EngineArgs
 from omnizoo.log import logger
 from omnizoo.model.backends import choose_kernels, choose_precision
 from omnizoo.model.model import Blueprint, Model, stored_dtype
-from omnizoo.plugin import AnyModality, Budget
+from omnizoo.plugin import AnyModality, Budget, Layout
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.builder import PromptBuilder
 from omnizoo.prompt.items import ItemReader
@@ -86,7 +86,8 @@ class Setup:
     def _costliest_piece(self, modality: AnyModality) -> int:
         options = self.items.options(modality.options, [])
         sizes = modality.dummy(self.limits[modality.kind], options)
-        return max(cost for size in sizes for cost in modality.layout(size, options, Budget()).piece_costs)
+        layouts: list[Layout] = [modality.layout(size, options, Budget()) for size in sizes]
+        return max(cost for layout in layouts for cost in layout.piece_costs)
 
 
 def _open_checkpoint(args: EngineArgs) -> Checkpoint:

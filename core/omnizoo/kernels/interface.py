@@ -186,3 +186,7 @@ class Kernels(ABC):
     def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder | None:
         """A whole step as one call, or None to have the core run it operation by operation."""
         return None
+
+    def release_threads(self) -> None:
+        """The calling thread is done computing for now, and another takes over."""
+        return

@@ -117,7 +117,7 @@ class Model:
 
     def _build(self, adapter: AdaptedWeights) -> Variant:
         weights = Weights(adapter)
-        changed = {}
+        changed: dict[Kind, Encoder] = {}
         for factory in dict.fromkeys(self._factories.values()):
             reads_before = adapter.num_reads
             encoder = factory(weights)

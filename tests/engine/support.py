@@ -1,0 +1,52 @@
+"""Prompts for the tiny Qwen2-VL pack, and ways to compare and audit."""
+
+import numpy as np
+import PIL.Image
+
+from conformance import pack
+from omnizoo import SamplingParams
+
+QWEN = pack("qwen2-vl")
+IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+
+def picture(seed, width=112, height=84):
+    return PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def about(*images, text="Say what you see in it, and take your time over the answer."):
+    return {"prompt": "Look: " + IMAGE * len(images) + text, "multi_modal_data": {"image": list(images)}}
+
+
+def greedy(max_tokens=8, **options):
+    return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0} | options)
+
+
+def ask(llm, prompt, params=None, **options):
+    return llm.generate(prompt, params or greedy(), use_tqdm=False, **options)[0]
+
+
+def chosen_logprobs(answer):
+    return [step[token].logprob for step, token in zip(answer.logprobs, answer.token_ids, strict=True)]
+
+
+def assert_same(got, wanted):
+    assert got.prompt_token_ids == wanted.prompt_token_ids
+    for answer, expected in zip(got.outputs, wanted.outputs, strict=True):
+        assert (answer.token_ids, answer.text) == (expected.token_ids, expected.text)
+        np.testing.assert_allclose(chosen_logprobs(answer), chosen_logprobs(expected), atol=2e-4)
+
+
+def metrics(llm):
+    return {metric.name.removeprefix("vllm:"): metric.value for metric in llm.get_metrics()}
+
+
+def assert_holds_nothing(figures):
+    held = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc", "mm_cache_pinned_bytes")
+    assert {name: figures[name] for name in held} == dict.fromkeys(held, 0)
+
+
+def kv_bytes(num_pages):
+    config = QWEN.json("files/config.json")
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    return num_pages * 16 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 4

@@ -1,0 +1,143 @@
+"""A request that fails says why, fails alone, and frees what it held."""
+
+import io
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+import omnizoo_qwen2_vl
+from omnizoo import LLM, EngineError, InputError, LoRARequest, SamplingParams
+from omnizoo.plugin import PluginInfo, hookimpl, register_plugin
+
+from .support import IMAGE, QWEN, about, ask, assert_holds_nothing, assert_same, greedy, metrics, picture
+
+
+def truncated_jpeg():
+    buffer = io.BytesIO()
+    picture(0, 200, 200).save(buffer, "JPEG")
+    return buffer.getvalue()[:5000]
+
+
+BAD_PROMPTS = {
+    r"image 0: it is not an image": about(b"plain text"),
+    r"image 1 \(nowhere.png\).*No such file": about(picture(0), "nowhere.png"),
+    r"image 0: the image cannot be decoded": about(truncated_jpeg()),
+    r"2 image placeholder\(s\), but 1 image": about(picture(0), text=IMAGE),
+    r"\d+ tokens, 38416 of them for media, and max_model_len=32768": about(*[picture(0, 2744, 2744).convert("1")] * 4)
+    | {"mm_processor_kwargs": {"max_pixels": 10**8}},
+    r"Unknown processor option 'max_pixel'. Did you mean 'max_pixels'": about()
+    | {"mm_processor_kwargs": {"max_pixel": 1}},
+    r"Did you mean 'multi_modal_data'": {"prompt": "Go", "multimodal_data": {}},
+    r"takes no audio": {"prompt": "Go", "multi_modal_data": {"audio": [0.0] * 999}},
+    r"token id 999999": [1, 999999],
+    r"prompt is empty": "",
+}
+
+
+@pytest.mark.parametrize(("message", "prompt"), BAD_PROMPTS.items(), ids=range(len(BAD_PROMPTS)))
+def test_a_bad_prompt_is_named_and_fails_alone(llm, plain, message, prompt):
+    good = about(picture(1))
+    with pytest.raises(InputError, match=f"Request 1: .*{message}"):
+        llm.generate([good, prompt], greedy(), use_tqdm=False)
+    first, bad = llm.generate([good, prompt], greedy(), use_tqdm=False, on_error="return")
+    assert isinstance(bad.error, InputError)
+    assert bad.outputs == []
+    assert_same(first, ask(plain, good))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda llm: LLM(QWEN.model, max_model_length=5), "Did you mean 'max_model_len'"),
+        (lambda llm: LLM(QWEN.model, max_model_len=10**6), "context is 32768"),
+        (lambda llm: LLM(QWEN.model, max_model_len=999, kv_cache_memory_bytes=99999), "max_model_len is 999"),
+        (lambda llm: LLM(QWEN.model, mm_processor_kwargs={"num_crops": 4}), "Valid: .*max_pixels"),
+        (lambda llm: SamplingParams(max_new_tokens=5), "Did you mean 'max_tokens'"),
+        (lambda llm: SamplingParams(top_p=0), "top_p must be above 0"),
+        (lambda llm: llm.generate("Go", use_tdqm=False), "Did you mean 'use_tqdm'"),
+        (lambda llm: llm.chat([{"role": "user", "content": "Go"}], temperature=0), "SamplingParams"),
+        (lambda llm: llm.generate("Go", greedy(logprobs=21)), "Raise max_logprobs"),
+        (lambda llm: llm.generate("Go", greedy(logit_bias={10**6: 1})), "logit_bias has the token id"),
+        (lambda llm: llm.generate(["a", "b"], [greedy()]), "1 entries for 2 prompts"),
+        (lambda llm: llm.generate("Go", lora_request=LoRARequest("a", 1, "/no/such")), "adapter /no/such"),
+        (lambda llm: QWEN.llm(enable_lora=False).generate("Go", lora_request=LoRARequest("a", 1, ".")), "enable_lora"),
+    ],
+)
+def test_a_bad_option_is_refused(llm, call, message):
+    with pytest.raises(InputError, match=message):
+        call(llm)
+
+
+FAULTS = {28: "preprocess", 56: "pieces", 84: "encode", 140: "rows", 168: "nan"}
+"""What goes wrong with a picture of each width."""
+
+
+class Faulty:
+    @hookimpl
+    def omnizoo_plugin(self):
+        return PluginInfo(contract=(1, 0))
+
+    @hookimpl
+    def omnizoo_family(self, checkpoint):
+        family = omnizoo_qwen2_vl.omnizoo_family(checkpoint)
+        images = family.modalities[0]
+        preprocess, make_encoder = images.preprocess, images.encoder
+
+        def faulty_preprocess(item, layout):
+            assert FAULTS.get(item.width) != "preprocess", "no pixels today"
+            return list(preprocess(item, layout)) * (2 if FAULTS.get(item.width) == "pieces" else 1)
+
+        def faulty_encoder(weights):
+            encoder = make_encoder(weights)
+            encode = encoder.encode
+
+            def faulty_encode(pieces):
+                faults = [FAULTS.get(piece.values.shape[-1]) for piece in pieces]
+                assert "encode" not in faults, "no rows today"
+                pairs = zip(encode(pieces), faults, strict=True)
+                return [{"rows": rows[1:], "nan": rows * torch.nan}.get(fault, rows) for rows, fault in pairs]
+
+            encoder.encode = faulty_encode
+            return encoder
+
+        images.preprocess, images.encoder = faulty_preprocess, faulty_encoder
+        return replace(family, modalities=[images])
+
+
+@pytest.fixture
+def faulty():
+    register_plugin("faulty", Faulty())
+    yield QWEN.llm(plugin="faulty")
+    register_plugin("faulty", None)
+
+
+def test_a_plugins_faults_cost_only_their_requests(faulty, plain):
+    prompts = [about(picture(0, width, 112)) for width in (112, *FAULTS, 196)]
+    for _twice_since_no_failure_may_be_cached in range(2):
+        first, *failed, last = faulty.generate(prompts, greedy(), use_tqdm=False, on_error="return")
+        reasons = ["no pixels today", "more pieces than the 1", "no rows today", "shape [19, ", "NaN"]
+        for output, reason in zip(failed, reasons, strict=True):
+            assert isinstance(output.error, EngineError)
+            assert reason in str(output.error)
+        assert_same(first, ask(plain, prompts[0]))
+        assert_same(last, ask(plain, prompts[-1]))
+        assert_holds_nothing(metrics(faulty))
+
+
+def test_ctrl_c_leaves_the_engine_usable(llm, plain):
+    class Interrupting:
+        def __init__(self, **_):
+            pass
+
+        def __enter__(self):
+            signal.raise_signal(signal.SIGINT)
+
+        def __exit__(self, *_):
+            pass
+
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([about(picture(0)), "Go"], greedy(None), use_tqdm=Interrupting)
+    assert_holds_nothing(metrics(llm))
+    assert_same(ask(llm, about(picture(0))), ask(plain, about(picture(0))))
