@@ -90,4 +90,4 @@ class VisionEncoder(Encoder):
         axes = [torch.arange(length // self.spec.patch_size, device=frames.device) for length in frames.shape[-2:]]
         angles = torch.stack(torch.meshgrid(axes, indexing="ij"))[..., None] * self.frequencies
         merge = self.spec.merge_size
-        return rearrange(angles, "axis (h i) (w j) f -> (h w i j) (axis f)", i=merge, j=merge)
+        return rearrange(angles, "a (h i) (w j) f -> (h w i j) (a f)", i=merge, j=merge)
