@@ -81,9 +81,9 @@ def test_overrides_as_a_dict_or_a_function():
 
 
 def test_an_unclaimed_checkpoint_says_what_it_is_and_what_to_install(folder):
-    with pytest.raises(CheckpointError, match="No installed plugin serves .*'mamba'"):
+    with pytest.raises(CheckpointError, match=r"No installed plugin serves .*'mamba'"):
         LLM(folder, hf_overrides={"model_type": "mamba"})
-    with pytest.raises(CheckpointError, match="pip install ./plugins/qwen2_vl"):
+    with pytest.raises(CheckpointError, match=r"pip install \./plugins/qwen2_vl"):
         LLM(folder, plugin="smolvlm")
 
 
