@@ -1,10 +1,13 @@
-"""Qwen2-VL: pictures and video at their own resolution, with positions on three axes."""
+"""Qwen2-VL and Qwen2.5-VL: pictures and video at their own resolution, with positions on three axes."""
 
 from functools import partial
 
 from omnizoo.plugin import Checkpoint, CheckpointError, DecoderSpec, Family, PluginInfo, PromptFormat, hookimpl
 from omnizoo_qwen2_vl.encoder import VisionEncoder, VisionSpec
-from omnizoo_qwen2_vl.modalities import Images, Videos
+from omnizoo_qwen2_vl.modalities import Images
+from omnizoo_qwen2_vl.videos import Videos
+
+_GENERATIONS = {"qwen2_vl": ("Qwen2-VL", VisionSpec.of_qwen2), "qwen2_5_vl": ("Qwen2.5-VL", VisionSpec.of_qwen2_5)}
 
 
 class QwenFormat(PromptFormat):
@@ -14,18 +17,19 @@ class QwenFormat(PromptFormat):
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("Qwen2-VL",))
+    return PluginInfo(contract=(1, 0), models=tuple(name for name, _ in _GENERATIONS.values()))
 
 
 @hookimpl
 def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
-    if checkpoint.model_type != "qwen2_vl":
+    if checkpoint.model_type not in _GENERATIONS:
         return None
+    name, read_vision = _GENERATIONS[checkpoint.model_type]
     decoder = _decoder(checkpoint)
-    vision = VisionSpec.from_config(checkpoint.config["vision_config"], decoder.hidden_size)
+    vision = read_vision(checkpoint.config["vision_config"], decoder.hidden_size)
     encoder = partial(VisionEncoder, vision)
     return Family(
-        name="Qwen2-VL",
+        name=name,
         decoder=decoder,
         modalities=[Images(checkpoint, vision, encoder), Videos(checkpoint, vision, encoder)],
         prompt_format=QwenFormat(checkpoint),

@@ -1,17 +1,28 @@
 """The vision tower: rotary attention over one time step's patches, then a merger that joins them into tokens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from omnizoo.layers import MLP, Block, BlockNames, BlockSpec, Linear, Weights, activation_named, separate_windows
+from omnizoo.layers import (
+    MLP,
+    Block,
+    BlockNames,
+    BlockSpec,
+    Linear,
+    RMSNorm,
+    Weights,
+    activation_named,
+    separate_windows,
+)
 from omnizoo.plugin import Encoder, Piece, Rotary, Rotation
 
 _NAMES = BlockNames(attention_norm="norm1", qkv=("attn.qkv",), output="attn.proj", mlp_norm="norm2")
+_GATED_NAMES = replace(_NAMES, up=("mlp.gate_proj", "mlp.up_proj"), down="mlp.down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +35,12 @@ class VisionSpec:
     frames_per_step: int
     rotary_base: float
     output_width: int
+    window_side: int | None = None
+    """In tokens."""
+    windowed_layers: frozenset[int] = frozenset()
+    """The others attend over a whole time step."""
+    positions_per_second: float | None = None
+    """On a video's time axis. None: each time step is one position on, whatever the frame rate."""
 
     @property
     def token_side(self) -> int:
@@ -31,7 +48,7 @@ class VisionSpec:
         return self.patch_size * self.merge_size
 
     @classmethod
-    def from_config(cls, vision: Mapping[str, Any], output_width: int) -> Self:
+    def of_qwen2(cls, vision: Mapping[str, Any], output_width: int) -> Self:
         width = vision.get("embed_dim", 1280)
         block = BlockSpec(
             width=width,
@@ -41,6 +58,30 @@ class VisionSpec:
             eps=1e-6,
             names=_NAMES,
         )
+        return cls._around(block, vision, output_width)
+
+    @classmethod
+    def of_qwen2_5(cls, vision: Mapping[str, Any], output_width: int) -> Self:
+        block = BlockSpec(
+            width=vision.get("hidden_size", 1280),
+            num_heads=vision.get("num_heads", 16),
+            mlp_width=vision.get("intermediate_size", 3420),
+            activation=activation_named(vision.get("hidden_act", "silu")),
+            eps=1e-6,
+            norm=RMSNorm,
+            names=_GATED_NAMES,
+        )
+        spec = cls._around(block, vision, output_width)
+        full_layers = vision.get("fullatt_block_indexes", (7, 15, 23, 31))
+        return replace(
+            spec,
+            window_side=vision.get("window_size", 112) // spec.token_side,
+            windowed_layers=frozenset(range(spec.num_layers)).difference(full_layers),
+            positions_per_second=vision.get("tokens_per_second", 2),
+        )
+
+    @classmethod
+    def _around(cls, block: BlockSpec, vision: Mapping[str, Any], output_width: int) -> Self:
         return cls(
             block=block,
             num_layers=vision.get("depth", 32),
@@ -69,15 +110,34 @@ class VisionEncoder(Encoder):
         self.frequencies = torch.tensor(frequencies, device=weights.kernels.device)
 
     def encode(self, pieces: Sequence[Piece]) -> list[Tensor]:
-        lengths = [piece.values.shape[-2:].numel() // self.spec.patch_size**2 for piece in pieces]
-        angles = torch.cat([self._angles(piece.values) for piece in pieces])
-        windows, rotation = separate_windows(lengths), Rotation(cos=angles.cos(), sin=angles.sin())
-        x = torch.cat([self.embedding(self._patches(piece.values)) for piece in pieces])
-        for block in self.blocks:
-            x = block(x, windows, rotation)
         group = self.spec.merge_size**2
+        counts = [piece.values.shape[-2:].numel() // self.spec.token_side**2 for piece in pieces]
+        # Attention takes runs of patches, so tokens are sorted by window here and put back at the end.
+        window_of_token = self._windows(pieces)
+        order = window_of_token.argsort(stable=True).to(self.frequencies.device)
+        whole_steps = separate_windows(count * group for count in counts)
+        windows = separate_windows((window_of_token.unique(return_counts=True)[1] * group).tolist())
+
+        def by_window(parts: list[Tensor]) -> Tensor:
+            return torch.cat(parts).view(len(order), group, -1)[order].flatten(0, 1)
+
+        angles = by_window([self._angles(piece.values) for piece in pieces])
+        rotation = Rotation(cos=angles.cos(), sin=angles.sin())
+        x = by_window([self.embedding(self._patches(piece.values)) for piece in pieces])
+        for index, block in enumerate(self.blocks):
+            x = block(x, windows if index in self.spec.windowed_layers else whole_steps, rotation)
         tokens = self.merger(self.norm(x).view(len(x) // group, -1))
-        return list(tokens.split([length // group for length in lengths]))
+        return list(tokens[order.argsort()].split(counts))
+
+    def _windows(self, pieces: Sequence[Piece]) -> Tensor:
+        """A number for each token that it shares with the rest of its window, rising from piece to piece."""
+        numbers, first = [], 0
+        for piece in pieces:
+            down, across = (length // self.spec.token_side for length in piece.values.shape[-2:])
+            side = self.spec.window_side or max(down, across)
+            numbers.append(first + torch.arange(down)[:, None] // side * across + torch.arange(across) // side)
+            first += down * across
+        return torch.cat([grid.flatten() for grid in numbers])
 
     def _patches(self, frames: Tensor) -> Tensor:
         """`[patches, values]`, with the patches of one token next to each other."""

@@ -1,4 +1,4 @@
-"""Pictures and video. A picture is a video of one frame, so the two differ in little but their names."""
+"""Pictures, and what video shares with them: a picture is a video of one frame."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from PIL.Image import Resampling, fromarray
+from PIL.Image import Resampling
 
 from omnizoo.layers import CLIP_MEAN, CLIP_STD, Weights, normalize_pixels
 from omnizoo.plugin import (
@@ -24,8 +24,6 @@ from omnizoo.plugin import (
     Limit,
     Piece,
     Rows,
-    Video,
-    VideoModality,
     VideoSize,
     embedding_rows,
     embedding_sizes,
@@ -40,10 +38,16 @@ _START, _END = "<|vision_start|>", "<|vision_end|>"
 class GridLayout(Layout):
     grid: tuple[int, int, int]
     """Time steps, tokens down and tokens across."""
+    times: tuple[int, ...] = ()
+    """Each step's position on the time axis, unless they simply count up."""
+    seconds_per_step: float | None = None
 
 
-class _Grids:
+class Grids:
     kind: ClassVar[Any]
+    options_type: ClassVar[Any] = PixelOptions
+    timing_keys: tuple[str, ...] = ()
+    """Further keys that precomputed embeddings may have."""
 
     def __init__(self, checkpoint: Checkpoint, vision: VisionSpec, encoder: Callable[[Weights], Encoder]) -> None:
         processor = checkpoint.processor_config(f"{self.kind}_processor")
@@ -54,18 +58,22 @@ class _Grids:
         self.encoder = encoder
         self.token = f"<|{self.kind}_pad|>"
         self.placeholder = _START + self.token + _END
-        self.options = PixelOptions().updated(processor)
+        # A checkpoint's own fps says how to sample files, not how fast given frames run.
+        self.options = self.options_type().updated(processor | {"fps": None})
         self.resample = Resampling(processor.get("resample", Resampling.BICUBIC))
         self.mean = processor.get("image_mean", CLIP_MEAN)
         self.std = processor.get("image_std", CLIP_STD)
 
     def replace(self, layout: GridLayout, index: int) -> list[str | Rows]:
-        positions = torch.from_numpy(np.indices(layout.grid).reshape(3, -1))
+        axes = np.indices(layout.grid).reshape(3, -1)
+        if layout.times:
+            axes[0] = np.take(layout.times, axes[0])
+        positions = torch.from_numpy(axes)
         return [_START, Rows(count=layout.num_rows, token=self.token, positions=positions), _END]
 
-    def from_embeddings(self, data: Any, options: PixelOptions) -> list[Embedded]:
+    def from_embeddings(self, data: Any, options: Any) -> list[Embedded]:
         rows_key, grid_key, merge = f"{self.kind}_embeds", f"{self.kind}_grid_thw", self.vision.merge_size
-        tensors = embedding_rows(data, rows_key, beside=(grid_key,))
+        tensors = embedding_rows(data, rows_key, beside=(grid_key, *self.timing_keys))
         layouts = []
         for steps, height, width in embedding_sizes(data, grid_key, 3):
             if height % merge or width % merge or (self.kind == "image" and steps != 1):
@@ -125,7 +133,7 @@ class _Grids:
         return Piece(values=normalize_pixels(pixels, self.mean, self.std))
 
 
-class Images(_Grids, ImageModality[PixelOptions, GridLayout]):
+class Images(Grids, ImageModality[PixelOptions, GridLayout]):
     kind = "image"
 
     def layout(self, size: ImageSize, options: PixelOptions, budget: Budget) -> GridLayout:
@@ -137,22 +145,3 @@ class Images(_Grids, ImageModality[PixelOptions, GridLayout]):
     def dummy(self, limit: Limit, options: PixelOptions) -> list[ImageSize]:
         height, width = costliest(limit, options, self.vision.token_side)
         return [ImageSize(width=width, height=height)]
-
-
-class Videos(_Grids, VideoModality[PixelOptions, GridLayout]):
-    kind = "video"
-
-    def layout(self, size: VideoSize, options: PixelOptions, budget: Budget) -> GridLayout:
-        return self._layout(size, -(-size.num_frames // self.vision.frames_per_step), options, budget)
-
-    def preprocess(self, item: Video, layout: GridLayout) -> Iterator[Piece]:
-        steps, given = layout.grid[0], len(item.frames)
-        count = steps * self.vision.frames_per_step
-        # The last frame fills an incomplete step. Where the layout has fewer steps, frames are taken evenly.
-        chosen = np.linspace(0, max(given, count) - 1, count).round().astype(int).clip(max=given - 1)
-        for step in chosen.reshape(steps, -1):
-            yield self._piece([fromarray(item.frames[index]) for index in step], layout)
-
-    def dummy(self, limit: Limit, options: PixelOptions) -> list[VideoSize]:
-        height, width = costliest(limit, options, self.vision.token_side)
-        return [VideoSize(width=width, height=height, num_frames=limit.num_frames or self.vision.frames_per_step)]

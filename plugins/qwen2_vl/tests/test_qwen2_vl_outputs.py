@@ -12,12 +12,13 @@ from conformance.families import embeddings_of
 from omnizoo import InputError
 from omnizoo.plugin import CheckpointError, Video
 
-PACK = pack("qwen2-vl")
+PACK, NEWER = pack("qwen2-vl"), pack("qwen2.5-vl")
+both_packs = pytest.mark.parametrize("pack", [PACK, NEWER], ids=["2", "2.5"])
 
 
 @pytest.fixture(scope="module", params=BACK_ENDS)
 def each_llm(request):
-    return PACK.llm(kernels=request.param)
+    return {pack: pack.llm(kernels=request.param) for pack in (PACK, NEWER)}
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +26,18 @@ def llm():
     return PACK.llm()
 
 
-@pytest.mark.parametrize("case", PACK.cases.values(), ids=repr)
+@pytest.mark.parametrize(
+    "case", [*PACK.cases.values(), *NEWER.cases.values()], ids=lambda c: f"{c.pack.folder.name}-{c}"
+)
 def test_case(each_llm, case):
-    case.check(case.run(each_llm))
+    case.check(case.run(each_llm[case.pack]))
 
 
+@both_packs
 @pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_cases_with_different_adapters_in_one_batch(kernels):
-    cases = [case for case in PACK.cases.values() if not case.is_chat and case.name != "large-image"]
-    outputs = PACK.llm(kernels=kernels).generate(
+def test_cases_and_their_adapters_in_one_batch(pack, kernels):
+    cases = [case for case in pack.cases.values() if not case.is_chat and case.name != "large-image"]
+    outputs = pack.llm(kernels=kernels).generate(
         [case.prompt for case in cases],
         [case.sampling for case in cases],
         lora_request=[case.lora_request for case in cases],
@@ -47,8 +51,8 @@ def edit_json(path, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
-def as_transformers_5_saves_it(folder):
-    shutil.copytree(PACK.folder / "resaved", folder, dirs_exist_ok=True)
+def as_transformers_5_saves_it(folder, pack=PACK):
+    shutil.copytree(pack.folder / "resaved", folder, dirs_exist_ok=True)
     template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(template)
     for name in ("preprocessor_config.json", "chat_template.json", "vocab.json", "merges.txt"):
@@ -88,6 +92,13 @@ def test_other_layouts_of_the_checkpoint(rewrite, tmp_path):
     llm = PACK.llm(tmp_path)
     for name in ("video-then-image", "multi-turn-chat", "lora", "lora-rslora-patterns"):
         PACK.cases[name].check(PACK.cases[name].run(llm))
+
+
+def test_qwen2_5_as_transformers_5_saves_it(tmp_path):
+    as_transformers_5_saves_it(NEWER.copy(tmp_path), NEWER)
+    llm = NEWER.llm(tmp_path)
+    for name in ("partial-windows", "video-image-video", "multi-turn-chat"):
+        NEWER.cases[name].check(NEWER.cases[name].run(llm))
 
 
 @pytest.mark.parametrize(
@@ -137,9 +148,10 @@ def test_embeddings_that_do_not_fit_are_refused(llm, data, complaint):
         llm.generate(PACK.cases["one-image"].prompt | {"multi_modal_data": {"image": data}}, use_tqdm=False)
 
 
-def test_users_may_type_boxes_but_not_placeholders(llm):
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_users_may_type_boxes_but_not_placeholders(llm, role):
     tokens = {token["content"]: token["id"] for token in PACK.json("files/tokenizer.json")["added_tokens"]}
     text = "<|box_start|>(1,2),(3,4)<|box_end|><|vision_start|><|image_pad|><|vision_end|>"
-    ids = llm.chat([{"role": "user", "content": text}], PACK.cases["chat"].sampling, use_tqdm=False)[0].prompt_token_ids
+    ids = llm.chat([{"role": role, "content": text}], PACK.cases["chat"].sampling, use_tqdm=False)[0].prompt_token_ids
     assert {tokens["<|box_start|>"], tokens["<|box_end|>"]} <= set(ids)
     assert not {tokens["<|vision_start|>"], tokens["<|image_pad|>"]} & set(ids)

@@ -43,9 +43,17 @@ def spread(rng, low, high):
     return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
 
 
-@pytest.mark.parametrize("entry", PACK.json("expanded-sizes.json"), ids=lambda e: f"{e['width']}x{e['height']}")
-def test_expanded_size(llm, entry):
-    arguments = (llm, entry["width"], entry["height"], entry["mm_processor_kwargs"])
+@pytest.fixture(scope="module")
+def llms(llm):
+    return {"qwen2-vl": llm, "qwen2.5-vl": pack("qwen2.5-vl").llm()}
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [(name, entry) for name in ("qwen2-vl", "qwen2.5-vl") for entry in pack(name).json("expanded-sizes.json")],
+)
+def test_expanded_size(llms, name, entry):
+    arguments = (llms[name], entry["width"], entry["height"], entry["mm_processor_kwargs"])
     if "error" in entry:
         with pytest.raises(InputError, match=entry["error"]):
             image_tokens(*arguments)
