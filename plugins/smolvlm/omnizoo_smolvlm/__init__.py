@@ -1,17 +1,23 @@
-"""SmolVLM and Idefics3: square tiles through SigLIP, into a Llama decoder."""
+"""SmolVLM, SmolVLM2 and Idefics3: square tiles through SigLIP, into a Llama decoder."""
+
+from functools import partial
+from typing import Any
 
 from omnizoo.plugin import (
+    AnyModality,
     Checkpoint,
     CheckpointError,
     DecoderNames,
     DecoderSpec,
     Family,
+    Item,
     PluginInfo,
     PromptFormat,
     hookimpl,
 )
-from omnizoo_smolvlm.encoder import TileSpec
+from omnizoo_smolvlm.encoder import TileEncoder, TileSpec
 from omnizoo_smolvlm.images import TiledImages
+from omnizoo_smolvlm.videos import Videos
 
 # transformers leaves these out of a saved config.
 _LLAMA_DEFAULTS = {
@@ -25,14 +31,20 @@ _LLAMA_DEFAULTS = {
 }
 
 
+class SmolFormat(PromptFormat):
+    def part(self, part: str | Item) -> dict[str, Any]:
+        # The published template has no branch for video, and would drop it.
+        return super().part(part.placeholder if isinstance(part, Item) and part.kind == "video" else part)
+
+
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("SmolVLM", "Idefics3"))
+    return PluginInfo(contract=(1, 0), models=("SmolVLM", "SmolVLM2", "Idefics3"))
 
 
 @hookimpl
 def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
-    if checkpoint.model_type != "idefics3":
+    if checkpoint.model_type not in ("idefics3", "smolvlm"):
         return None
     config = checkpoint.config
     text = _LLAMA_DEFAULTS | config["text_config"]
@@ -44,10 +56,15 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         tied=bool(config.get("tie_word_embeddings") or text.get("tie_word_embeddings")),
     )
     tile = TileSpec.from_config(config, decoder.hidden_size)
+    encoder = partial(TileEncoder, tile)
+    takes_video = checkpoint.model_type == "smolvlm"
+    modalities: list[AnyModality] = [TiledImages(tile, checkpoint.processor_config("image_processor"), encoder)]
+    if takes_video:
+        modalities.append(Videos(tile, checkpoint.processor_config("video_processor"), encoder))
     return Family(
-        name="SmolVLM",
+        name="SmolVLM2" if takes_video else "SmolVLM",
         decoder=decoder,
-        modalities=[TiledImages(tile, checkpoint.processor_config("image_processor"))],
-        prompt_format=PromptFormat(checkpoint),
+        modalities=modalities,
+        prompt_format=SmolFormat(checkpoint),
         stop_tokens=("<end_of_utterance>",),
     )

@@ -1,20 +1,18 @@
 """A picture as a grid of tiles and an overview, and the tokens that surround them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
-from PIL.Image import Resampling
 
-from omnizoo.layers import normalize_pixels
+from omnizoo.layers import Weights
 from omnizoo.plugin import (
     Budget,
-    CheckpointError,
     Embedded,
+    Encoder,
     Features,
     Image,
     ImageModality,
@@ -29,10 +27,8 @@ from omnizoo.plugin import (
     embedding_sizes,
     option,
 )
-from omnizoo_smolvlm.encoder import TileEncoder, TileSpec
-
-_BORDER = "<fake_token_around_image>"
-_LARGEST_EDGE = 4096
+from omnizoo_smolvlm.encoder import TileSpec
+from omnizoo_smolvlm.tiles import BORDER, LARGEST_EDGE, Pixels, overview, tile_rows, with_bare_edge, with_longest_edge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +38,7 @@ class TileOptions(Options):
 
     @classmethod
     def normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(size := values.get("size"), Mapping):
-            return values
-        if [key for key in size if size[key] is not None] != ["longest_edge"]:
-            raise InputError(f'size must be {{"longest_edge": N}}, not {size!r}.')
-        return values | {"size": size["longest_edge"]}
+        return with_bare_edge(values, "size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,17 +53,11 @@ class TileLayout(Layout):
 class TiledImages(ImageModality[TileOptions, TileLayout]):
     placeholder = "<image>"
 
-    def __init__(self, tile: TileSpec, processor: Mapping[str, Any]) -> None:
-        supported = {"do_resize": True, "do_rescale": True, "do_normalize": True}
-        for key, value in (supported | {"max_image_size": {"longest_edge": tile.side}}).items():
-            if processor.get(key, value) != value:
-                raise CheckpointError(f"The image processor sets {key} to {processor[key]}; only {value} is supported.")
+    def __init__(self, tile: TileSpec, processor: Mapping[str, Any], encoder: Callable[[Weights], Encoder]) -> None:
         self.tile = tile
+        self.pixels = Pixels(tile, processor)
         self.options = TileOptions().updated(processor)
-        self.encoder = partial(TileEncoder, tile)
-        self.resample = Resampling(processor.get("resample", Resampling.LANCZOS))
-        self.mean = processor.get("image_mean", (0.5, 0.5, 0.5))
-        self.std = processor.get("image_std", (0.5, 0.5, 0.5))
+        self.encoder = encoder
 
     def layout(self, size: ImageSize, options: TileOptions, budget: Budget) -> TileLayout:
         wanted = layout = self._layout_at(size, options.size, options.do_image_splitting)
@@ -80,34 +66,33 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
         if layout is not wanted:
             warning = f"{size} was scaled down from {wanted.num_rows} to {layout.num_rows} tokens to fit the limits."
             return replace(layout, warnings=(warning,))
-        if options.size > _LARGEST_EDGE:
-            return replace(layout, warnings=(f"size was lowered from {options.size} to its cap of {_LARGEST_EDGE}.",))
+        if options.size > LARGEST_EDGE:
+            return replace(layout, warnings=(f"size was lowered from {options.size} to its cap of {LARGEST_EDGE}.",))
         return layout
 
     def replace(self, layout: TileLayout, index: int) -> list[str | Rows]:
-        tile = Rows(count=self.tile.num_rows, token="<image>")
         parts: list[str | Rows] = []
         if layout.down * layout.across > 1:
             for row in range(1, layout.down + 1):
                 for column in range(1, layout.across + 1):
-                    parts += [f"{_BORDER}<row_{row}_col_{column}>", tile]
+                    parts += [f"{BORDER}<row_{row}_col_{column}>", tile_rows(self.tile)]
                 parts.append("\n")
             parts.append("\n")
-        return [*parts, f"{_BORDER}<global-img>", tile, _BORDER]
+        return [*parts, *overview(self.tile)]
 
     def preprocess(self, item: Image, layout: TileLayout) -> Iterator[Piece]:
         side = self.tile.side
         # One resize would be quicker, but would give other pixels than the authors' two.
-        canvas = item.resize(layout.scaled, self.resample)
-        canvas = canvas.resize((layout.across * side, layout.down * side), self.resample)
+        canvas = item.resize(layout.scaled, self.pixels.resample)
+        canvas = canvas.resize((layout.across * side, layout.down * side), self.pixels.resample)
         for top, left in product(range(0, canvas.height, side), range(0, canvas.width, side)):
-            yield self._piece(canvas.crop((left, top, left + side, top + side)))
+            yield self.pixels.piece(canvas.crop((left, top, left + side, top + side)))
         if canvas.size != (side, side):
-            yield self._piece(canvas.resize((side, side), self.resample))
+            yield self.pixels.piece(canvas.resize((side, side), self.pixels.resample))
 
     def dummy(self, limit: Limit, options: TileOptions) -> list[ImageSize]:
         # Small pictures are scaled up, so only the shape counts, and a square has the most tiles.
-        side = min(limit.width or _LARGEST_EDGE, limit.height or _LARGEST_EDGE, options.size)
+        side = min(limit.width or LARGEST_EDGE, limit.height or LARGEST_EDGE, options.size)
         return [ImageSize(width=side, height=side)]
 
     def from_embeddings(self, data: Any, options: TileOptions) -> list[Embedded]:
@@ -129,10 +114,10 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
 
     def _layout_at(self, size: ImageSize, edge: int, split: bool) -> TileLayout:
         side = self.tile.side
-        scaled = _with_longest_edge(size.width, size.height, edge, even=True)
-        if max(scaled) > _LARGEST_EDGE:
-            scaled = _with_longest_edge(*scaled, _LARGEST_EDGE)
-        canvas = _with_longest_edge(*scaled, math.ceil(max(scaled) / side) * side) if split else (side, side)
+        scaled = with_longest_edge(size.width, size.height, edge, even=True)
+        if max(scaled) > LARGEST_EDGE:
+            scaled = with_longest_edge(*scaled, LARGEST_EDGE)
+        canvas = with_longest_edge(*scaled, math.ceil(max(scaled) / side) * side) if split else (side, side)
         across, down = (math.ceil(length / side) for length in canvas)
         count = _num_pieces(down, across)
         costs = (self.tile.num_patches,) * count
@@ -140,17 +125,6 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
             num_rows=count * self.tile.num_rows, piece_costs=costs, down=down, across=across, scaled=scaled
         )
 
-    def _piece(self, tile: Image) -> Piece:
-        return Piece(values=normalize_pixels(tile, self.mean, self.std))
-
 
 def _num_pieces(down: int, across: int) -> int:
     return 1 if down * across == 1 else down * across + 1
-
-
-def _with_longest_edge(width: int, height: int, edge: int, *, even: bool = False) -> tuple[int, int]:
-    """Keeps the aspect ratio. The order of the floating-point operations is the authors', and decides the rounding."""
-    aspect = width / height
-    short = int(edge / aspect if width >= height else edge * aspect)
-    short = max(short + short % 2 if even else short, 1)
-    return (edge, short) if width >= height else (short, edge)

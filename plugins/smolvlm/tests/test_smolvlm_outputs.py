@@ -14,14 +14,20 @@ PROMPT = "User:<image>and<image>Compare them.<end_of_utterance>\nAssistant:"
 GREEDY = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
 
 
-@pytest.fixture(scope="module", params=BACK_ENDS)
-def real_llm(request):
-    return PACK.llm(kernels=request.param)
+@pytest.fixture(scope="module")
+def real_llm():
+    return PACK.llm(kernels="cpu")
 
 
 @pytest.mark.parametrize("case", PACK.cases.values(), ids=repr)
 def test_case(real_llm, case):
     case.check(case.run(real_llm))
+
+
+def test_real_weights_on_the_reference_back_end():
+    # More tiles only repeat the same kernels, slowly. The tiny models below take several on both back ends.
+    case = PACK.cases["one-image-no-split"]
+    case.check(case.run(PACK.llm(kernels="reference")))
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +76,10 @@ def assert_answers(llm, images, logprobs):
     assert got == pytest.approx(wanted, abs=TOLERANCE)
 
 
-def test_other_proportions_match_transformers(tiny, pictures):
+@pytest.mark.parametrize("kernels", BACK_ENDS)
+def test_other_proportions_match_transformers(tiny, pictures, kernels):
     folder, logprobs = tiny
-    assert_answers(LLM(folder), pictures, logprobs)
+    assert_answers(LLM(folder, kernels=kernels), pictures, logprobs)
 
 
 def test_embeddings_give_the_outputs_of_their_pictures(tiny, pictures):

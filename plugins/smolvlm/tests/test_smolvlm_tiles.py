@@ -20,7 +20,7 @@ PACK = pack("smolvlm-256m")
 
 def tiled(side=512, patch=16, **processor):
     config = {"vision_config": {"image_size": side, "patch_size": patch}, "scale_factor": 4}
-    return TiledImages(TileSpec.from_config(config, 576), {"size": {"longest_edge": 4 * side}} | processor)
+    return TiledImages(TileSpec.from_config(config, 576), {"size": {"longest_edge": 4 * side}} | processor, None)
 
 
 def spread(rng, low, high):

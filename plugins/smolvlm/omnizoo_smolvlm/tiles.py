@@ -1,0 +1,55 @@
+"""What pictures and video share: sizes, a tile's pixels, and its tokens."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from PIL.Image import Resampling
+
+from omnizoo.layers import normalize_pixels
+from omnizoo.plugin import CheckpointError, Image, InputError, Piece, Rows
+from omnizoo_smolvlm.encoder import TileSpec
+
+BORDER = "<fake_token_around_image>"
+LARGEST_EDGE = 4096
+
+
+class Pixels:
+    """A processor's settings for resizing and normalising."""
+
+    def __init__(self, tile: TileSpec, processor: Mapping[str, Any]) -> None:
+        supported = {"do_resize": True, "do_rescale": True, "do_normalize": True}
+        for key, value in (supported | {"max_image_size": {"longest_edge": tile.side}}).items():
+            if processor.get(key, value) != value:
+                raise CheckpointError(f"The processor sets {key} to {processor[key]}; only {value} is supported.")
+        self.resample = Resampling(processor.get("resample", Resampling.LANCZOS))
+        self.mean = processor.get("image_mean", (0.5, 0.5, 0.5))
+        self.std = processor.get("image_std", (0.5, 0.5, 0.5))
+
+    def piece(self, tile: Image) -> Piece:
+        return Piece(values=normalize_pixels(tile, self.mean, self.std))
+
+
+def tile_rows(tile: TileSpec) -> Rows:
+    return Rows(count=tile.num_rows, token="<image>")
+
+
+def overview(tile: TileSpec) -> list[str | Rows]:
+    """The tokens of a whole picture or frame in one tile."""
+    return [f"{BORDER}<global-img>", tile_rows(tile), BORDER]
+
+
+def with_bare_edge(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """Options with `{"longest_edge": N}` under this key replaced by N."""
+    if not isinstance(size := values.get(key), Mapping):
+        return values
+    if [name for name in size if size[name] is not None] != ["longest_edge"]:
+        raise InputError(f'{key} must be {{"longest_edge": N}}, not {size!r}.')
+    return values | {key: size["longest_edge"]}
+
+
+def with_longest_edge(width: int, height: int, edge: int, *, even: bool = False) -> tuple[int, int]:
+    """Keeps the aspect ratio. The order of the floating-point operations is the authors', and decides the rounding."""
+    aspect = width / height
+    short = int(edge / aspect if width >= height else edge * aspect)
+    short = max(short + short % 2 if even else short, 1)
+    return (edge, short) if width >= height else (short, edge)
