@@ -1,0 +1,93 @@
+"""How a picture is cut into an overview and a grid of slices, and which sizes cost the most.
+
+Pairs are (width, height) or (columns, rows). The order of the floating-point operations decides the rounding.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from omnizoo.plugin import Limit
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slicer:
+    resolution: int
+    """Every crop has about the area of a square with this side, in pixels."""
+    patch_size: int
+
+    @property
+    def max_patches(self) -> int:
+        """The authors set no bound, and a crop one patch thick grows with the picture's aspect ratio."""
+        return 4 * (self.resolution // self.patch_size) ** 2
+
+    def grid(self, width: int, height: int, max_slices: int) -> Pair:
+        """Columns and rows of slices; (0, 0) where the overview is enough."""
+        count = min(math.ceil(width * height / self.resolution**2), max_slices)
+        if count <= 1:
+            return 0, 0
+        log_ratio = math.log(width / height)
+        return min(_grids_near(count, max_slices), key=lambda grid: abs(log_ratio - math.log(grid[0] / grid[1])))
+
+    def crop(self, width: int, height: int, grid: Pair = (1, 1)) -> Pair:
+        """The patches across and down that one cell of the grid is resized to."""
+        ratio = _parts(width, grid[0]) / _parts(height, grid[1])
+        down = int(self.resolution / math.sqrt(ratio))
+        return _parts(int(down * ratio), self.patch_size), _parts(down, self.patch_size)
+
+    def most_slices(self, limit: Limit, max_slices: int) -> Pair:
+        """The size within the limit that is cut into the most slices. Its shape matters as well as its area."""
+        side = self.resolution
+        max_width, max_height = limit.width or side**2 * max_slices, limit.height or side**2 * max_slices
+        top = min(math.ceil(max_width * max_height / side**2), max_slices)
+        sizes = [(min(max_width, side), min(max_height, side * max_slices))]
+        for count in range(max(top - 2, 2), top + 1):
+            # The least area that asks for this count leaves the most freedom to approach each grid's shape.
+            area = (count - 1) * side**2 + 1
+            for columns, rows in _grids_near(count, max_slices):
+                width = min(max(math.isqrt(area * columns // rows), math.ceil(area / max_height)), max_width)
+                sizes += [(width, math.ceil(area / width)), (width, max_height)]
+        return max(sizes, key=lambda size: math.prod(self.grid(*size, max_slices)))
+
+    def most_patches(self, limit: Limit) -> Pair:
+        """The size within the limit whose overview has the most patches. No slice has more: it is a picture too."""
+        area = self.resolution**2
+        max_width, max_height = min(limit.width or area, area), min(limit.height or area, area)
+
+        def patches(size: Pair) -> int:
+            return min(math.prod(self.crop(*size)), self.max_patches)
+
+        # Of the pictures that are scaled to `down` pixels, the widest costs the most. Try the promising heights first.
+        downs = np.arange(1, math.isqrt(area * max_height) + 2)
+        sides = np.stack([downs, np.minimum(area // downs, downs * max_width)])
+        bounds = (sides / self.patch_size).round().clip(min=1).prod(axis=0).clip(max=self.max_patches)
+        heights, best = np.arange(1, max_height + 1), (1, 1)
+        for index in np.argsort(-bounds, kind="stable"):
+            if bounds[index] <= patches(best):
+                break
+            for margin in (0, 1):  # a ratio exactly on the edge may round either way
+                widths = ((heights * area - margin) // downs[index] ** 2).clip(max=max_width)
+                widest = (widths / heights).argmax()
+                best = max(best, (max(int(widths[widest]), 1), int(heights[widest])), key=patches)
+        return best
+
+
+def shrink(crop: Pair, max_patches: int) -> Pair:
+    """The crop with at most this many patches, even if a thin one must be squeezed."""
+    across, down = crop
+    if across * down <= max_patches:
+        return crop
+    fewer = min(max(math.isqrt(max_patches * down // across), 1), max_patches)
+    return min(max_patches // fewer, across), fewer
+
+
+def _parts(length: int, unit: int) -> int:
+    return max(round(length / unit), 1)
+
+
+def _grids_near(count: int, max_slices: int) -> list[Pair]:
+    totals = range(max(count - 1, 2), min(count + 1, max_slices) + 1)
+    return [(columns, total // columns) for total in totals for columns in range(1, total + 1) if total % columns == 0]
