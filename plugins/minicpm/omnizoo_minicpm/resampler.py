@@ -65,7 +65,7 @@ class Resampler:
         queries = self._heads(0, self.query_norm(self.queries) + self.query_positions).repeat(len(grids), 1, 1)
         windows = [Window(index * count, (index + 1) * count, *own) for index, own in enumerate(ranges)]
         gathered = self.output_norm(self.output(self.kernels.attention(queries, keys, values, windows)))
-        return self.kernels.linear(gathered, self.projection).split(count)
+        return list(self.kernels.linear(gathered, self.projection).split(count))
 
     def _heads(self, part: int, x: Tensor) -> Tensor:
         """The queries (0), keys (1) or values (2) of `x`."""

@@ -39,7 +39,7 @@ class Slicer:
         return _parts(int(down * ratio), self.patch_size), _parts(down, self.patch_size)
 
     def most_slices(self, limit: Limit, max_slices: int) -> Pair:
-        """The size within the limit that is cut into the most slices. Its shape matters as well as its area."""
+        """A small size within the limit that is cut into the most slices. Its shape matters as well as its area."""
         side = self.resolution
         max_width, max_height = limit.width or side**2 * max_slices, limit.height or side**2 * max_slices
         top = min(math.ceil(max_width * max_height / side**2), max_slices)
@@ -50,7 +50,7 @@ class Slicer:
             for columns, rows in _grids_near(count, max_slices):
                 width = min(max(math.isqrt(area * columns // rows), math.ceil(area / max_height)), max_width)
                 sizes += [(width, math.ceil(area / width)), (width, max_height)]
-        return max(sizes, key=lambda size: math.prod(self.grid(*size, max_slices)))
+        return max(sorted(sizes, key=math.prod), key=lambda size: math.prod(self.grid(size[0], size[1], max_slices)))
 
     def most_patches(self, limit: Limit) -> Pair:
         """The size within the limit whose overview has the most patches. No slice has more: it is a picture too."""
