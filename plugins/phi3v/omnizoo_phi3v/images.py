@@ -88,6 +88,6 @@ def _to_one_tile(pixels: NDArray[Any], axis: int) -> NDArray[Any]:
     factor = pixels.shape[axis] // TILE
     centres = np.arange(TILE) * factor + factor // 2
     if factor % 2:
-        return pixels.take(centres, axis)
+        return np.asarray(pixels.take(centres, axis))
     taps = [pixels.take(centres + offset, axis, mode="clip") * tap for offset, tap in enumerate(_HALFWAY_TAPS, -2)]
     return np.asarray(sum(taps))
