@@ -2,6 +2,7 @@
 
 import argparse
 
+import soundfile
 from PIL import Image, ImageDraw
 
 from omnizoo import LLM, SamplingParams
@@ -22,7 +23,7 @@ def main() -> None:
     arguments = parser.parse_args()
     content = [{"type": "image", "image": arguments.image or red_ball()}, arguments.prompt]
     if arguments.audio:
-        content.insert(1, {"type": "audio", "audio": arguments.audio})
+        content.insert(1, {"type": "audio", "audio": soundfile.read(arguments.audio)})
     llm = LLM(arguments.model, max_model_len=4096, mm_processor_kwargs={"max_slice_nums": 4})
     (output,) = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=96))
     print(output.outputs[0].text.strip(), *output.warnings, sep="\n")
