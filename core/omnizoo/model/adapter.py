@@ -44,10 +44,10 @@ class AdaptedWeights:
         self._base = base
         self._label = f"The adapter {files.name}"
         self._config = files.json("adapter_config.json")
-        self._check_config()
         self._files = tensors
         self._stored_names = {canonical_name(_WRAPPERS.sub("", name), aliases): name for name in tensors.shapes}
         self._unread = set(self._stored_names)
+        self._check_config()
         digest = hashlib.sha256(json.dumps(self._config, sort_keys=True).encode())
         for path in tensors.paths:
             with path.open("rb") as file:
@@ -109,6 +109,9 @@ class AdaptedWeights:
         alpha: float = next(matching, self._config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
+    def _changes(self, weight: str) -> bool:
+        return any(name.startswith(weight.removesuffix("weight")) for name in self._stored_names)
+
     def _check_config(self) -> None:
         config = self._config
         settings = [name for name in _UNSUPPORTED_SETTINGS if config.get(name)]
@@ -116,6 +119,10 @@ class AdaptedWeights:
             settings.append("peft_type")
         if str(config.get("init_lora_weights")).startswith(_BASE_CHANGING_INITS):
             settings.append("init_lora_weights")
+        if config.get("ensure_weight_tying") and any(
+            self._changes(head) != self._changes(embedding) for head, embedding in self._base.ties.items()
+        ):
+            settings.append("ensure_weight_tying")
         if settings:
             raise InputError(
                 f"{self._label} sets {settings[0]} to {config[settings[0]]!r}, which is not supported. "

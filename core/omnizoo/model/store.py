@@ -153,7 +153,7 @@ class WeightStore:
         self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, matrix_dtype: torch.dtype | None
     ) -> None:
         self.kernels = kernels
-        self._ties = ties
+        self.ties = ties
         self.read = tensors.read
         self._matrix_dtype = matrix_dtype
         self._tensors: dict[str, Tensor] = {}
@@ -165,7 +165,7 @@ class WeightStore:
         return self._tensors[name]
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
-        spec = _untied(spec, self._ties)
+        spec = _untied(spec, self.ties)
         if spec not in self._matrices:
             self._matrices[spec] = self.pack(assemble(spec, self.read))
         return self._matrices[spec]
