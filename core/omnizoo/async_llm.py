@@ -61,6 +61,8 @@ class AsyncLLM:
         lora_request: LoRARequest | None = None,
         priority: int = 0,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -71,7 +73,7 @@ class AsyncLLM:
         settings = chat_settings(
             chat_template, "auto", add_generation_prompt, continue_final_message, tools, chat_template_kwargs
         )
-        read = partial(read_chat, messages, settings, mm_processor_kwargs)
+        read = partial(read_chat, messages, settings, mm_processor_kwargs, media_io_kwargs, cache_salt)
         return self._stream(read, sampling_params, request_id, lora_request, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:

@@ -49,6 +49,8 @@ class EngineArgs(Checked):
     mm_processor_cache_gb: float = option(0.25, "GiB of encoded media to keep for later requests.", minimum=0)
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Processor options for every request.")
     limit_mm_per_prompt: dict[str, Any] | None = option(None, "Most items of each kind in a request.")
+    media_io_kwargs: dict[str, Any] | None = option(None, "How each kind of file is decoded, such as a video's fps.")
+    media_limits: dict[str, Any] | None = option(None, "Bounds on files' bytes, pixels, duration and decoding time.")
     chat_template: str | None = option(None, "A Jinja template, or its file, instead of the checkpoint's.")
     generation_config: Literal["auto", "vllm"] = option("auto", "vllm ignores the checkpoint's sampling defaults.")
     max_logprobs: int = option(20, "Most logprobs that a request may ask for; -1 is no limit.", minimum=-1)

@@ -64,6 +64,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         *,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         priority: int | Sequence[int] | None = None,
         on_error: OnError = "raise",
     ) -> list[RequestOutput]:
@@ -78,7 +80,8 @@ class LLM:
         )
         several = isinstance(messages, list | tuple) and not is_conversation(messages)
         readers = [
-            partial(read_chat, one, settings, mm_processor_kwargs) for one in (messages if several else [messages])
+            partial(read_chat, one, settings, mm_processor_kwargs, media_io_kwargs, cache_salt)
+            for one in (messages if several else [messages])
         ]
         return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error)
 
@@ -95,7 +98,9 @@ class LLM:
         """Precomputed embeddings: the same dict, with each kind's media in the form that stands in for them."""
         front, layers = self._front, [require_mapping("mm_processor_kwargs", mm_processor_kwargs)]
         variant = front.variant(lora_request)
-        groups = front.builder.items.read(read_media(multi_modal_data), layers).values()
+        groups = front.builder.items.read(
+            PromptInput(media=read_media(multi_modal_data), option_layers=layers)
+        ).values()
         orders = [RowOrder(item, variant) for group in groups for item in group]
         by_kind: dict[Any, list[Embedded]] = {}
         try:

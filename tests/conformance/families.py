@@ -2,12 +2,13 @@
 
 from omnizoo.checkpoint import Checkpoint, open_files
 from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.media.settings import MediaSettings
 from omnizoo.model.model import Blueprint, Model
 from omnizoo.plugin import Budget, Embedded, ImageSize, VideoSize
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.builder import PromptBuilder
 from omnizoo.prompt.items import ItemReader
-from omnizoo.prompt.limits import read_limits
+from omnizoo.prompt.limits import Limits
 from omnizoo.prompt.tokenizer import PromptTokenizer
 
 
@@ -23,7 +24,7 @@ def prompt_builder(folder):
     family = Plugins().family(checkpoint_in(folder))
     placeholders = [modality.placeholder for modality in family.modalities]
     tokenizer = PromptTokenizer(family.prompt_format, family.stop_tokens, placeholders)
-    return PromptBuilder(family, tokenizer, ItemReader(family, {}, read_limits(None, family)), None)
+    return PromptBuilder(family, tokenizer, ItemReader(family, {}, Limits(None, family), MediaSettings()), None)
 
 
 def size_of(item):

@@ -1,4 +1,5 @@
 import pytest
+
 from conformance import ROOT, pack
 
 TINY_PACKS = sorted(path.parent.name for path in ROOT.glob("*/cases.json") if (path.parent / "tensors.json").exists())

@@ -4,9 +4,9 @@ import json
 
 import pytest
 import torch
-from conformance import pack
 from safetensors.torch import load_file, save_file
 
+from conformance import pack
 from omnizoo import InputError, LoRARequest
 
 from .support import cheapest_with_each_kind

@@ -10,13 +10,14 @@ from omnizoo.engine.config import apply_overrides
 from omnizoo.engine.memory import plan_memory
 from omnizoo.engine_args import EngineArgs
 from omnizoo.log import logger
+from omnizoo.media.settings import MediaSettings
 from omnizoo.model.backends import choose_kernels, choose_precision
 from omnizoo.model.model import Blueprint, Model, stored_dtype
 from omnizoo.plugin import AnyModality, Budget, Layout
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.builder import PromptBuilder
 from omnizoo.prompt.items import ItemReader
-from omnizoo.prompt.limits import read_limits
+from omnizoo.prompt.limits import Limits
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import CheckpointError, InputError
@@ -34,11 +35,12 @@ class Setup:
         self.checkpoint = checkpoint = _open_checkpoint(args)
         self.family = family = self._plugins.family(checkpoint, args.plugin)
         self.precision = choose_precision(args, stored_dtype(checkpoint))
-        self.limits = read_limits(args.limit_mm_per_prompt, family)
-        self.items = ItemReader(family, args.mm_processor_kwargs or {}, self.limits)
+        self.limits = Limits(args.limit_mm_per_prompt, family)
+        settings = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits)
+        self.items = ItemReader(family, args.mm_processor_kwargs or {}, self.limits, settings)
         self.blueprint = Blueprint(family, checkpoint, dummy=args.load_format == "dummy")
         self._piece_costs = {
-            m.kind: self._costliest_piece(m) for m in family.modalities if self.limits[m.kind].count != 0
+            m.kind: self._costliest_piece(m) for m in family.modalities if self.limits.declared[m.kind].count != 0
         }
         self.plan, self.sizing = plan_memory(args, self.blueprint, self.precision, self._piece_costs)
 
@@ -85,7 +87,7 @@ class Setup:
 
     def _costliest_piece(self, modality: AnyModality) -> int:
         options = self.items.options(modality.options, [])
-        sizes = modality.dummy(self.limits[modality.kind], options)
+        sizes = modality.dummy(self.limits.declared[modality.kind], options)
         layouts: list[Layout] = [modality.layout(size, options, Budget()) for size in sizes]
         return max(cost for layout in layouts for cost in layout.piece_costs)
 

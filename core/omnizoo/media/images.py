@@ -11,6 +11,7 @@ from PIL import ExifTags, ImageOps
 
 from omnizoo.media.arrays import is_array, rgb_pixels
 from omnizoo.media.blobs import Blob, is_blob, open_blob
+from omnizoo.media.settings import MediaSettings
 from omnizoo.media.source import Source, digest_array
 from omnizoo.types import Image, ImageSize, InputError
 
@@ -20,6 +21,10 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that exchange width and heigh
 def load_image(source: Any) -> Image:
     """An upright RGB picture from a path, URL, data URL, bytes, file object, PIL image or array."""
     return open_image(source).load()
+
+
+def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> list[Source[Image, ImageSize]]:
+    return [open_image(source)]
 
 
 def open_image(source: Any) -> Source[Image, ImageSize]:

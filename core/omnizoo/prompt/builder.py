@@ -46,7 +46,7 @@ class PromptBuilder:
 
     def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
         """A prompt of more than `max_length` tokens is refused."""
-        by_input = self.items.read(given.media, given.option_layers)
+        by_input = self.items.read(given)
         items = [item for group in by_input.values() for item in group]
         if (rows := sum(item.layout.num_rows for item in items)) > _MOST_ROWS:
             raise InputError(

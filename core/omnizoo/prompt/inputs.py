@@ -16,6 +16,8 @@ from omnizoo.types import KINDS, Image, InputError, Kind
 class _PromptExtras(TypedDict, total=False):
     multi_modal_data: dict[str, Any]
     mm_processor_kwargs: dict[str, Any]
+    media_io_kwargs: dict[str, Any]
+    multi_modal_uuids: dict[str, Any]
     cache_salt: str
 
 
@@ -35,6 +37,8 @@ class MediaInput:
     """Precomputed embeddings, perhaps of several items."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """A chat part's own keys."""
+    uuid: str | None = None
+    """With one, the payload may be None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +66,12 @@ class PromptInput:
     media: Sequence[MediaInput] = ()
     option_layers: Sequence[Mapping[str, Any]] = ()
     chat: ChatSettings = ChatSettings()
+    media_io_kwargs: Any = None
     cache_salt: str = ""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cache_salt, str):
+            raise InputError(f"cache_salt must be a string, not {type(self.cache_salt).__name__}.")
 
 
 def is_token_list(value: Any) -> bool:
@@ -87,29 +96,33 @@ def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> P
         text, token_ids = None, [int(token) for token in token_ids]
     elif not isinstance(text, str):
         raise InputError('A prompt dict needs a string under "prompt", or a list under "prompt_token_ids".')
-    if not isinstance(salt, str):
-        raise InputError(f"cache_salt must be a string, not {type(salt).__name__}.")
     layers = [mm_processor_kwargs, prompt.get("mm_processor_kwargs")]
     return PromptInput(
         text=None if text is None else require_unicode(text),
         token_ids=token_ids,
-        media=read_media(prompt.get("multi_modal_data")),
+        media=read_media(prompt.get("multi_modal_data"), prompt.get("multi_modal_uuids")),
+        media_io_kwargs=prompt.get("media_io_kwargs"),
         option_layers=[require_mapping("mm_processor_kwargs", layer) for layer in layers],
         cache_salt=salt,
     )
 
 
-def read_media(multi_modal_data: Any) -> list[MediaInput]:
+def read_media(multi_modal_data: Any, multi_modal_uuids: Any = None) -> list[MediaInput]:
     data = require_mapping("multi_modal_data", multi_modal_data)
-    refuse_unknown("kind of media", data, KINDS)
+    names = require_mapping("multi_modal_uuids", multi_modal_uuids)
+    refuse_unknown("kind of media", [*data, *names], KINDS)
     media = []
     for kind in KINDS:
-        value = data.get(kind)
-        if _is_embeddings(value):
+        value, uuids = data.get(kind), names.get(kind)
+        uuids = None if uuids is None else list(uuids) if isinstance(uuids, list | tuple) else [uuids]
+        if _is_embeddings(value):  # always known by their content, which is at hand
             media.append(MediaInput(kind=kind, payload=value, embedded=True))
-        elif value is not None:
-            items = list(value) if _is_several(kind, value) else [value]
-            media += [MediaInput(kind=kind, payload=item, embedded=isinstance(item, Mapping)) for item in items]
+            continue
+        items = [None] * len(uuids or ()) if value is None else list(value) if _is_several(kind, value) else [value]
+        if uuids is not None and len(uuids) != len(items):
+            raise InputError(f"multi_modal_uuids has {len(uuids)} id(s) for {len(items)} {kind}(s). Give one each.")
+        for item, uuid in zip(items, uuids or [None] * len(items), strict=True):
+            media.append(MediaInput(kind=kind, payload=item, embedded=isinstance(item, Mapping), uuid=uuid))
     return media
 
 

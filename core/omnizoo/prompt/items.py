@@ -13,11 +13,14 @@ import torch
 from omnizoo.fields import refuse_unknown
 from omnizoo.media.blobs import name_of
 from omnizoo.media.frames import Frames
-from omnizoo.media.images import open_image
+from omnizoo.media.images import open_images
 from omnizoo.media.samples import JoinedSounds, Samples
+from omnizoo.media.settings import MediaSettings
 from omnizoo.media.source import Source, digest_array
-from omnizoo.plugin import AnyModality, AudioModality, Budget, Family, Features, Item, Layout, Limit, Options
-from omnizoo.prompt.inputs import MediaInput
+from omnizoo.plugin import AnyModality, AudioModality, Family, Features, Item, Layout, Options
+from omnizoo.prompt.inputs import MediaInput, PromptInput
+from omnizoo.prompt.limits import Limits
+from omnizoo.prompt.uuids import Uuids
 from omnizoo.types import InputError, Kind
 
 Layers = Sequence[Mapping[str, Any]]
@@ -75,11 +78,15 @@ class MediaItem:
 
 
 class ItemReader:
-    def __init__(self, family: Family, engine_options: Mapping[str, Any], limits: Mapping[Kind, Limit]) -> None:
+    def __init__(
+        self, family: Family, engine_options: Mapping[str, Any], limits: Limits, settings: MediaSettings
+    ) -> None:
         self.modalities = {modality.kind: modality for modality in family.modalities}
         self._family = family
         self._limits = limits
         self._engine_options = engine_options
+        self._settings = settings
+        self._uuids = Uuids()
         self.check_options([])
 
     def check_options(self, layers: Layers) -> None:
@@ -95,26 +102,30 @@ class ItemReader:
         own = [_for_item(layer, defaults, index, count) for layer in (self._engine_options, *layers)]
         return defaults.updated(*own)
 
-    def read(self, media: Sequence[MediaInput], layers: Layers) -> dict[MediaInput, list[MediaItem]]:
-        self.check_options(layers)
-        totals = Counter(entry.kind for entry in media)
+    def read(self, given: PromptInput) -> dict[MediaInput, list[MediaItem]]:
+        self.check_options(given.option_layers)
+        settings = self._settings.updated(given.media_io_kwargs)
+        totals = Counter(entry.kind for entry in given.media)
         self._check_counts(totals)
         counts: Counter[Kind] = Counter()
         items = {}
-        for entry in media:
+        for entry in given.media:
             modality, index = self.modalities[entry.kind], counts[entry.kind]
             name = name_of(entry.payload)
-            label = f"{entry.kind} {index}" + (f" ({name})" if name else "")
-            with about(label):
+            suffix = f" ({name})" if name else ""
+            with about(f"{entry.kind} {index}{suffix}"):
                 refuse_unknown("key of this part", entry.options, modality.options.keys())
                 total = None if entry.embedded else totals[entry.kind]
-                options = self.options(modality.options, [*layers, entry.options], index, total)
+                options = self.options(modality.options, [*given.option_layers, entry.options], index, total)
                 if entry.embedded:
                     items[entry] = self._embedded(modality, entry.payload, options, index)
                 else:
-                    items[entry] = [self._laid_out(modality, _open(modality, entry.payload), options, index, label)]
+                    sources = enumerate(self._sources(entry, options, settings, given), index)
+                    items[entry] = [
+                        self._laid_out(modality, s, options, i, f"{entry.kind} {i}{suffix}") for i, s in sources
+                    ]
             counts[entry.kind] += len(items[entry])
-        self._check_counts(counts)
+            self._check_counts(counts)
         return items
 
     def join(self, members: Sequence[MediaItem]) -> MediaItem:
@@ -127,10 +138,23 @@ class ItemReader:
                 raise InputError("only sounds can be joined, not precomputed embeddings.")
             return self._laid_out(first.modality, JoinedSounds(sources), first.options, first.index, label)
 
+    def _sources(
+        self, entry: MediaInput, options: Options, settings: MediaSettings, given: PromptInput
+    ) -> list[Source[Any, Any]]:
+        """One, or in a chat one for each page of a document."""
+        if entry.uuid is not None and not isinstance(entry.uuid, str):
+            raise InputError(f"a uuid must be a string, not {type(entry.uuid).__name__}.")
+        modality, is_chat = self.modalities[entry.kind], bool(given.messages)
+        if entry.uuid is None:
+            return _open(modality, entry.payload, settings, is_chat)
+        sources = None if entry.payload is None else _open(modality, entry.payload, settings, is_chat)
+        scope = (entry.uuid, given.cache_salt, entry.kind, getattr(settings, entry.kind), options)
+        return self._uuids.named(scope, sources)
+
     def _laid_out(
         self, modality: AnyModality, source: Source[Any, Any], options: Options, index: int, label: str
     ) -> MediaItem:
-        layout = modality.layout(source.size, options, Budget())
+        layout = self._limits.layout(modality, source.size, options)
         return MediaItem(label=label, index=index, modality=modality, options=options, layout=layout, source=source)
 
     def _embedded(self, modality: AnyModality, data: Any, options: Options, first: int) -> list[MediaItem]:
@@ -161,17 +185,17 @@ class ItemReader:
                 raise InputError(f"{self._family.name} takes no {kind}; it takes {taken}.")
             if (most := self.modalities[kind].max_items) is not None and count > most:
                 raise InputError(f"{self._family.name} takes at most {most} {kind}(s) in a request, not {count}.")
-            if (most := self._limits[kind].count) is not None and count > most:
-                raise InputError(
-                    f"At most {most} {kind}(s) may be provided in one prompt, and this one has {count}. "
-                    "Raise limit_mm_per_prompt."
-                )
+            self._limits.check_count(kind, count)
+        if (total := sum(counts.values())) > (most := self._settings.limits.max_items):
+            raise InputError(f"The request has {total} items, and max_items in media_limits is {most}. Split it.")
 
 
-def _open(modality: AnyModality, payload: Any) -> Source[Any, Any]:
+def _open(modality: AnyModality, payload: Any, settings: MediaSettings, is_chat: bool) -> list[Source[Any, Any]]:
     if isinstance(modality, AudioModality):
-        return Samples(payload, modality.sample_rate)
-    return Frames(payload) if modality.kind == "video" else open_image(payload)
+        return [Samples(payload, modality.sample_rate)]
+    if modality.kind == "video":
+        return [Frames(payload)]
+    return [*open_images(payload, settings, every_page=is_chat)]
 
 
 def _for_item(layer: Mapping[str, Any], options: Options, index: int, count: int | None) -> dict[str, Any]:

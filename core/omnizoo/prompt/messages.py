@@ -29,7 +29,13 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
-def read_chat(messages: Any, settings: ChatSettings, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+def read_chat(
+    messages: Any,
+    settings: ChatSettings,
+    mm_processor_kwargs: Mapping[str, Any] | None,
+    media_io_kwargs: Any = None,
+    cache_salt: str | None = None,
+) -> PromptInput:
     if not is_conversation(messages):
         raise InputError('A conversation must be a list of messages, such as [{"role": "user", "content": "Hello"}].')
     read = []
@@ -43,6 +49,8 @@ def read_chat(messages: Any, settings: ChatSettings, mm_processor_kwargs: Mappin
         media=[part for message in read for part in message.parts if isinstance(part, MediaInput)],
         option_layers=[require_mapping("mm_processor_kwargs", mm_processor_kwargs)],
         chat=settings,
+        media_io_kwargs=media_io_kwargs,
+        cache_salt=cache_salt or "",
     )
 
 
@@ -73,15 +81,17 @@ def _read_part(part: Any) -> str | MediaInput:
         raise unknown_name("type of part", type_name, known)
     keys = _TEXT_PARTS.get(type_name) or _MEDIA_PARTS[type_name][1]
     key = next((key for key in keys if part.get(key) is not None), None)
+    if key is None and type_name in _MEDIA_PARTS and part.get("uuid") is not None:
+        key = keys[0]
     if key is None:
         raise InputError(f"A part of type {type_name!r} needs the key {keys[0]!r}.")
-    payload = part[key]
+    payload = part.get(key)
     if type_name in _TEXT_PARTS:
         if not isinstance(payload, str):
             raise InputError(f"The {key} of a part must be a string, not {type(payload).__name__}.")
         return payload
     options = {name: value for name, value in part.items() if name not in ("type", key) and value is not None}
-    embedded = type_name.endswith("_embeds")
+    embedded, uuid = type_name.endswith("_embeds"), options.pop("uuid", None)
     if isinstance(payload, Mapping) and not embedded:
         inner = "data" if type_name == "input_audio" else "url"
         if not isinstance(payload.get(inner), str):
@@ -91,4 +101,4 @@ def _read_part(part: Any) -> str | MediaInput:
         payload = payload["url"] if inner == "url" else f"data:;base64,{payload['data']}"
     if options.get("detail") in ("auto", "high"):  # both ask for what is done anyway
         del options["detail"]
-    return MediaInput(kind=_MEDIA_PARTS[type_name][0], payload=payload, embedded=embedded, options=options)
+    return MediaInput(kind=_MEDIA_PARTS[type_name][0], payload=payload, embedded=embedded, options=options, uuid=uuid)
