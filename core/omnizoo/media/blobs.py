@@ -1,18 +1,36 @@
 """The bytes behind a path, a URL, a data URL or a file object."""
 
-import base64
-import binascii
+import functools
 import hashlib
 import io
 import os
+import re
+import stat
+import threading
+import time
 import urllib.parse
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from omnizoo.media.settings import MediaLimits
+from omnizoo.media.urls import decode_data_url, fetch, read_within
 from omnizoo.types import InputError
 
-_FETCH_SECONDS = 30
+_SETTLED_NS = 3 * 10**9  # longer than the coarsest file system's clock tick
+_rewinding = threading.Lock()  # requests may share a file object
+
+
+class _Version(NamedTuple):
+    """Changes whenever a file is written or replaced. Programs can set `modified_ns` back, but not `changed_ns`."""
+
+    device: int
+    inode: int
+    num_bytes: int
+    modified_ns: int
+    changed_ns: int
 
 
 class Blob:
@@ -20,20 +38,28 @@ class Blob:
 
     def __init__(self, content: Path | bytes) -> None:
         self.content = content
+        self._version = None if isinstance(content, bytes) else _version_of(content)
+        self.num_bytes = len(content) if isinstance(content, bytes) else _version_of(content).num_bytes
 
     def open(self) -> io.BytesIO | io.BufferedReader:
         if isinstance(self.content, bytes):
             return io.BytesIO(self.content)
-        try:
+        self.require_unchanged()
+        with _opening(self.content):
             return self.content.open("rb")
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"the file cannot be opened: {getattr(error, 'strerror', error)}. Check the path."
-            ) from None
+
+    def require_unchanged(self) -> None:
+        """Otherwise one file's features could be cached under another's digest."""
+        if isinstance(self.content, Path):
+            _require_version(self.content, self._version)
 
     def digest(self) -> bytes:
-        with self.open() as file:
-            return hashlib.file_digest(file, "sha256").digest()
+        if isinstance(self.content, bytes):
+            return hashlib.sha256(self.content).digest()
+        assert self._version is not None
+        # A second write within one tick of the file system's clock leaves the version as it was.
+        settled = time.time_ns() - max(self._version.changed_ns, self._version.modified_ns) > _SETTLED_NS
+        return (_remembered_digest if settled else _digest_file)(self.content, self._version)
 
 
 def is_blob(source: Any) -> bool:
@@ -47,41 +73,90 @@ def name_of(source: Any) -> str | None:
         name = getattr(source, "filename", None) or getattr(source, "name", None)
     if not isinstance(name, str) or name.lstrip()[:5].lower() == "data:":
         return None
+    name = re.sub(r"(?<=://)[^/]*@", "", name, count=1)  # keep passwords out of logs
     return name if len(name) <= 300 else name[:40] + "..."
 
 
-def open_blob(source: Any) -> Blob:
+def open_blob(source: Any, limits: MediaLimits, bytes_limit: str = "max_clip_bytes") -> Blob:
+    """`bytes_limit` names the limit for this kind of file. What is held in memory must also meet the download limit."""
+    in_memory = min(bytes_limit, "max_download_bytes", key=lambda name: getattr(limits, name))
+    blob = Blob(_content(source, limits, in_memory))
+    name = in_memory if isinstance(blob.content, bytes) else bytes_limit
+    limits.require(name, blob.num_bytes, f"it has {blob.num_bytes} bytes")
+    if blob.num_bytes == 0:
+        raise InputError("it is empty (0 bytes).")
+    return blob
+
+
+def _content(source: Any, limits: MediaLimits, bytes_limit: str) -> Path | bytes:
     if isinstance(source, bytes | bytearray | memoryview):
-        return Blob(bytes(source))
+        return bytes(source)
     if not isinstance(source, str | os.PathLike):
-        data = source.read()
-        if not isinstance(data, bytes):
-            raise InputError('the file object is open as text. Open it with "rb".')
-        return Blob(data)
+        return _read_file_object(source, limits, bytes_limit)
     text = os.fsdecode(source)
-    scheme = text.partition(":")[0].lower() if isinstance(source, str) else ""
-    if scheme == "data":
-        return Blob(_decode_data_url(text))
-    if scheme in ("http", "https"):
-        return Blob(_fetch(text))
-    if scheme == "file":
-        text = urllib.request.url2pathname(urllib.parse.urlsplit(text).path)
-    return Blob(Path(os.path.expanduser(text)).absolute())
+    start = re.match(r"\s*(data(?=:)|file(?=:/)|[a-z][a-z0-9+.-]+(?=://))", text, re.I)
+    match start[1].lower() if start and isinstance(source, str) else None:
+        case "data":
+            return decode_data_url(text)
+        case "http" | "https":
+            return fetch(text.strip(), limits, bytes_limit)
+        case "file":
+            text = urllib.request.url2pathname(re.sub(r"(?i)^file:(//(localhost(?=/))?)?", "", text.strip()))
+        case str(scheme):
+            raise InputError(f"{scheme}:// URLs are not read. Pass a path, bytes, or an http, https or data URL.")
+    return Path(os.path.expanduser(text)).absolute()
 
 
-def _decode_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
-    if not header.lower().endswith(";base64"):
-        return urllib.parse.unquote_to_bytes(payload)
+def _read_file_object(file: Any, limits: MediaLimits, bytes_limit: str) -> bytes:
+    """From its start if it can seek, so that a buffer just written, or used twice, is read whole."""
+    if isinstance(file, io.TextIOBase):
+        raise InputError('the file object is open as text. Open it with "rb".')
     try:
-        return base64.b64decode(payload, validate=True)
-    except (binascii.Error, ValueError) as error:
-        raise InputError(f"the data URL is not valid base64: {error}.") from None
+        if not (hasattr(file, "seekable") and file.seekable()):
+            return read_within(file, limits, bytes_limit)
+        with _rewinding:
+            position = file.tell()
+            file.seek(0)
+            try:
+                return read_within(file, limits, bytes_limit)
+            finally:
+                file.seek(position)
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f'the file object cannot be read: {error}. Keep it open, with "rb".') from None
 
 
-def _fetch(url: str) -> bytes:
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
     try:
-        with urllib.request.urlopen(url, timeout=_FETCH_SECONDS) as response:
-            return bytes(response.read())
+        yield
     except (OSError, ValueError) as error:
-        raise InputError(f"the URL cannot be fetched: {error}.") from None
+        is_base64 = re.search(r"[A-Za-z0-9+/]{200}", str(path))
+        remedy = "If this is base64, put data:;base64, before it." if is_base64 else "Check the path."
+        raise InputError(f"the file cannot be opened: {getattr(error, 'strerror', error)}. {remedy}") from None
+
+
+def _version_of(path: Path) -> _Version:
+    with _opening(path):
+        status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise InputError("it is a directory. Name a file in it.")
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("it is a pipe or a device, not a file. Save it first, or pass its bytes.")
+    return _Version(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _require_version(path: Path, version: _Version | None) -> None:
+    if _version_of(path) != version:
+        raise InputError("the file changed while the request was using it. Send it again, or pass its bytes.")
+
+
+def _digest_file(path: Path, version: _Version) -> bytes:
+    with _opening(path), path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+    _require_version(path, version)
+    return digest
+
+
+_remembered_digest = functools.lru_cache(maxsize=4096)(_digest_file)

@@ -11,7 +11,7 @@ from PIL import ExifTags, ImageOps
 
 from omnizoo.media.arrays import is_array, rgb_pixels
 from omnizoo.media.blobs import Blob, is_blob, open_blob
-from omnizoo.media.settings import MediaSettings
+from omnizoo.media.settings import MediaLimits, MediaSettings
 from omnizoo.media.source import Source, digest_array
 from omnizoo.types import Image, ImageSize, InputError
 
@@ -33,7 +33,7 @@ def open_image(source: Any) -> Source[Image, ImageSize]:
     if is_array(source):
         return _DecodedImage(PIL.Image.fromarray(rgb_pixels(source)))
     if is_blob(source):
-        return _ImageFile(open_blob(source))
+        return _ImageFile(open_blob(source, MediaLimits(), "max_image_bytes"))
     raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
 
 

@@ -22,6 +22,11 @@ class MediaLimits(Checked):
     max_download_seconds: float = option(300.0, "To fetch one URL.", above=0)
     max_decode_seconds: float = option(600.0, "To decode one item.", above=0)
 
+    def require(self, name: str, amount: float, finding: str) -> None:
+        """Refuse an `amount` above the limit `name`, starting the message with `finding`."""
+        if amount > (most := getattr(self, name)):
+            raise InputError(f"{finding}, and {name} in media_limits is {most}. Send less, or raise the limit.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSettings(Checked):
