@@ -27,7 +27,9 @@ class SamplingParams(Checked):
     top_p: float = option(1.0, "Keep the likeliest tokens that together reach this probability.", above=0, maximum=1)
     top_k: int = option(0, "Keep this many of the likeliest tokens; 0 and -1 keep all.", minimum=-1)
     min_p: float = option(0.0, "Keep tokens at least this likely, relative to the likeliest.", minimum=0, maximum=1)
-    seed: int | None = option(None, "Makes sampling repeatable, whatever else the engine is running.")
+    seed: int | None = option(
+        None, "Makes sampling repeatable, whatever else the engine is running.", minimum=-(2**63), maximum=2**64
+    )
     presence_penalty: float = option(0.0, "Subtracted for tokens already in the answer.", minimum=-2, maximum=2)
     frequency_penalty: float = option(0.0, "Subtracted once for each use in the answer.", minimum=-2, maximum=2)
     repetition_penalty: float = option(1.0, "Divides the logits of tokens in the prompt or the answer.", above=0)

@@ -1,5 +1,7 @@
 """Prompts for the tiny Qwen2-VL pack, and ways to compare and audit."""
 
+import io
+
 import numpy as np
 import PIL.Image
 
@@ -50,3 +52,9 @@ def kv_bytes(num_pages):
     config = QWEN.json("files/config.json")
     head_size = config["hidden_size"] // config["num_attention_heads"]
     return num_pages * 16 * 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_size * 4
+
+
+def truncated_jpeg():
+    buffer = io.BytesIO()
+    picture(0, 200, 200).save(buffer, "JPEG")
+    return buffer.getvalue()[:5000]

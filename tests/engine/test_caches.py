@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from omnizoo import LoRARequest
+from omnizoo import InputError, LoRARequest
 
 from .support import QWEN, about, ask, assert_same, greedy, metrics, picture
 
@@ -68,3 +68,49 @@ def test_resetting_forgets_prefixes(llm):
     ask(llm, about(picture(0)))
     assert llm.reset_prefix_cache()
     assert ask(llm, about(picture(0))).num_cached_tokens == 0
+
+
+def test_a_uuid_stands_for_an_item_while_it_is_cached(llm, plain):
+    def named(image, **extras):
+        return about(image) | {"multi_modal_uuids": {"image": ["cat"]}} | extras
+
+    wanted = ask(plain, about(picture(0)))
+    assert_same(ask(llm, named(picture(0))), wanted)
+    llm.reset_prefix_cache()
+    assert_same(ask(llm, named(None)), wanted)
+    part = {"type": "image_url", "image_url": None, "uuid": "cat"}
+    by_name, by_content = ([{"role": "user", "content": [p]}] for p in (part, {"image_pil": picture(0)}))
+    assert_same(llm.chat(by_name, greedy())[0], plain.chat(by_content, greedy())[0])
+    for extras in ({"cache_salt": "other"}, {"mm_processor_kwargs": {"max_pixels": 4000}}):
+        with pytest.raises(InputError, match="uuid is not in the cache"):
+            ask(llm, named(None, **extras))
+    llm.reset_prefix_cache()
+    llm.reset_mm_cache()
+    with pytest.raises(InputError, match="uuid is not in the cache"):
+        ask(llm, named(None))
+    with pytest.raises(InputError, match=r"2 id\(s\) for 1 image"):
+        ask(llm, named(picture(0), multi_modal_uuids={"image": ["a", None]}))
+
+
+def test_decode_settings_reach_the_keys(llm, plain):
+    translucent = picture(0)
+    translucent.putalpha(128)
+    on_black = about(translucent) | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+    on_white, output = ask(llm, about(translucent)), ask(llm, on_black)
+    assert output.outputs[0].cumulative_logprob != on_white.outputs[0].cumulative_logprob
+    assert_same(output, ask(plain, on_black))
+
+
+def test_a_vanished_file_fails_only_its_own_request(llm, plain, tmp_path):
+    first, second = tmp_path / "first.png", tmp_path / "second.png"
+    for path in (first, second):
+        picture(0).save(path)
+
+    class DeletingWhenRead(dict):
+        def get(self, key, default=None):
+            first.unlink(missing_ok=True)
+            return super().get(key, default)
+
+    lost, kept = llm.generate([about(first), DeletingWhenRead(about(second))], greedy(), on_error="return")
+    assert "first.png" in str(lost.error)
+    assert_same(kept, ask(plain, about(second)))

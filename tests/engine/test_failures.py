@@ -1,24 +1,24 @@
 """A request that fails says why, fails alone, and frees what it held."""
 
-import io
 import signal
-from dataclasses import replace
 
 import pytest
-import torch
 
-import omnizoo_qwen2_vl
 from omnizoo import LLM, EngineError, InputError, LoRARequest, SamplingParams
-from omnizoo.plugin import PluginInfo, hookimpl, register_plugin
 
-from .support import IMAGE, QWEN, about, ask, assert_holds_nothing, assert_same, greedy, metrics, picture
-
-
-def truncated_jpeg():
-    buffer = io.BytesIO()
-    picture(0, 200, 200).save(buffer, "JPEG")
-    return buffer.getvalue()[:5000]
-
+from .faulty import FAULTS, faulty_plugin
+from .support import (
+    IMAGE,
+    QWEN,
+    about,
+    ask,
+    assert_holds_nothing,
+    assert_same,
+    greedy,
+    metrics,
+    picture,
+    truncated_jpeg,
+)
 
 BAD_PROMPTS = {
     r"image 0: it is not an image": about(b"plain text"),
@@ -70,50 +70,9 @@ def test_a_bad_option_is_refused(llm, call, message):
         call(llm)
 
 
-FAULTS = {28: "preprocess", 56: "pieces", 84: "encode", 140: "rows", 168: "nan"}
-"""What goes wrong with a picture of each width."""
-
-
-class Faulty:
-    @hookimpl
-    def omnizoo_plugin(self):
-        return PluginInfo(contract=(1, 0))
-
-    @hookimpl
-    def omnizoo_family(self, checkpoint):
-        family = omnizoo_qwen2_vl.omnizoo_family(checkpoint)
-        images = family.modalities[0]
-        preprocess, make_encoder = images.preprocess, images.encoder
-
-        def faulty_preprocess(item, layout):
-            assert FAULTS.get(item.width) != "preprocess", "no pixels today"
-            return list(preprocess(item, layout)) * (2 if FAULTS.get(item.width) == "pieces" else 1)
-
-        def faulty_encoder(weights):
-            encoder = make_encoder(weights)
-            encode = encoder.encode
-
-            def faulty_encode(pieces):
-                faults = [FAULTS.get(piece.values.shape[-1]) for piece in pieces]
-                assert "encode" not in faults, "no rows today"
-                pairs = zip(encode(pieces), faults, strict=True)
-                return [{"rows": rows[1:], "nan": rows * torch.nan}.get(fault, rows) for rows, fault in pairs]
-
-            encoder.encode = faulty_encode
-            return encoder
-
-        images.preprocess, images.encoder = faulty_preprocess, faulty_encoder
-        return replace(family, modalities=[images])
-
-
-@pytest.fixture
-def faulty():
-    register_plugin("faulty", Faulty())
-    yield QWEN.llm(plugin="faulty")
-    register_plugin("faulty", None)
-
-
-def test_a_plugins_faults_cost_only_their_requests(faulty, plain):
+def test_a_plugins_faults_cost_only_their_requests(plain):
+    with faulty_plugin() as name:
+        faulty = QWEN.llm(plugin=name)
     prompts = [about(picture(0, width, 112)) for width in (112, *FAULTS, 196)]
     for _twice_since_no_failure_may_be_cached in range(2):
         first, *failed, last = faulty.generate(prompts, greedy(), use_tqdm=False, on_error="return")

@@ -1,7 +1,7 @@
 """Which sequences run in each step, and how many tokens each feeds. No tensors live here."""
 
 import time
-from bisect import insort
+from bisect import bisect_left, insort
 from collections import Counter
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class Scheduler:
         self._prefix_caching = prefix_caching
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda other: other.rank)
+        insort(self.waiting, sequence, key=_rank)
 
     def remove(self, sequence: Sequence) -> None:
         """Free all that it holds."""
@@ -47,8 +47,10 @@ class Scheduler:
             self._pool.release(sequence.pages)
             self._media.release(sequence)
             sequence.pages, sequence.num_computed = [], 0
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            return
+        index = bisect_left(self.waiting, sequence.rank, key=_rank)
+        if self.waiting[index : index + 1] == [sequence]:
+            del self.waiting[index]
 
     def make_room(self) -> None:
         """Give running sequences the pages that they have grown into, then admit waiting ones in their order."""
@@ -62,7 +64,7 @@ class Scheduler:
                     self.counts["preemptions"] += 1
                     self._requeue(self.running[-1])
         while self.waiting and len(self.running) < self._max_num_seqs and self._try_admit(self.waiting[0]):
-            insort(self.running, self.waiting.pop(0), key=lambda other: other.rank)
+            insort(self.running, self.waiting.pop(0), key=_rank)
 
     def plan(self) -> list[Chunk]:
         """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left."""
@@ -141,3 +143,7 @@ class Scheduler:
             # After a preemption it finds its own pages again, which must not count twice.
             request.num_cached_tokens = min(reused, request.num_cached_tokens + reused - sequence.num_computed)
         sequence.num_computed = reused
+
+
+def _rank(sequence: Sequence) -> tuple[int, int]:
+    return sequence.rank

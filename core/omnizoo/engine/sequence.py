@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -11,12 +12,15 @@ from omnizoo.engine.request import Request
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.expansion import Span
 
+_PRIORITY_STEP_NS = 600 * 10**9
+"""A step of priority counts as arriving this much later, so that no stream of urgent requests can starve another."""
+
 
 class Sequence:
     def __init__(self, request: Request, answer: Answer, arrival: int, seed: int) -> None:
         self.request = request
         self.answer = answer
-        self.rank = (request.priority, arrival)
+        self.rank = (time.monotonic_ns() + request.priority * _PRIORITY_STEP_NS, arrival)
         """The lowest is served first and preempted last."""
         self.random = random.Random(f"{seed} {answer.index}")
         self.token_ids = list(request.prompt.token_ids)
