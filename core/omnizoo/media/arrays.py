@@ -4,9 +4,11 @@ import sys
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 
-from omnizoo.types import InputError
+from omnizoo.media.settings import MediaLimits
+from omnizoo.types import Image, InputError
 
 _CHANNEL_COUNTS = (1, 3, 4)
 
@@ -26,23 +28,29 @@ def as_numpy(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
-def rgb_pixels(source: Any) -> NDArray[np.uint8]:
-    """One picture as uint8 `[height, width, 3]`, from grey, RGB or RGBA values with the channels first or last."""
-    array = as_numpy(source)
+def picture_of(source: Any, limits: MediaLimits) -> Image:
+    """From grey, RGB or RGBA values with the channels first or last."""
+    array = _channels_last(as_numpy(source))
+    limits.require_pixels(array.shape[1], array.shape[0])
+    pixels = _eight_bits(array)
+    return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
     shape = list(array.shape)
     if array.ndim == 2:
-        array = array[..., None]
-    elif array.ndim == 3 and shape[2] not in _CHANNEL_COUNTS and shape[0] in _CHANNEL_COUNTS:
-        array = np.moveaxis(array, 0, 2)
-    elif array.ndim == 3 and shape[2] != 3 and shape[2] in _CHANNEL_COUNTS and shape[0] == 3:
+        return array[..., None]
+    if array.ndim == 4 and shape[0] == 1:
+        return _channels_last(array[0])
+    first, last = (array.ndim == 3 and shape[axis] in _CHANNEL_COUNTS for axis in (0, -1))
+    is_rgb_strip = shape[-1:] == [3] and shape[0] != 3  # far likelier than a grey or RGBA picture three pixels wide
+    if first and last and not is_rgb_strip:
         raise InputError(f"an array of shape {shape} could have its channels first or last. Pass a PIL image.")
-    if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS or array.size == 0:
-        raise InputError(f"a picture must be [height, width, channels] with 1, 3 or 4 channels, not {shape}.")
-    pixels = _eight_bits(array)
-    if pixels.shape[2] == 4:
-        alpha = pixels[..., 3:].astype(np.uint16)
-        return np.asarray((pixels[..., :3] * alpha + 255 * (255 - alpha) + 127) // 255, np.uint8)
-    return pixels if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+    if first and not last:
+        return np.moveaxis(array, 0, 2)
+    if last or (array.ndim == 3 and shape[2] == 2):  # grey and alpha
+        return array
+    raise InputError(f"a picture must be [height, width, channels] with 1, 3 or 4 channels, not {shape}.")
 
 
 def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
@@ -55,7 +63,7 @@ def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
         white = 65535
     else:
         white = 1 if array.dtype.kind in "bf" and high <= 1 else 255
-    whole = white != 255 or np.array_equal(array, array.round())
+    whole = white != 255 or array.dtype.kind != "f" or np.array_equal(array, array.round())
     if not (low >= 0 and high <= white and whole):
         raise InputError(
             f"pixels from {low} to {high} are neither whole numbers from 0 to 255 nor floats from 0 to 1. "

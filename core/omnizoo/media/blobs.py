@@ -38,8 +38,13 @@ class Blob:
 
     def __init__(self, content: Path | bytes) -> None:
         self.content = content
-        self._version = None if isinstance(content, bytes) else _version_of(content)
-        self.num_bytes = len(content) if isinstance(content, bytes) else _version_of(content).num_bytes
+        self._digest = b""
+        self._version: _Version | None = None
+        if isinstance(content, bytes):
+            self.num_bytes = len(content)
+        else:
+            self._version = _version_of(content)
+            self.num_bytes = self._version.num_bytes
 
     def open(self) -> io.BytesIO | io.BufferedReader:
         if isinstance(self.content, bytes):
@@ -55,7 +60,8 @@ class Blob:
 
     def digest(self) -> bytes:
         if isinstance(self.content, bytes):
-            return hashlib.sha256(self.content).digest()
+            self._digest = self._digest or hashlib.sha256(self.content).digest()  # a document's pages all ask
+            return self._digest
         assert self._version is not None
         # A second write within one tick of the file system's clock leaves the version as it was.
         settled = time.time_ns() - max(self._version.changed_ns, self._version.modified_ns) > _SETTLED_NS

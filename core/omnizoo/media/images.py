@@ -1,68 +1,136 @@
 """Pictures, upright and in RGB."""
 
 import hashlib
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import PIL.Image
-from PIL import ExifTags, ImageOps
+from PIL import GifImagePlugin
 
-from omnizoo.media.arrays import is_array, rgb_pixels
-from omnizoo.media.blobs import Blob, is_blob, open_blob
-from omnizoo.media.settings import MediaLimits, MediaSettings
+from omnizoo.media.appearance import as_seen
+from omnizoo.media.arrays import is_array, picture_of
+from omnizoo.media.blobs import is_blob, open_blob
+from omnizoo.media.image_formats import ImageReader, reader_for
+from omnizoo.media.image_headers import Page, only_first_frame, orientation_of, upright_size
+from omnizoo.media.settings import MediaSettings
 from omnizoo.media.source import Source, digest_array
+from omnizoo.media.worker import run_in_worker
 from omnizoo.types import Image, ImageSize, InputError
 
-_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that exchange width and height
+# Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
+_IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 def load_image(source: Any) -> Image:
-    """An upright RGB picture from a path, URL, data URL, bytes, file object, PIL image or array."""
-    return open_image(source).load()
+    """An upright RGB picture from a path, URL, data URL, bytes, file object, PIL image or array.
+
+    Of several pages or frames it is the first, with a warning.
+    """
+    [image] = open_images(source, MediaSettings(), every_page=False)
+    for warning in image.warnings:
+        warnings.warn(f"image: {warning}", stacklevel=2)
+    return image.load()
 
 
 def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> list[Source[Image, ImageSize]]:
-    return [open_image(source)]
-
-
-def open_image(source: Any) -> Source[Image, ImageSize]:
-    if isinstance(source, Image):
-        return _DecodedImage(source)
+    """One picture, or with `every_page` one for each page of a PDF or TIFF. No pixels are decoded yet."""
     if is_array(source):
-        return _DecodedImage(PIL.Image.fromarray(rgb_pixels(source)))
-    if is_blob(source):
-        return _ImageFile(open_blob(source, MediaLimits(), "max_image_bytes"))
-    raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
-
-
-class _DecodedImage(Source[Image, ImageSize]):
-    def __init__(self, image: Image) -> None:
-        self._image = image
+        source = picture_of(source, settings.limits)
+    if isinstance(source, Image):
+        with _using(source):
+            if not _is_untouched_tiff(source):
+                return [_GivenImage(source, settings)]
+            blob = open_blob(getattr(source, "fp", None), settings.limits, "max_image_bytes")
+    elif is_blob(source):
+        blob = open_blob(source, settings.limits, "max_image_bytes")
+    else:
+        raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
+    reader = reader_for(blob, settings.image, settings.limits)
+    if reader.is_routine():
         with _decoding():
-            self.size = _upright_size(image)
+            pages, warning = reader.contents(every_page)
+    else:
+        pages, warning = run_in_worker(reader.contents, every_page, seconds=settings.limits.max_decode_seconds)
+    return [_ImageInFile(reader, page, warning) for page in pages]
+
+
+class _GivenImage(Source[Image, ImageSize]):
+    def __init__(self, image: Image, settings: MediaSettings) -> None:
+        self._image, self._settings = image, settings.image
+        self.size = upright_size(image)
+        settings.limits.require_pixels(self.size.width, self.size.height)
+        if image.tell() == 0 and (warning := _further_frames(image)):  # any other frame is the user's choice
+            self.warnings = (warning,)
 
     def digest(self) -> bytes:
         return digest_array(np.asarray(self.load()))
 
     def load(self) -> Image:
-        with _decoding():
-            return _as_seen(self._image)
+        with _using(self._image):
+            if getattr(self._image, "tile", None) and not getattr(self._image, "fp", None):
+                raise InputError("its file was closed before it was read. Call .load() first, or pass the path.")
+            return _of_size(as_seen(self._image, orientation_of(self._image), self._settings), self.size)
 
 
-class _ImageFile(Source[Image, ImageSize]):
-    def __init__(self, blob: Blob) -> None:
-        self._blob = blob
-        with blob.open() as file, _decoding():
-            self.size = _upright_size(PIL.Image.open(file))
+class _ImageInFile(Source[Image, ImageSize]):
+    def __init__(self, reader: ImageReader, page: Page, warning: str | None) -> None:
+        reader.limits.require_pixels(page.size.width, page.size.height)
+        self._reader, self._frame, self.size = reader, page.frame, page.size
+        self.warnings = (warning,) if warning else ()
 
     def digest(self) -> bytes:
-        return hashlib.sha256(b"image file" + self._blob.digest()).digest()
+        details = ("image file", self._frame, self._reader.settings)
+        return hashlib.sha256(self._reader.blob.digest() + repr(details).encode()).digest()
 
     def load(self) -> Image:
-        with self._blob.open() as file, _decoding():
-            return _as_seen(PIL.Image.open(file))
+        reader = self._reader
+        if reader.is_routine(self.size):
+            with _decoding():
+                image = reader.picture(self._frame)
+        else:
+            pixels = run_in_worker(reader.pixels, self._frame, seconds=reader.limits.max_decode_seconds)
+            image = PIL.Image.fromarray(pixels)
+        reader.blob.require_unchanged()
+        return _of_size(image, self.size)
+
+
+def _is_untouched_tiff(image: Any) -> bool:
+    """Then it stands for its whole file, with every page."""
+    return bool(image.format == "TIFF" and image.tell() == 0 and image.tile and image.fp)
+
+
+def _further_frames(image: Image) -> str | None:
+    with suppress(AttributeError, OSError, ValueError):  # its file is closed
+        if image.format != "GIF":
+            return only_first_frame(image)
+        # Asking the GIF itself would rewind it, and undo what the user has drawn on it.
+        file = vars(image)["_fp"]
+        position = file.tell()
+        try:
+            file.seek(0)
+            return only_first_frame(GifImagePlugin.GifImageFile(file))
+        finally:
+            file.seek(position)
+    return None
+
+
+def _of_size(image: Image, size: ImageSize) -> Image:
+    if image.size != (size.width, size.height):
+        raise InputError(
+            f"it was announced as {size.width}x{size.height}, but has {image.width}x{image.height} pixels. "
+            "It is damaged, or changed while its request was waiting."
+        )
+    return image
+
+
+@contextmanager
+def _using(image: Image) -> Iterator[None]:
+    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)], _decoding():
+        yield
 
 
 @contextmanager
@@ -71,25 +139,7 @@ def _decoding() -> Iterator[None]:
         yield
     except InputError:
         raise
-    except PIL.UnidentifiedImageError:
-        raise InputError("it is not an image in a known format, such as JPEG, PNG, WebP, GIF, BMP or TIFF.") from None
+    except MemoryError:
+        raise InputError("there is not enough memory to decode it. Pass a smaller one.") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InputError(f"the image cannot be decoded: {error}. Check that the file is whole.") from None
-
-
-def _upright_size(image: Image) -> ImageSize:
-    width, height = image.size
-    if width == 0 or height == 0:
-        raise InputError(f"the image is empty ({width}x{height}).")
-    if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
-        width, height = height, width
-    return ImageSize(width=width, height=height)
-
-
-def _as_seen(image: Image) -> Image:
-    image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.has_transparency_data:
-        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")

@@ -27,12 +27,24 @@ class MediaLimits(Checked):
         if amount > (most := getattr(self, name)):
             raise InputError(f"{finding}, and {name} in media_limits is {most}. Send less, or raise the limit.")
 
+    def require_pixels(self, width: int, height: int) -> None:
+        if width <= 0 or height <= 0:
+            raise InputError(f"the image is empty ({width}x{height}).")
+        self.require("max_pixels", width * height, f"it has {width}x{height} pixels")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageSettings(Checked):
     rgba_background_color: list[int] | None = option(None, "What shows through transparency. Default: white.")
     image_mode: Literal["RGB"] = option("RGB", "Accepted for vLLM's sake.")
     dpi: float = option(144.0, "The resolution of a PDF's pages.", minimum=1, maximum=2400)
+    color_profile: Literal["apply", "ignore"] = option("apply", "Whether an ICC profile converts colours to sRGB.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        color = self.rgba_background_color
+        if color is not None and (len(color) != 3 or not all(0 <= value <= 255 for value in color)):
+            raise InputError(f"rgba_background_color must be three integers from 0 to 255, not {color}.")
 
 
 @dataclass(frozen=True, kw_only=True)

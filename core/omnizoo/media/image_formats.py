@@ -1,0 +1,195 @@
+"""A reader for each family of image files. Any of them may run in a worker process."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from PIL import JpegImagePlugin, PngImagePlugin
+from PIL.ExifTags import Base as Tag
+
+from omnizoo.media.appearance import as_seen
+from omnizoo.media.blobs import Blob
+from omnizoo.media.image_headers import Contents, Page, only_first_frame, only_first_page, orientation_of, upright_size
+from omnizoo.media.settings import ImageSettings, MediaLimits
+from omnizoo.types import Image, ImageSize, InputError
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+# A closed list, since some of Pillow's other plugins start programs.
+_PILLOW_FORMATS = ("WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_TIFF_PREVIEW_OR_MASK = 0b101
+_ROUTINE_BYTES, _ROUTINE_PIXELS, _ROUTINE_SCANS = 1 << 25, 1 << 26, 64
+_POINTS_PER_INCH = 72
+
+
+@dataclass(frozen=True)
+class ImageReader(ABC):
+    blob: Blob
+    settings: ImageSettings
+    limits: MediaLimits
+
+    @abstractmethod
+    def contents(self, every_page: bool) -> Contents: ...
+
+    @abstractmethod
+    def picture(self, frame: int) -> Image: ...
+
+    def pixels(self, frame: int) -> NDArray[np.uint8]:
+        """The picture in the form that leaves a worker most cheaply."""
+        return np.asarray(self.picture(frame))
+
+    def is_routine(self, size: ImageSize | None = None) -> bool:
+        """Whether its header, or with `size` its pixels, can be read in this process: surely and soon."""
+        return False
+
+
+def reader_for(blob: Blob, settings: ImageSettings, limits: MediaLimits) -> ImageReader:
+    with blob.open() as file:
+        start = file.read(1024)
+    brands = start[8 : int.from_bytes(start[:4])] if start[4:8] == b"ftyp" else b""
+    if start.startswith((_JPEG, _PNG)):
+        return _JpegOrPng(blob, settings, limits)
+    if any(brand in brands for brand in _HEIF_BRANDS) and b"avif" not in brands and b"avis" not in brands:
+        return _Heif(blob, settings, limits)
+    return (_Pdf if b"%PDF-" in start else _OtherPillow)(blob, settings, limits)
+
+
+class _Pillow(ImageReader):
+    @abstractmethod
+    def _opened(self) -> AbstractContextManager[Image]: ...
+
+    def contents(self, every_page: bool) -> Contents:
+        with self._opened() as image:
+            if image.format != "TIFF":
+                self.limits.require_pixels(*image.size)
+                return Contents([Page(0, upright_size(image))], only_first_frame(image))
+            pages = self._tiff_pages(image, every_page)
+        return Contents(pages) if every_page else Contents(pages[:1], only_first_page(len(pages)))
+
+    def picture(self, frame: int) -> Image:
+        with self._opened() as image:
+            if frame:
+                image.seek(frame)
+            return as_seen(image, orientation_of(image), self.settings)
+
+    def _tiff_pages(self, image: Any, every_page: bool) -> list[Page]:
+        first, pages = Page(0, upright_size(image)), []
+        for frame in itertools.count():
+            try:
+                image.seek(frame)
+            except EOFError:
+                break
+            if not image.tag_v2.get(Tag.NewSubfileType, 0) & _TIFF_PREVIEW_OR_MASK:
+                pages.append(Page(frame, upright_size(image)))
+            if every_page:
+                self.limits.require("max_items", len(pages), f"it has {len(pages)} pages or more")
+        return pages or [first]
+
+
+class _JpegOrPng(_Pillow):
+    @contextmanager
+    def _opened(self) -> Iterator[Image]:
+        # `PIL.Image.open` would apply Pillow's pixel limit, a global that belongs to the host program.
+        with self.blob.open() as file:
+            is_png = file.read(len(_PNG)) == _PNG
+            file.seek(0)
+            yield PngImagePlugin.PngImageFile(file) if is_png else JpegImagePlugin.JpegImageFile(file)
+
+    def is_routine(self, size: ImageSize | None = None) -> bool:
+        if self.blob.num_bytes > _ROUTINE_BYTES or size is None:
+            return self.blob.num_bytes <= _ROUTINE_BYTES
+        with self.blob.open() as file:  # each scan of a JPEG is a pass over all its pixels
+            scans = file.read().count(b"\xff\xda") if file.read(len(_JPEG)) == _JPEG else 1
+        return size.width * size.height <= _ROUTINE_PIXELS and scans <= _ROUTINE_SCANS
+
+
+class _OtherPillow(_Pillow):
+    @contextmanager
+    def _opened(self) -> Iterator[Image]:
+        # This is a worker, so the global is ours. Pillow refuses at twice its value.
+        before, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, math.ceil(self.limits.max_pixels / 2)
+        PIL.Image.init()
+        try:
+            with self.blob.open() as file:
+                yield PIL.Image.open(file, formats=[name for name in _PILLOW_FORMATS if name in PIL.Image.OPEN])
+        except PIL.Image.DecompressionBombError:
+            self.limits.require("max_pixels", math.inf, "it has too many pixels")
+        except PIL.UnidentifiedImageError:
+            raise InputError(self._what_it_is_instead()) from None
+        finally:
+            PIL.Image.MAX_IMAGE_PIXELS = before
+
+    def _what_it_is_instead(self) -> str:
+        with self.blob.open() as file:
+            start = file.read(1024).lower()
+        if b"<html" in start or b"<!doctype html" in start:
+            return "it is a web page, not an image. Use the address of the image itself."
+        if b"<svg" in start:
+            return "it is an SVG drawing, not an image of pixels. Export it as PNG or PDF."
+        return "it is not an image in a known format (JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC or PDF), or damaged."
+
+
+class _Heif(ImageReader):
+    """libheif turns the picture as the container says. The EXIF orientation only repeats that."""
+
+    def contents(self, every_page: bool) -> Contents:
+        file = self._opened()
+        warning = f"only the main one of its {len(file)} pictures is used." if len(file) > 1 else None
+        return Contents([Page(file.primary_index, ImageSize(width=file.size[0], height=file.size[1]))], warning)
+
+    def picture(self, frame: int) -> Image:
+        return as_seen(self._opened()[frame].to_pillow(), 1, self.settings)
+
+    def _opened(self) -> Any:
+        import pillow_heif
+
+        with self.blob.open() as file:
+            return pillow_heif.open_heif(file)
+
+
+class _Pdf(ImageReader):
+    """pdfium is not thread-safe, and a worker has one thread."""
+
+    def contents(self, every_page: bool) -> Contents:
+        with self._opened() as document:
+            count = len(document)
+            if not every_page:
+                return Contents([self._page(document, 0)], only_first_page(count))
+            self.limits.require("max_items", count, f"it has {count} pages")
+            return Contents([self._page(document, frame) for frame in range(count)])
+
+    def picture(self, frame: int) -> Image:
+        with self._opened() as document:
+            document.init_forms()  # or filled-in fields stay blank
+            bitmap = document[frame].render(scale=self.settings.dpi / _POINTS_PER_INCH)
+            return as_seen(bitmap.to_pil(), 1, self.settings)
+
+    def _page(self, document: Any, frame: int) -> Page:
+        scale = self.settings.dpi / _POINTS_PER_INCH
+        width, height = (math.ceil(points * scale) for points in document.get_page_size(frame))
+        finding = f"its page {frame + 1} has {width}x{height} pixels at dpi={self.settings.dpi:g} (media_io_kwargs)"
+        self.limits.require("max_pixels", width * height, finding)
+        return Page(frame, ImageSize(width=width, height=height))
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        import pypdfium2
+
+        with self.blob.open() as file:
+            try:
+                document = pypdfium2.PdfDocument(file)
+            except pypdfium2.PdfiumError as error:
+                if "password" in str(error).lower():
+                    raise InputError("the PDF needs a password. Save a copy without one.") from None
+                raise
+            try:
+                yield document
+            finally:
+                document.close()

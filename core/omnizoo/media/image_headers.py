@@ -1,0 +1,74 @@
+"""What a picture's metadata says, read without decoding its pixels."""
+
+import struct
+from contextlib import suppress
+from typing import IO, Any, NamedTuple
+
+import PIL.Image
+from PIL import PngImagePlugin
+from PIL.ExifTags import Base as Tag
+
+from omnizoo.types import Image, ImageSize
+
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that exchange width and height
+_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
+
+
+class Page(NamedTuple):
+    """One picture in a file: where the decoder finds it, and its upright size."""
+
+    frame: int
+    size: ImageSize
+
+
+class Contents(NamedTuple):
+    pages: list[Page]
+    warning: str | None = None
+
+
+def only_first_page(count: int) -> str | None:
+    return f"only the first of its {count} pages is used. A chat message takes them all." if count > 1 else None
+
+
+def only_first_frame(image: Image) -> str | None:
+    # The further pictures in a camera's JPEG are previews, depth maps and gain maps.
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return None
+    return "only the first of its frames is used. Pass an animation as a video, or each frame as an image."
+
+
+def orientation_of(image: Image) -> int:
+    """The EXIF orientation that is still to be applied once Pillow has loaded the pixels."""
+    return 1 if image.format == "TIFF" else _declared_orientation(image)
+
+
+def upright_size(image: Image) -> ImageSize:
+    width, height = image.size
+    in_size = Tag.Orientation in getattr(image, "tag_v2", ())  # Pillow counts a TIFF's tag in, but not its XMP
+    if not in_size and _declared_orientation(image) in _QUARTER_TURNS:
+        width, height = height, width
+    return ImageSize(width=width, height=height)
+
+
+def _declared_orientation(image: Image) -> int:
+    with suppress(Exception):  # viewers show a picture whose metadata is damaged
+        if isinstance(image, PngImagePlugin.PngImageFile):  # whose own `getexif` decodes the pixels
+            stand_in = PIL.Image.new("1", (1, 1))
+            stand_in.info = image.info | (_png_metadata(image.fp) if image.tile and image.fp else {})
+            image = stand_in
+        return int(image.getexif().get(Tag.Orientation, 1))
+    return 1
+
+
+def _png_metadata(file: IO[bytes]) -> dict[Any, Any]:
+    """It may follow the pixels, so step over those."""
+    position, chunks = file.tell(), PngImagePlugin.PngStream(file)
+    file.seek(8)
+    with suppress(struct.error, SyntaxError, OSError, ValueError):
+        while (chunk := chunks.read())[0] != b"IEND":
+            kind, start, length = chunk
+            if kind in _PNG_METADATA:
+                chunks.call(kind, start, length)
+            file.seek(start + length + 4)
+    file.seek(position)
+    return chunks.im_info
