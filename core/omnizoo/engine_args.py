@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from omnizoo.types import InputError
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?B|I)?|B)?\s*", re.IGNORECASE)
 
 
 def _without_effect(default: Any = None) -> Any:
@@ -44,11 +46,17 @@ class EngineArgs(Checked):
     kv_cache_memory_bytes: int | None = option(
         None, "Size of the KV cache, instead of what the plan leaves.", minimum=1
     )
-    gpu_memory_utilization: float = option(0.9, "The share of the device's memory to plan with.", above=0, maximum=1)
+    memory: float | str | None = option(
+        None, "All the memory to plan with, in bytes or as 12GiB. Default: what is free."
+    )
+    gpu_memory_utilization: float = option(
+        0.9, "Without memory, the share to plan with; on a CPU too.", above=0, maximum=1
+    )
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prompts that begin alike.")
     mm_processor_cache_gb: float = option(0.25, "GiB of encoded media to keep for later requests.", minimum=0)
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Processor options for every request.")
-    limit_mm_per_prompt: dict[str, Any] | None = option(None, "Most items of each kind in a request.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(None, "Most items of each kind in a request, and their size.")
+    language_model_only: bool = option(False, "Take text only, and load no encoder.")
     media_io_kwargs: dict[str, Any] | None = option(None, "How each kind of file is decoded, such as a video's fps.")
     media_limits: dict[str, Any] | None = option(None, "Bounds on files' bytes, pixels, duration and decoding time.")
     chat_template: str | None = option(None, "A Jinja template, or its file, instead of the checkpoint's.")
@@ -95,6 +103,8 @@ class EngineArgs(Checked):
         self.dtype = _DTYPE_SPELLINGS.get(dtype, dtype)  # type: ignore[assignment]  # checked next
         self.device = str(self.device)
         super().__post_init__()
+        if self.memory is not None:
+            self.memory = _read_bytes(self.memory)
         if not self.model:
             raise InputError("Name a model: a folder, or a name on the Hugging Face hub.")
         for name, field in fields_of(type(self)).items():
@@ -104,6 +114,18 @@ class EngineArgs(Checked):
     def given_without_effect(self) -> list[str]:
         fields = fields_of(type(self)).values()
         return [f.name for f in fields if "without_effect" in f.metadata and getattr(self, f.name) != f.default]
+
+
+def _read_bytes(size: float | str) -> int:
+    """GB counts in thousands; GiB and a bare G count in 1024s."""
+    match = _SIZE.fullmatch(size if isinstance(size, str) else f"{size:f}")
+    if match is None or not 1 <= (count := float(match[1]) * _unit(match[2], match[3])) < 2**63:
+        raise InputError(f'memory must be a positive number of bytes, or a size such as "12GiB", not {size!r}.')
+    return int(count)
+
+
+def _unit(prefix: str | None, ending: str | None) -> int:
+    return int((1000 if ending in ("B", "b") else 1024) ** (" KMGT".index((prefix or " ").upper())))
 
 
 AsyncEngineArgs = EngineArgs

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from omnizoo.cli import chat, console, plugins
+from omnizoo.cli import chat, console, inspect, plugins
 from omnizoo.cli.parser import Parser
 
-_SUBCOMMANDS = {"chat": chat, "plugins": plugins}
+_SUBCOMMANDS = {"chat": chat, "inspect": inspect, "plugins": plugins}
 
 # The last two are what shells report for SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141

@@ -6,15 +6,25 @@ from pathlib import Path
 
 import torch
 
+from omnizoo.types import InputError
+
 _CGROUP_FILES = (
     ("/sys/fs/cgroup", "memory.max", "anon"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
 )
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+def usable_bytes(device: torch.device, share: float) -> int:
+    """That share of a GPU's memory, as far as it is free, or of what the machine or its container has free."""
+    if device.type == "cpu":
+        return int(_free_bytes() * share)
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f'PyTorch finds no device {device} here. Pass device="cpu", or to inspect its plan, memory.')
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, int(total * share))
+
+
+def _free_bytes() -> int:
     available = _figure(Path("/proc/meminfo"), "MemAvailable:")
     bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available << 10]
     for folder, limit_file, used_key in _CGROUP_FILES:

@@ -1,27 +1,32 @@
 """The memory plan: weights, working memory and the encoder cache, and the rest for keys and values."""
 
-from collections import Counter
+from bisect import bisect_left
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from omnizoo.engine.machine import free_bytes
-from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
+from omnizoo.engine.machine import usable_bytes
+from omnizoo.engine.working_memory import MediaCost, decoder_bytes
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.log import logger
-from omnizoo.model.backends import Precision
+from omnizoo.model.backends import Precision, is_native
 from omnizoo.model.model import Blueprint
-from omnizoo.model.store import Inventory
+from omnizoo.prompt.limits import WorstCase
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
+_SHORTEST_USEFUL_CONTEXT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryPlan:
+    total_bytes: int
+    """What there was to plan with."""
     weight_bytes: int
     encoder_bytes: int
     """Working memory for the costliest piece of media."""
+    media_bytes: int
+    """Decoded items and prepared pieces that wait for the encoder. 0 on a GPU, since they wait on the host."""
     encoder_cache_bytes: int
     decoder_bytes: int
     """Working memory for the largest step."""
@@ -30,14 +35,7 @@ class MemoryPlan:
     max_model_len: int
 
     def __str__(self) -> str:
-        rows = {
-            "weights": self.weight_bytes,
-            "encoder working memory": self.encoder_bytes,
-            "encoder cache": self.encoder_cache_bytes,
-            "decoder working memory": self.decoder_bytes,
-            "KV cache": self.kv_cache_bytes,
-        }
-        table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in rows.items())
+        table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in _parts(self).items())
         return f"{table}  ({self.kv_cache_tokens:,} tokens; a request may have {self.max_model_len:,})"
 
 
@@ -46,65 +44,145 @@ class Sizing:
     """What the engine needs to keep to the plan."""
 
     encoder_step_cost: int
+    max_piece_costs: Mapping[Kind, int]
+    """How far a request's own options may take a piece."""
     idle_feature_bytes: int
     warm_kv_tokens: int
     """Old prefixes are kept until the cache has grown to this size."""
 
 
 def plan_memory(
-    args: EngineArgs, blueprint: Blueprint, precision: Precision, piece_costs: Mapping[Kind, int]
+    args: EngineArgs, blueprint: Blueprint, precision: Precision, worst_cases: Mapping[Kind, WorstCase]
 ) -> tuple[MemoryPlan, Sizing]:
-    """`piece_costs` has the costliest piece of each kind of media that is loaded."""
-    spec, on_cpu = blueprint.family.decoder, precision.device.type == "cpu"
-    value_bytes = precision.activations.itemsize
-    length = args.max_model_len or spec.context_length
-    if length > spec.context_length:
-        raise InputError(f"max_model_len is {length}, but this model's context is {spec.context_length}. Lower it.")
-    step_cost = 1024 if on_cpu else 16384
-    weight_bytes = blueprint.weight_bytes(piece_costs, precision.matrices, precision.activations)
-    encoder_bytes = value_bytes * max(
-        (max(cost, step_cost) * _values_per_token(blueprint.encoders[kind]) for kind, cost in piece_costs.items()),
-        default=0,
-    )
-    idle_bytes = int(args.mm_processor_cache_gb * GIB) if piece_costs else 0
-    cache_bytes = max(idle_bytes, length * spec.hidden_size * value_bytes) if piece_costs else 0
-    decoder_bytes = args.max_num_batched_tokens * (4 * spec.hidden_size + 3 * spec.mlp_size) * value_bytes
-    decoder_bytes += (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * spec.vocab_size * 4
+    """`worst_cases` has each kind of media that is loaded."""
+    planner = _Planner(args, blueprint, precision, worst_cases)
+    return planner.share_out(planner.least_for(planner.longest_context()))
 
-    token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * precision.kv_cache.itemsize
-    total = int(free_bytes(precision.device) * args.gpu_memory_utilization)
-    others = weight_bytes + encoder_bytes + cache_bytes + decoder_bytes
-    most_pages = args.max_num_seqs * -(-length // PAGE_SIZE)
-    num_pages = (args.kv_cache_memory_bytes or max(0, total - others)) // (token_bytes * PAGE_SIZE)
-    warm_tokens = max(GIB // token_bytes, 8192) if on_cpu and not args.kv_cache_memory_bytes else num_pages * PAGE_SIZE
-    tokens = min(num_pages, max(most_pages, warm_tokens // PAGE_SIZE)) * PAGE_SIZE
-    if tokens < (args.max_model_len or PAGE_SIZE):
-        cause = (
-            f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds"
-            if args.kv_cache_memory_bytes
-            else f"Of {total / GIB:.1f} GiB, weights and working memory take {others / GIB:.1f}; the rest holds"
+
+class _Planner:
+    def __init__(
+        self, args: EngineArgs, blueprint: Blueprint, precision: Precision, worst_cases: Mapping[Kind, WorstCase]
+    ) -> None:
+        spec, value_bytes = blueprint.family.decoder, precision.activations.itemsize
+        native = is_native(args.kernels, precision.device)
+        self.args = args
+        self.on_cpu = precision.device.type == "cpu"
+        self.context = spec.context_length
+        self.step_cost = 1024 if self.on_cpu else 16384
+        self.total = int(args.memory or usable_bytes(precision.device, args.gpu_memory_utilization))
+        self.weight_bytes = blueprint.weight_bytes(worst_cases, precision.matrices, precision.activations)
+        self.decoder_bytes = decoder_bytes(spec, args, value_bytes, native)
+        self.row_bytes = spec.hidden_size * value_bytes
+        self.token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * precision.kv_cache.itemsize
+        self.media = {
+            kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
+            for kind, worst in worst_cases.items()
+        }
+        self.idle_bytes = int(args.mm_processor_cache_gb * GIB) if self.media else 0
+        if args.mm_processor_cache_gb == EngineArgs.mm_processor_cache_gb:  # the default yields when memory is short
+            self.idle_bytes = min(self.idle_bytes, max(self.total - self.weight_bytes, 0) // 8)
+
+    def least_for(self, length: int) -> MemoryPlan:
+        """The smallest plan that serves one request of this length."""
+        cache_bytes = max(self.idle_bytes, length * self.row_bytes) if self.media else 0
+        waiting = [cost.waiting_bytes(length, cache_bytes // self.row_bytes) for cost in self.media.values()]
+        tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
+        return MemoryPlan(
+            total_bytes=self.total,
+            weight_bytes=self.weight_bytes,
+            encoder_bytes=max((cost.encoder_bytes(length) for cost in self.media.values()), default=0),
+            media_bytes=max(waiting, default=0) if self.on_cpu else 0,
+            encoder_cache_bytes=cache_bytes,
+            decoder_bytes=self.decoder_bytes,
+            kv_cache_bytes=tokens * self.token_bytes,
+            kv_cache_tokens=tokens,
+            max_model_len=length,
         )
-        raise InputError(
-            f"{cause} keys and values for {tokens} tokens, but max_model_len is {length}. Lower max_model_len, "
-            "limit_mm_per_prompt or the sizes in mm_processor_kwargs, or give the engine more memory."
+
+    def longest_context(self) -> int:
+        """The one asked for, or else the longest that fits. A shorter one also bounds pieces and the encoder cache."""
+        args = self.args
+        wanted = longest = args.max_model_len or self.context
+        if wanted > self.context:
+            raise InputError(f"max_model_len is {wanted}, but this model's context is {self.context}. Lower it.")
+        if args.kv_cache_memory_bytes:
+            longest = min(wanted, self._pages_in(args.kv_cache_memory_bytes) * PAGE_SIZE)
+            if longest < (args.max_model_len or 1):
+                raise InputError(
+                    f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds keys and values for {longest} tokens, "
+                    f"but max_model_len is {wanted}. Raise the one or lower the other."
+                )
+        length = bisect_left(range(1, longest + 1), True, key=lambda n: _spare(self.least_for(n)) < 0)
+        declared = max((cost.worst.num_rows for cost in self.media.values() if cost.worst.is_declared), default=0)
+        if length < (shortest := args.max_model_len or min(longest, declared + _SHORTEST_USEFUL_CONTEXT)):
+            raise self._refusal(self.least_for(shortest), length)
+        if length < wanted:
+            logger.warning(
+                "Memory holds a context of %d tokens, so max_model_len is that instead of %d. See %s.",
+                *(length, wanted, "kv_cache_memory_bytes" if length == longest else "memory and limit_mm_per_prompt"),
+            )
+        return length
+
+    def share_out(self, least: MemoryPlan) -> tuple[MemoryPlan, Sizing]:
+        """Give the KV cache what it can use of the rest. What is still left lets requests raise their options."""
+        args, length, plan = self.args, least.max_model_len, least
+        warm_tokens = plan.kv_cache_tokens
+        if not args.kv_cache_memory_bytes:
+            may_rise = self.on_cpu and not all(cost.worst.is_declared for cost in self.media.values())
+            tokens = least.kv_cache_tokens + self._pages_in(_spare(least) * (9 if may_rise else 10) // 10) * PAGE_SIZE
+            warm_tokens = _whole_pages(max(GIB // self.token_bytes, 8192)) if self.on_cpu else tokens
+            tokens = min(tokens, max(args.max_num_seqs * _whole_pages(length), warm_tokens))
+            plan = replace(least, kv_cache_tokens=tokens, kv_cache_bytes=tokens * self.token_bytes)
+        max_costs = {}
+        for kind, cost in self.media.items():
+            room = plan.encoder_bytes - cost.encoder_bytes(length) + _spare(plan)
+            max_costs[kind] = cost.batch_cost(length) + room // max(cost.token_bytes + cost.input_bytes, 1)
+        return plan, Sizing(
+            encoder_step_cost=self.step_cost,
+            max_piece_costs=max_costs,
+            idle_feature_bytes=self.idle_bytes,
+            warm_kv_tokens=warm_tokens,
         )
-    if tokens < length:
-        logger.warning("The KV cache holds %d tokens, so max_model_len is that instead of %d.", tokens, length)
-    plan = MemoryPlan(
-        weight_bytes=weight_bytes,
-        encoder_bytes=encoder_bytes,
-        encoder_cache_bytes=cache_bytes,
-        decoder_bytes=decoder_bytes,
-        kv_cache_bytes=tokens * token_bytes,
-        kv_cache_tokens=tokens,
-        max_model_len=min(length, tokens),
-    )
-    return plan, Sizing(encoder_step_cost=step_cost, idle_feature_bytes=idle_bytes, warm_kv_tokens=warm_tokens)
+
+    def _pages_in(self, num_bytes: int) -> int:
+        return num_bytes // (self.token_bytes * PAGE_SIZE)
+
+    def _refusal(self, least: MemoryPlan, length_that_fits: int) -> InputError:
+        args, needed = self.args, self.total - _spare(least)
+        parts = ", ".join(f"{name} {_amount(size)}" for name, size in _parts(least).items() if size)
+        remedies = ["raise memory" if args.memory else "free some memory or raise gpu_memory_utilization"]
+        if args.max_model_len:
+            remedies.append("lower max_model_len" + (f" to {length_that_fits}" if length_that_fits > 1 else ""))
+        if args.kv_cache_memory_bytes:
+            remedies.append("lower kv_cache_memory_bytes")
+        if self.media:
+            remedies.append("declare smaller sizes or a count of 0 in limit_mm_per_prompt")
+            remedies.append("lower mm_processor_kwargs or mm_processor_cache_gb")
+        remedies.append("lower max_num_batched_tokens or max_num_seqs")
+        return InputError(
+            f"With max_model_len={least.max_model_len} the engine needs {_amount(needed)} ({parts}), but has "
+            f"{_amount(self.total)}. To make it fit: {'; '.join(remedies)}."
+        )
 
 
-def _values_per_token(encoder: Inventory) -> int:
-    """A block's peak: its input, the norm's output and the branch's, beside the widest product of the repeated ones."""
-    shapes = Counter(encoder.shapes[name][:2] for name in encoder.packed)
-    repeated = [shape for shape, count in shapes.items() if 2 * count >= max(shapes.values()) / 4] or [(0, 0)]
-    width = min(min(shape) for shape in repeated)
-    return 4 * width + max(4 * width, *(max(shape) for shape in repeated))
+def _parts(plan: MemoryPlan) -> dict[str, int]:
+    return {
+        "weights": plan.weight_bytes,
+        "encoder working memory": plan.encoder_bytes,
+        "media being prepared": plan.media_bytes,
+        "encoder cache": plan.encoder_cache_bytes,
+        "decoder working memory": plan.decoder_bytes,
+        "KV cache": plan.kv_cache_bytes,
+    }
+
+
+def _spare(plan: MemoryPlan) -> int:
+    return plan.total_bytes - sum(_parts(plan).values())
+
+
+def _whole_pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE) * PAGE_SIZE
+
+
+def _amount(size: int) -> str:
+    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / 2**20:.1f} MiB" if size >= 2**17 else f"{size} bytes"

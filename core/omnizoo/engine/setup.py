@@ -13,7 +13,6 @@ from omnizoo.log import logger
 from omnizoo.media.settings import MediaSettings
 from omnizoo.model.backends import choose_kernels, choose_precision
 from omnizoo.model.model import Blueprint, Model, stored_dtype
-from omnizoo.plugin import AnyModality, Budget, Layout
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.builder import PromptBuilder
 from omnizoo.prompt.items import ItemReader
@@ -27,26 +26,31 @@ _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
 
 class Setup:
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, *, needs_weights: bool = True) -> None:
+        """Without `needs_weights`, none are downloaded, and the config stands in for those that are absent."""
         self.args = args
         if idle := args.given_without_effect():
             logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
         self._plugins = Plugins()
-        self.checkpoint = checkpoint = _open_checkpoint(args)
+        self.checkpoint = checkpoint = _open_checkpoint(args, needs_weights)
         self.family = family = self._plugins.family(checkpoint, args.plugin)
         self.precision = choose_precision(args, stored_dtype(checkpoint))
-        self.limits = Limits(args.limit_mm_per_prompt, family)
+        self.limits = Limits(args.limit_mm_per_prompt, family, text_only=args.language_model_only)
         settings = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits)
         self.items = ItemReader(family, args.mm_processor_kwargs or {}, self.limits, settings)
-        self.blueprint = Blueprint(family, checkpoint, dummy=args.load_format == "dummy")
-        self._piece_costs = {
-            m.kind: self._costliest_piece(m) for m in family.modalities if self.limits.declared[m.kind].count != 0
+        dummy = args.load_format == "dummy" or not (needs_weights or checkpoint.tensor_shapes)
+        self.blueprint = Blueprint(family, checkpoint, dummy=dummy)
+        self.worst_cases = {
+            m.kind: self.limits.settle(m, self.items.options(m.options, []))
+            for m in family.modalities
+            if self.limits.declared[m.kind].count != 0
         }
-        self.plan, self.sizing = plan_memory(args, self.blueprint, self.precision, self._piece_costs)
+        self.plan, self.sizing = plan_memory(args, self.blueprint, self.precision, self.worst_cases)
+        self.limits.keep_within(self.sizing.max_piece_costs, self.plan.max_model_len)
 
     def load_model(self) -> Model:
         kernels = choose_kernels(self.args.kernels, self.precision, self._plugins)
-        return Model(self.blueprint, self._piece_costs, kernels, self.precision.matrices)
+        return Model(self.blueprint, self.worst_cases, kernels, self.precision.matrices)
 
     @cached_property
     def tokenizer(self) -> PromptTokenizer:
@@ -85,14 +89,8 @@ class Setup:
     def _generation_config(self) -> Mapping[str, Any]:
         return self.checkpoint.files.json("generation_config.json")
 
-    def _costliest_piece(self, modality: AnyModality) -> int:
-        options = self.items.options(modality.options, [])
-        sizes = modality.dummy(self.limits.declared[modality.kind], options)
-        layouts: list[Layout] = [modality.layout(size, options, Budget()) for size in sizes]
-        return max(cost for layout in layouts for cost in layout.piece_costs)
 
-
-def _open_checkpoint(args: EngineArgs) -> Checkpoint:
+def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
     def opened(name: str, anchor: str, revision: str | None) -> Files:
         return open_files(name, anchor, revision=revision, cache_dir=args.download_dir, token=args.hf_token)
 
@@ -104,7 +102,7 @@ def _open_checkpoint(args: EngineArgs) -> Checkpoint:
         config=apply_overrides(files.json("config.json"), args.hf_overrides),
         tokenizer_files=tokenizer_files,
         weight_files=_WEIGHT_FILES.get(args.load_format) or sum(_WEIGHT_FILES.values(), ()),
-        needs_weights=args.load_format != "dummy",
+        needs_weights=needs_weights and args.load_format != "dummy",
     )
 
 

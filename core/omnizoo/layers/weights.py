@@ -1,5 +1,6 @@
 """How layers ask for their tensors. The core checks names and shapes, and applies adapters, behind this."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -33,6 +34,20 @@ class WeightSource(Protocol):
     def matrix(self, spec: MatrixSpec) -> Matrix: ...
 
     def update(self, module: str, outputs: int, inputs: int) -> LowRankUpdate | None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSize:
+    width: int
+    mlp_width: int
+    gated: bool
+
+
+class Stocktaker(ABC):
+    """A source that is told of each transformer block, from which the core plans working memory."""
+
+    @abstractmethod
+    def note_block(self, size: BlockSize) -> None: ...
 
 
 class Weights:

@@ -39,6 +39,15 @@ def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
     )
 
 
+def is_native(name: str, device: torch.device) -> bool:
+    """Whether this choice of kernels means the native CPU back end."""
+    if name not in ("auto", "cpu") or device.type != "cpu":
+        return False
+    from omnizoo.kernels import cpu
+
+    return bool(cpu.available_instruction_sets())
+
+
 def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels:
     device = precision.device
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

@@ -13,7 +13,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Shape, TensorFiles
 from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
-from omnizoo.layers.weights import MatrixSpec
+from omnizoo.layers.weights import BlockSize, MatrixSpec, Stocktaker
 from omnizoo.types import CheckpointError
 
 _MOST_NAMES_SHOWN = 8
@@ -115,7 +115,7 @@ class RandomTensors:
         return noise.to(self._dtype).repeat(math.ceil(count / len(noise)))[:count].view(shape)
 
 
-class Inventory:
+class Inventory(Stocktaker):
     """Hands out zeros that take no memory, and notes what was asked for."""
 
     def __init__(self, ties: Mapping[str, str]) -> None:
@@ -123,6 +123,8 @@ class Inventory:
         self._ties = ties
         self.shapes: dict[str, Shape] = {}
         self.packed: set[str] = set()
+        self.parts: list[BlockSize | Matrix] = []
+        """In the order in which they were built. A block follows its own matrices."""
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         self.shapes[name] = shape
@@ -137,7 +139,12 @@ class Inventory:
             outputs, inputs = inputs, outputs
         if spec.rows:
             outputs = spec.rows[1] - spec.rows[0]
-        return Matrix(data=torch.zeros(()).expand(outputs, inputs), num_outputs=outputs, num_inputs=inputs)
+        matrix = Matrix(data=torch.zeros(()).expand(outputs, inputs), num_outputs=outputs, num_inputs=inputs)
+        self.parts.append(matrix)
+        return matrix
+
+    def note_block(self, size: BlockSize) -> None:
+        self.parts.append(size)
 
     def update(self, module: str, outputs: int, inputs: int) -> None:
         return None

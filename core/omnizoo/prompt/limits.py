@@ -1,42 +1,121 @@
-"""`limit_mm_per_prompt`: how many items a request may hold."""
+"""`limit_mm_per_prompt`: how many items a request may hold, and what each may cost."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from omnizoo.fields import refuse_unknown
 from omnizoo.plugin import AnyModality, Budget, Family, Layout, Limit, Options
-from omnizoo.types import KINDS, InputError, Kind, Size
+from omnizoo.types import KINDS, AudioSize, InputError, Kind, Size
+
+_SIZE_KEYS: dict[Kind, tuple[str, ...]] = {
+    "image": ("width", "height"),
+    "video": ("num_frames", "width", "height"),
+    "audio": ("length",),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorstCase:
+    """The costliest items of one kind that the engine's limits and options allow."""
+
+    layouts: Mapping[Size, Layout]
+    is_declared: bool
+    is_open_ended: bool
+    """A video or a sound whose length only the context bounds."""
+
+    @property
+    def num_rows(self) -> int:
+        return max(layout.num_rows for layout in self.layouts.values())
+
+    @property
+    def piece_cost(self) -> int:
+        return max(cost for layout in self.layouts.values() for cost in layout.piece_costs)
 
 
 class Limits:
-    def __init__(self, declared: Mapping[str, Any] | None, family: Family) -> None:
-        self.declared = _read(declared, family)
+    def __init__(self, declared: Mapping[str, Any] | None, family: Family, *, text_only: bool = False) -> None:
+        self.declared = _read(declared or {}, family, text_only)
+        self._text_only = text_only
+        self._budgets: dict[Kind, Budget] = {}
+        self._affordable_costs: Mapping[Kind, int] = {}
+        self._max_model_len = 0
+
+    def settle(self, modality: AnyModality, options: Options) -> WorstCase:
+        """Find the costliest items under the engine's options. Where a size was declared, their cost is the budget."""
+        kind, limit = modality.kind, self.declared[modality.kind]
+        try:
+            layouts = {size: modality.layout(size, options, Budget()) for size in modality.dummy(limit, options)}
+        except InputError as error:
+            raise InputError(f"limit_mm_per_prompt and mm_processor_kwargs allow no {kind}: {error}") from None
+        worst = WorstCase(
+            layouts=layouts,
+            is_declared=bool(_sizes(kind, limit)),
+            is_open_ended=kind != "image" and not (limit.num_frames or limit.length),
+        )
+        if worst.is_declared and kind != "audio":
+            max_rows = None if worst.is_open_ended else worst.num_rows
+            self._budgets[kind] = Budget(max_rows=max_rows, max_piece_cost=worst.piece_cost)
+        return worst
+
+    def keep_within(self, piece_costs: Mapping[Kind, int], max_model_len: int) -> None:
+        """Refuse from now on the pieces that the memory plan has no room for."""
+        self._affordable_costs, self._max_model_len = piece_costs, max_model_len
 
     def check_count(self, kind: Kind, count: int) -> None:
         if (most := self.declared[kind].count) is not None and count > most:
+            remedy = "Leave out language_model_only, which sets to 0" if self._text_only else "Raise"
             raise InputError(
                 f"At most {most} {kind}(s) may be provided in one prompt, and this one has {count}. "
-                "Raise limit_mm_per_prompt."
+                f"{remedy} limit_mm_per_prompt."
             )
 
     def layout(self, modality: AnyModality, size: Size, options: Options, max_rows: int | None = None) -> Layout:
         """The item's layout within the limits. `max_rows` is its share of the context, where it must shrink to fit."""
-        layout: Layout = modality.layout(size, options, Budget(max_rows=max_rows))
+        kind, limit = modality.kind, self.declared[modality.kind]
+        if isinstance(size, AudioSize) and limit.length and size.num_samples > limit.length:
+            raise InputError(
+                f"it has {size} at the model's rate, and limit_mm_per_prompt allows a length of {limit.length}. "
+                "Cut the sound, or raise the limit."
+            )
+        budget = self._budgets.get(kind, Budget())
+        rows = min((bound for bound in (max_rows, budget.max_rows) if bound is not None), default=None)
+        layout: Layout = modality.layout(size, options, Budget(max_rows=rows, max_piece_cost=budget.max_piece_cost))
+        if not budget.allows(layout):
+            raise InputError(
+                f"{size} cannot be made as cheap as the {_sizes(kind, limit)} of limit_mm_per_prompt. Raise the limit."
+            )
+        cost = max(layout.piece_costs, default=0)
+        # What exceeds the context is refused with the whole prompt, or fitted to it.
+        if layout.num_rows < self._max_model_len and cost > (most := self._affordable_costs.get(kind, cost)):
+            raise InputError(
+                f"{size} gives the encoder {cost} tokens at once, and memory allows {most}. Lower this request's "
+                "mm_processor_kwargs, or give them to the engine, which then plans for them. A size in "
+                "limit_mm_per_prompt shrinks such items instead."
+            )
         return layout
 
 
-def _read(declared: Mapping[str, Any] | None, family: Family) -> dict[Kind, Limit]:
+def _sizes(kind: Kind, limit: Limit) -> str:
+    return ", ".join(f"{key}={value}" for key in _SIZE_KEYS[kind] if (value := getattr(limit, key)))
+
+
+def _read(declared: Mapping[str, Any], family: Family, text_only: bool) -> dict[Kind, Limit]:
     """A limit for each of the family's modalities."""
-    declared = declared or {}
     refuse_unknown("kind of media in limit_mm_per_prompt", declared, KINDS)
     limits = {}
     for kind in KINDS:
+        given = declared.get(kind)
+        values = given if isinstance(given, Mapping) else {"count": given}
         try:
-            limit = Limit(count=declared.get(kind))
+            refuse_unknown("key", values, ("count", *_SIZE_KEYS[kind]))
+            limit = Limit(**values)
         except InputError as error:
             raise InputError(f"limit_mm_per_prompt, {kind}: {error}") from None
-        if any(modality.kind == kind for modality in family.modalities):
-            limits[kind] = limit
-        elif limit.count:
-            raise InputError(f"limit_mm_per_prompt allows {kind}, but {family.name} takes none. Remove it, or pass 0.")
+        is_taken = any(modality.kind == kind for modality in family.modalities)
+        if limit.count != 0 and limit != Limit() and (text_only or not is_taken):
+            cause = "language_model_only allows" if is_taken else f"{family.name} takes"
+            raise InputError(f"limit_mm_per_prompt allows {kind}, but {cause} none. Remove it, or pass 0.")
+        if is_taken:
+            limits[kind] = Limit(count=0) if text_only else limit
     return limits

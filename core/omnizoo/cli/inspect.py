@@ -1,0 +1,108 @@
+"""Show a model's family, options and memory plan, and what files cost in tokens. It needs no weights."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from omnizoo.cli.flags import add_engine_flags, read_engine_args
+from omnizoo.types import KINDS, CheckpointError, Kind
+
+if TYPE_CHECKING:
+    from omnizoo.engine.setup import Setup
+    from omnizoo.plugin import Options
+    from omnizoo.prompt.limits import WorstCase
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for kind in KINDS:
+        parser.add_argument(
+            f"--{kind}", action="append", default=[], metavar="FILE", help=f"Count this {kind}'s tokens. Repeatable."
+        )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_engine_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    args = read_engine_args(arguments)
+    from omnizoo.engine.setup import Setup
+
+    setup = Setup(args, needs_weights=False)
+    family, rotary = setup.family, setup.family.decoder.rotary
+    declared = [family.prompt_format.options, *(modality.options for modality in family.modalities)]
+    names = ["prompt", *(modality.kind for modality in family.modalities)]
+    report = {
+        "family": family.name,
+        "device": str(setup.precision.device),
+        "dtype": str(setup.precision.kv_cache).removeprefix("torch."),
+        "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
+        "options": {name: _options(setup, defaults) for name, defaults in zip(names, declared, strict=True)},
+        "worst_case": {kind: _worst_case(worst) for kind, worst in setup.worst_cases.items()},
+        "files": [_cost(setup, kind, file) for kind in KINDS for file in getattr(arguments, kind)],
+        **dataclasses.asdict(setup.plan),
+    }
+    print(json.dumps(report, indent=2, default=str) if arguments.json else "\n".join(_lines(report, str(setup.plan))))
+    return 0
+
+
+def _options(setup: "Setup", defaults: "Options") -> dict[str, Any]:
+    chosen = setup.items.options(defaults, [])
+    return {
+        f.name: {"default": getattr(defaults, f.name), "value": getattr(chosen, f.name), "help": f.metadata.get("help")}
+        for f in dataclasses.fields(defaults)
+    }
+
+
+def _worst_case(worst: "WorstCase") -> dict[str, Any]:
+    size = max(worst.layouts, key=lambda size: worst.layouts[size].num_rows)
+    return {"size": str(size), "rows": worst.num_rows, "piece": worst.piece_cost, "open_ended": worst.is_open_ended}
+
+
+def _cost(setup: "Setup", kind: Kind, file: str) -> dict[str, Any]:
+    """`rows` counts features, and `tokens` all that the file adds to a chat message; that takes the tokenizer."""
+    from omnizoo.prompt.inputs import ChatSettings
+    from omnizoo.prompt.messages import read_chat
+
+    def chat(*parts: Any) -> Any:
+        return read_chat([{"role": "user", "content": [*parts, {"type": "text", "text": "?"}]}], ChatSettings(), None)
+
+    given = chat({"type": kind, kind: file})
+    try:
+        builder = setup.builder
+        bare = len(builder.build(chat()).token_ids)
+    except CheckpointError:
+        items = [item for group in setup.items.read(given).values() for item in group]
+        tokens, warnings = None, [warning for item in items for warning in item.warnings]
+    else:
+        prompt = builder.build(given)
+        items = list(dict.fromkeys(span.item for span in prompt.spans))
+        tokens, warnings = len(prompt.token_ids) - bare, list(prompt.warnings)
+    rows = sum(item.layout.num_rows for item in items)
+    if rows >= setup.plan.max_model_len:
+        warnings.append(f"It exceeds max_model_len={setup.plan.max_model_len}.")
+    return {"file": file, "kind": kind, "rows": rows, "tokens": tokens, "warnings": warnings}
+
+
+def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
+    yield f"{report['family']} on {report['device']}, in {report['dtype']}"
+    yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
+    yield "\nOptions (mm_processor_kwargs)"
+    for owner, options in report["options"].items():
+        for name, option in options.items():
+            default = "" if option["value"] == option["default"] else f" (default {option['default']})"
+            yield f"  {owner}: {name}={option['value']}{default}  {option['help'] or ''}".rstrip()
+    yield "\nWorst case" if report["worst_case"] else "\nText only"
+    for kind, worst in report["worst_case"].items():
+        line = "  {}: {size}, {rows:,} tokens; the encoder works on {piece:,} at once".format(kind, **worst)
+        yield line + ("; no length is declared" if worst["open_ended"] else "")
+    yield f"\nMemory plan, within {report['total_bytes'] / 2**30:.2f} GiB"
+    yield from (f"  {line}" for line in plan.splitlines())
+    for cost in report["files"]:
+        if cost["tokens"] is None:
+            yield "\n{file}: {rows:,} tokens of features; its markers cannot be counted without a tokenizer".format(
+                **cost
+            )
+        else:
+            yield "\n{file}: {tokens:,} tokens, {rows:,} of them features".format(**cost)
+        yield from (f"  {warning}" for warning in cost["warnings"])

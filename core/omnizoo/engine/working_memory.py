@@ -1,0 +1,96 @@
+"""What encoders and the decoder hold while they run, worked out from the layers that they are built of."""
+
+from dataclasses import dataclass
+
+from omnizoo.engine.encoding import NUM_WORKERS
+from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
+from omnizoo.engine_args import EngineArgs
+from omnizoo.kernels import Matrix
+from omnizoo.layers.weights import BlockSize
+from omnizoo.model.store import Inventory
+from omnizoo.plugin import DecoderSpec, Layout
+from omnizoo.prompt.limits import WorstCase
+from omnizoo.types import AudioSize, ImageSize, Size
+
+# Of a block's width: its input, the residual, the norm's output and the branch's, keys and values as attention packs
+# them, and one that the encoder keeps beside its blocks.
+_ROWS_IN_A_BLOCK = 7
+_FLOAT_BYTES = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class MediaCost:
+    """The memory that one kind of media takes, for a context of `length` tokens."""
+
+    worst: WorstCase
+    step_cost: int
+    token_bytes: int
+    """What the encoder holds for each token that it works on."""
+    input_bytes: int
+    """What a prepared piece holds for each."""
+
+    @classmethod
+    def of(cls, worst: WorstCase, encoder: Inventory, step_cost: int, value_bytes: int, native: bool) -> "MediaCost":
+        inputs = next((part.num_inputs for part in encoder.parts if isinstance(part, Matrix)), 0)
+        values = inputs + _encoder_values(encoder, native)
+        return cls(
+            worst=worst, step_cost=step_cost, token_bytes=values * value_bytes, input_bytes=inputs * _FLOAT_BYTES
+        )
+
+    def batch_cost(self, length: int) -> int:
+        """The most tokens that are encoded at once. No piece has more rows than the context."""
+        return max(self.step_cost, *(_piece_within(layout, length) for layout in self.worst.layouts.values()))
+
+    def encoder_bytes(self, length: int) -> int:
+        return self.batch_cost(length) * self.token_bytes
+
+    def waiting_bytes(self, length: int, cache_rows: int) -> int:
+        """Decoded items and prepared pieces on the media workers. Only items with room in the cache get there."""
+        most = 0
+        for size, layout in self.worst.layouts.items():
+            rows = length if self.worst.is_open_ended else min(layout.num_rows, length)
+            items = min(NUM_WORKERS, max(cache_rows // max(rows, 1), 1))
+            decoded = self._decoded_bytes(size, layout) * rows // max(layout.num_rows, 1)
+            most = max(most, items * (decoded + self.batch_cost(length) * self.input_bytes))
+        return most
+
+    def _decoded_bytes(self, size: Size, layout: Layout) -> int:
+        if isinstance(size, AudioSize):
+            return size.num_samples * _FLOAT_BYTES
+        if isinstance(size, ImageSize):  # Pillow keeps four bytes a pixel, both as decoded and as resized
+            return size.width * size.height * 8
+        return sum(layout.piece_costs) * self.input_bytes // _FLOAT_BYTES  # frames shrink as they are decoded
+
+
+def decoder_bytes(spec: DecoderSpec, args: EngineArgs, value_bytes: int, native: bool) -> int:
+    heads = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
+    values = 4 * spec.hidden_size + heads + (3 if native else 4) * spec.mlp_size
+    logits = (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * spec.vocab_size * _FLOAT_BYTES
+    return args.max_num_batched_tokens * values * value_bytes + logits
+
+
+def _encoder_values(encoder: Inventory, native: bool) -> int:
+    """For each token, the peak of the widest block, or of the products that follow the last one."""
+    peak, width, products = 0, 0, []
+    for part in encoder.parts:
+        if isinstance(part, BlockSize):
+            # Other back ends apply an activation in steps, each with a result of its own.
+            copies = (3 if part.gated else 1) if native else (4 if part.gated else 3)
+            peak, width, products = max(peak, _ROWS_IN_A_BLOCK * part.width + copies * part.mlp_width), part.width, []
+        else:
+            products.append(part)
+    if not width:  # an encoder with blocks of its own making: assume the dearest kind
+        return max(
+            (_ROWS_IN_A_BLOCK * min(p.num_inputs, p.num_outputs) + 3 * p.num_outputs for p in products), default=0
+        )
+    # A projector whose input is several times the width has merged that many tokens into one.
+    merged = max(products[0].num_inputs // width, 1) if products else 1
+    for product in products:
+        values = 2 * product.num_inputs + product.num_outputs * (3 if native else 5) // 2
+        peak = max(peak, 2 * width + values // merged)
+    return peak
+
+
+def _piece_within(layout: Layout, length: int) -> int:
+    cost, count = max(layout.piece_costs), len(layout.piece_costs)
+    return min(cost, -(-cost * length * count // max(layout.num_rows, 1)))

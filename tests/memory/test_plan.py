@@ -1,0 +1,91 @@
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from conformance import pack
+from omnizoo import LLM, InputError
+from omnizoo.cli import main
+
+GIB = 2**30
+write_published_size = runpy.run_path(Path(__file__).parents[2] / "benchmarks/published_sizes.py")[
+    "write_published_size"
+]
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(*words):
+        capsys.readouterr()
+        assert main(["inspect", *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def published(name, folder):
+    write_published_size(name, folder, {"max_position_embeddings": 128000, "tie_word_embeddings": True})
+    processor = folder / "preprocessor_config.json"
+    processor.write_text(json.dumps(json.loads(processor.read_text()) | {"max_pixels": 12845056}))
+    return folder
+
+
+def test_the_kv_cache_follows_the_limits_on_an_absent_gpu(inspect, tmp_path):
+    model = published("qwen2.5-vl", tmp_path)
+
+    def kv(*flags):
+        return inspect(model, "--device", "cuda", "--memory", "35.5GiB", *flags)["kv_cache_bytes"] / GIB
+
+    def images(count):
+        limits = {"video": 0, "image": {"count": count, "width": 512, "height": 512}}
+        return kv("--limit-mm-per-prompt", json.dumps(limits))
+
+    assert 24 <= kv() <= kv("--limit-mm-per-prompt.video", 0) < images(1) < kv("--language-model-only") < 35.5
+    assert images(100) == images(1)
+    assert kv("--limit-mm-per-prompt", "image=0,video=0") == kv("--language-model-only")
+    assert kv("--max-model-len", 4096) > kv() + 1
+
+
+def test_little_memory_shortens_the_context_unless_it_was_asked_for(inspect, tmp_path):
+    model = published("qwen2-vl", tmp_path)
+    plan = inspect(model, "--device", "cpu", "--memory", "5GiB")
+    assert 1000 < plan["max_model_len"] <= plan["kv_cache_tokens"]
+    assert sum(size for key, size in plan.items() if key.endswith("_bytes") and key != "total_bytes") <= 5 * GIB
+    with pytest.raises(InputError, match=f"lower max_model_len to {plan['max_model_len']};.*limit_mm_per_prompt"):
+        LLM(model, load_format="dummy", device="cpu", memory="5GiB", max_model_len=plan["max_model_len"] + 1)
+    with pytest.raises(InputError, match=r"weights 4\.1\d GiB.*raise memory"):
+        LLM(model, load_format="dummy", device="cpu", memory=4 * GIB)
+
+
+@pytest.mark.parametrize(("text", "size"), [("1.5 gib", 3 << 29), ("2GB", 2 * 10**9), ("2G", 2 << 30), (10**9, 10**9)])
+def test_spellings_of_memory(inspect, text, size):
+    assert inspect(pack("qwen2-audio").model, "--memory", text)["total_bytes"] == size
+
+
+@pytest.mark.parametrize("memory", ["plenty", "", 0, -1, float("nan"), True])
+def test_bad_memory_is_named(memory):
+    with pytest.raises(InputError, match="memory must"):
+        LLM(pack("qwen2-vl").model, memory=memory)
+
+
+def test_inspect_agrees_with_the_engine_and_manages_with_configs_alone(inspect, tmp_path):
+    model, file = pack("qwen2-vl").model, tmp_path / "a picture.png"
+    Image.new("RGB", (280, 140)).save(file)
+    report, plan = inspect(model, "--memory", "1GiB", "--image", file), LLM(model, memory="1GiB").memory_plan
+    assert vars(plan).items() <= report.items()
+    assert (report["files"][0]["rows"], report["files"][0]["tokens"]) == (50, 52)
+    for name in ("config.json", "preprocessor_config.json"):
+        shutil.copy(f"{model}/{name}", tmp_path)
+    (cost,) = inspect(tmp_path, "--image", file)["files"]
+    assert (cost["rows"], cost["tokens"]) == (50, None)
+
+
+@pytest.mark.parametrize("name", ["phi3.5-vision", "minicpm-o-2.6", "minicpm-v-2.0", "glm-4v", "qwen2-audio"])
+def test_inspect_prints_every_family(name, capsys):
+    assert main(["inspect", str(pack(name).model)]) == 0
+    shown = capsys.readouterr().out
+    assert ("interleaved" if name == "glm-4v" else "neox") in shown
+    assert "KV cache" in shown
