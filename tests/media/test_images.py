@@ -208,3 +208,16 @@ def test_arrays_and_tensors():
 def test_refusals_name_the_cause(source, message):
     with pytest.raises(InputError, match=message):
         load_image(source)
+
+
+def test_a_cmyk_profile_is_applied():
+    """A press whose first ink prints as mid-grey, L* = 50, where the plain formula gives cyan."""
+    corners = b"".join(bytes([0 if corner & 1 else 128 if corner & 8 else 255, 128, 128]) for corner in range(16))
+    identity, ramp = struct.pack(">9i", *np.eye(3, dtype=int).flat * np.int64(65536)), bytes(range(256))
+    table = b"mft1\0\0\0\0\4\3\2\0" + identity + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4xI12s12x4s", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp").ljust(128, b"\0")
+    profile = header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+    data = saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), "JPEG", icc_profile=profile)
+    assert np.abs(seen(data) - 119).max() <= 2
+    converted = Image.open(io.BytesIO(data)).convert("RGB")  # keeps a profile that no longer fits its mode
+    assert np.abs(seen(converted) - (0, 255, 255)).max() <= 2

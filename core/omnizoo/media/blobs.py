@@ -63,6 +63,7 @@ class Blob:
             self._digest = self._digest or hashlib.sha256(self.content).digest()  # a document's pages all ask
             return self._digest
         assert self._version is not None
+        self.require_unchanged()
         # A second write within one tick of the file system's clock leaves the version as it was.
         settled = time.time_ns() - max(self._version.changed_ns, self._version.modified_ns) > _SETTLED_NS
         return (_remembered_digest if settled else _digest_file)(self.content, self._version)

@@ -106,7 +106,7 @@ def _request(url: str) -> urllib.request.Request:
 
 
 class _WebRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *details: Any) -> urllib.request.Request | None:  # type: ignore[override]
+    def redirect_request(self, *details: Any) -> urllib.request.Request | None:
         if (scheme := urllib.parse.urlsplit(details[-1]).scheme) not in ("http", "https"):
             raise InputError(f"the URL redirects to {scheme}:, and only http and https are followed.")
         return super().redirect_request(*details)
