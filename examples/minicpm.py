@@ -17,14 +17,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="openbmb/MiniCPM-o-2_6", metavar="MODEL")
     parser.add_argument("--image", help="a file, in place of the drawn picture")
-    parser.add_argument("--audio", help="a file, for MiniCPM-o only; needs the soundfile package")
+    parser.add_argument("--audio", help="a file, for MiniCPM-o only")
     parser.add_argument("--prompt", default="Describe this in detail.")
     arguments = parser.parse_args()
     content = [{"type": "image", "image": arguments.image or red_ball()}, arguments.prompt]
     if arguments.audio:
-        import soundfile  # type: ignore[import-untyped]
-
-        content.insert(1, {"type": "audio", "audio": soundfile.read(arguments.audio)})
+        content.insert(1, {"type": "audio", "audio": arguments.audio})
     llm = LLM(arguments.model, max_model_len=4096, mm_processor_kwargs={"max_slice_nums": 4})
     (output,) = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=96))
     print(output.outputs[0].text.strip(), *output.warnings, sep="\n")

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from omnizoo import LLM, SamplingParams
 
@@ -16,8 +15,7 @@ args = parser.parse_args()
 
 rate = 16000
 tone = 0.5 * np.sin(2 * np.pi * 440 * np.arange(2 * rate) / rate)
-recordings = [soundfile.read(path, dtype="float32") for path in args.audio or []]
-sounds = [{"type": "audio", "audio": sound} for sound in recordings or [(tone, rate)]]
+sounds = [{"type": "audio", "audio": sound} for sound in args.audio or [(tone, rate)]]
 messages = [{"role": "user", "content": [*sounds, {"type": "text", "text": args.prompt}]}]
 
 output = LLM(args.model).chat(messages, SamplingParams(temperature=0, max_tokens=64))[0]

@@ -1,11 +1,13 @@
-"""Ask a model about images, once or in a conversation."""
+"""Ask a model about images, video and audio, once or in a conversation."""
 
 import argparse
 import dataclasses
+from functools import partial
 
 from omnizoo.cli import console, flags
-from omnizoo.cli.conversation import Conversation, image_part
+from omnizoo.cli.conversation import Conversation, media_part
 from omnizoo.cli.interactive import converse
+from omnizoo.types import KINDS
 
 # A chat shows the text of one answer and nothing else. Its --seed is the engine's.
 _NOT_FOR_CHAT = (
@@ -20,18 +22,31 @@ _NOT_FOR_CHAT = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL [--image FILE] [--prompt TEXT] [options]"
-    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="A path or URL. Repeat for more.")
+    parser.usage = "%(prog)s MODEL [--image|--video|--audio FILE] [--prompt TEXT] [options]"
+    for kind in KINDS:  # into one list, so that they keep their order
+        parser.add_argument(
+            f"--{kind}",
+            dest="media",
+            action="append",
+            default=[],
+            type=partial(_attachment, kind),
+            metavar="FILE",
+            help="A path or URL. Repeat for more.",
+        )
     parser.add_argument("--prompt", metavar="TEXT", help="The question. Without it, each line of input is a message.")
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="A system message to open with.")
     flags.add_sampling_flags(parser, leave_out=_NOT_FOR_CHAT)
     flags.add_engine_flags(parser)
 
 
+def _attachment(kind: str, source: str) -> tuple[str, str]:
+    return kind, source
+
+
 def run(arguments: argparse.Namespace) -> int:
     engine_args = flags.read_engine_args(arguments)
     sampling_changes = flags.read_sampling_changes(arguments)
-    media = [image_part(source) for source in arguments.image]
+    media = [media_part(kind, source) for kind, source in arguments.media]
     console.tolerate_encodings()
 
     from omnizoo.async_llm import AsyncLLM

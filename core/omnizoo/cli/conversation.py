@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 Part = dict[str, Any]
 
 
-def image_part(source: str) -> Part:
+def media_part(kind: str, source: str) -> Part:
     """A mistyped path is refused here, before a model is downloaded and loaded for it."""
     if source.partition(":")[0].lower() in ("http", "https", "data", "file"):
-        return {"type": "image", "image": source}
+        return {"type": kind, kind: source}
     path = os.path.expanduser(source)
     if not os.path.exists(path):
-        raise InputError(f"There is no file {source!r}. Check the image's path.")
+        raise InputError(f"There is no file {source!r}. Check the {kind}'s path.")
     if os.path.isdir(path):
-        raise InputError(f"{source!r} is a folder. Name an image in it.")
+        raise InputError(f"{source!r} is a folder. Name a file in it.")
     # A pipe can be read only once.
-    return {"type": "image", "image": source if os.path.isfile(path) else Path(path).read_bytes()}
+    return {"type": kind, kind: source if os.path.isfile(path) else Path(path).read_bytes()}
 
 
 class Conversation:

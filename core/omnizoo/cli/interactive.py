@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator
 
 from omnizoo.cli import console
-from omnizoo.cli.conversation import Conversation, Part, image_part
+from omnizoo.cli.conversation import Conversation, Part, media_part
 
 _HELP = """\
-/image FILE  attach an image to your next message
-/clear       forget the conversation and its images
+/image FILE  attach an image to your next message; likewise /video and /audio
+/clear       forget the conversation and its attachments
 /help        show this
 /exit        leave; so does Ctrl-D. Ctrl-C stops an answer"""
 _PROMPT = ">>> "
@@ -31,13 +31,13 @@ def converse(conversation: Conversation, attached: list[Part]) -> int:
                     pass
                 case ["/exit" | "/quit"]:
                     break
-                case ["/help"] | ["/image"]:
+                case ["/help" | "/image" | "/video" | "/audio"]:
                     console.note(_HELP)
                 case ["/clear"]:
                     conversation.clear()
                     attached = []
-                case ["/image", source]:
-                    attached = [*attached, image_part(_unquote(source))]
+                case ["/image" | "/video" | "/audio" as command, source]:
+                    attached = [*attached, media_part(command[1:], _unquote(source))]
                 case _:
                     # The attachments go with the message even if it fails, or a bad one would fail every later one.
                     media, attached = attached, []

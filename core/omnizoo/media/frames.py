@@ -59,7 +59,7 @@ def _stack(source: Any) -> Any:
         if source.dtype == np.uint8 and source.shape[3] == 3 and source.size:
             return source
     elif not isinstance(source, list | tuple):
-        raise InputError(f"a video must be an array of frames or a list of pictures, not {type(source).__name__}.")
+        raise InputError(f"a video must be a file, an array or a list of pictures, not {type(source).__name__}.")
     frames = [load_image(frame) for frame in source]
     if not frames:
         raise InputError("the video has no frames.")

@@ -25,9 +25,7 @@ class Samples(Source[Audio, AudioSize]):
             source, given_rate = source.samples, source.sample_rate
         elif has_rate(source):
             source, given_rate = source
-        if given_rate not in _RATES:
-            raise InputError(f"the sample rate must be a whole number from 1000 to 768000, not {given_rate!r}.")
-        self._samples, self._given_rate, self._rate = _mono(source), int(given_rate), rate
+        self._samples, self._given_rate, self._rate = _mono(source), checked_rate(given_rate), rate
         self.size = AudioSize(num_samples=resampled_length(len(self._samples), self._given_rate, rate))
 
     def digest(self) -> bytes:
@@ -55,6 +53,25 @@ def has_rate(source: Any) -> bool:
     return pair and isinstance(source[1], numbers.Real) and not isinstance(source[0], numbers.Real)
 
 
+def checked_rate(rate: Any) -> int:
+    if not isinstance(rate, numbers.Real) or rate not in _RATES:
+        raise InputError(f"the sample rate must be a whole number from 1000 to 768000, not {rate!r}.")
+    return math.floor(rate)
+
+
+def checked_finite(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(samples).all():
+        raise InputError("the audio has samples that are NaN or infinite.")
+    return samples
+
+
+def unit_scale(array: NDArray[Any]) -> NDArray[np.float32]:
+    """Integers as floats from -1 to 1."""
+    if array.dtype.kind != "f":
+        array = array.astype(np.float32) / 2.0 ** (8 * array.dtype.itemsize - 1) - (array.dtype.kind == "u")
+    return array.astype(np.float32, copy=False)
+
+
 def resampled_length(count: int, rate: int, new_rate: int) -> int:
     return math.ceil(count * (new_rate / rate))
 
@@ -77,17 +94,14 @@ def _mono(source: Any) -> NDArray[np.float32]:
     except ValueError:
         array = None
     if array is None or array.dtype.kind not in "iuf":
-        raise InputError(f"audio must be (samples, rate) or an array of samples, not {type(source).__name__}.")
+        raise InputError(
+            f"audio must be a path, URL, bytes, (samples, rate) or an array of samples, not {type(source).__name__}."
+        )
     if array.size == 0:
         raise InputError("the audio has no samples.")
     if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > _MOST_CHANNELS):
         raise InputError(f"audio must be [samples] or [samples, channels], not {list(array.shape)}.")
-    if array.dtype.kind != "f":
-        if array.dtype.itemsize == 8:
-            raise InputError("the full scale of 64-bit integer samples is unknown. Pass floats from -1 to 1, or int16.")
-        full_scale = 2.0 ** (8 * array.dtype.itemsize - 1)
-        array = array.astype(np.float32) / full_scale - (array.dtype.kind == "u")
-    samples = array.astype(np.float32, copy=False)
-    if not np.isfinite(samples).all():
-        raise InputError("the audio has samples that are NaN or infinite.")
+    if array.dtype.kind != "f" and array.dtype.itemsize == 8:
+        raise InputError("the full scale of 64-bit integer samples is unknown. Pass floats from -1 to 1, or int16.")
+    samples = checked_finite(unit_scale(array))
     return samples if samples.ndim == 1 else samples.mean(axis=int(np.argmin(samples.shape)))

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from omnizoo.media.sampling import FrameUse
 from omnizoo.types import InputError
 
 MediaT = TypeVar("MediaT")
@@ -24,6 +25,10 @@ class Source(ABC, Generic[MediaT, SizeT]):
     @abstractmethod
     def load(self) -> MediaT:
         """Decode it. Raises `InputError` if it is damaged."""
+
+    def narrowed(self, use: FrameUse) -> "Source[MediaT, SizeT]":
+        """The same video, which may load only the frames and pixels that are used. Its size and digest stay."""
+        return self
 
     def load_unchanged(self, digest: bytes) -> MediaT:
         """Features are cached under the digest taken when the request came, so it must still hold."""

@@ -3,6 +3,7 @@
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
 from omnizoo.kernels import Activation, Kernels, Matrix, Rotation, Window
+from omnizoo.media.sampling import Clip, FrameChoice, FrameUse, SampledSize
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
 from omnizoo.plugin.discovery import register_plugin
 from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
@@ -38,12 +39,15 @@ __all__ = [
     "Budget",
     "Checkpoint",
     "CheckpointError",
+    "Clip",
     "DecoderNames",
     "DecoderSpec",
     "Embedded",
     "Encoder",
     "Family",
     "Features",
+    "FrameChoice",
+    "FrameUse",
     "Image",
     "ImageModality",
     "ImageSize",
@@ -63,6 +67,7 @@ __all__ = [
     "Rotary",
     "Rotation",
     "Rows",
+    "SampledSize",
     "Video",
     "VideoModality",
     "VideoSize",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnizoo.fields import Checked, option
 from omnizoo.layers import Weights
+from omnizoo.media.sampling import Clip, FrameChoice, FrameUse
 from omnizoo.plugin.embeddings import embedding_rows
 from omnizoo.plugin.options import Options
 from omnizoo.types import Audio, AudioSize, Image, ImageSize, Kind, Video, VideoSize
@@ -161,6 +162,15 @@ class ImageModality(Modality[Image, ImageSize, OptionsT, LayoutT]):
 
 class VideoModality(Modality[Video, VideoSize, OptionsT, LayoutT]):
     kind = "video"
+
+    def choose_frames(self, clip: Clip, options: OptionsT) -> FrameChoice:
+        """Which frames of a file to take, unless `media_io_kwargs` says. Default: one a second, or 64 evenly."""
+        count = max(round(clip.duration), 1)
+        return FrameChoice(count=count, stop=count - 1) if count <= 64 else FrameChoice(count=64)
+
+    def frame_use(self, layout: LayoutT) -> FrameUse | None:
+        """Lets a file's frames be dropped and shrunk as they are decoded, which must not change the pieces."""
+        return None
 
 
 class AudioModality(Modality[Audio, AudioSize, OptionsT, LayoutT]):

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from omnizoo.fields import unknown_name
 from omnizoo.plugin import Family, Item, Message, Request
 from omnizoo.prompt.expansion import Span, assign_positions, expand
-from omnizoo.prompt.inputs import MediaInput, MessageInput, PromptInput
-from omnizoo.prompt.items import ItemReader, MediaItem
+from omnizoo.prompt.fitting import fit_clips
+from omnizoo.prompt.inputs import MessageInput, PromptInput
+from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
 from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
 from omnizoo.types import InputError
@@ -36,8 +37,14 @@ class Prompt:
 
 class PromptBuilder:
     def __init__(
-        self, family: Family, tokenizer: PromptTokenizer, items: ItemReader, chat_template: str | None
+        self,
+        family: Family,
+        tokenizer: PromptTokenizer,
+        items: ItemReader,
+        chat_template: str | None,
+        max_model_len: int | None = None,
     ) -> None:
+        self._max_model_len = max_model_len or family.decoder.context_length
         self.tokenizer = tokenizer
         self.items = items
         self._family = family
@@ -45,8 +52,16 @@ class PromptBuilder:
         self._chat_template = chat_template
 
     def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
-        """A prompt of more than `max_length` tokens is refused."""
-        by_input = self.items.read(given)
+        """A prompt of more than `max_length` tokens is refused. Video files are fitted to that, or to the context."""
+        by_input = fit_clips(
+            self.items.read(given),
+            self.items,
+            self._max_model_len if max_length is None else max_length + 1,
+            lambda candidate: len(self._assemble(given, candidate, None).token_ids),
+        )
+        return self._assemble(given, by_input, max_length)
+
+    def _assemble(self, given: PromptInput, by_input: ItemsByInput, max_length: int | None) -> Prompt:
         items = [item for group in by_input.values() for item in group]
         if (rows := sum(item.layout.num_rows for item in items)) > _MOST_ROWS:
             raise InputError(
@@ -83,7 +98,7 @@ class PromptBuilder:
             cache_salt=given.cache_salt,
         )
 
-    def _message(self, message: MessageInput, items: Mapping[MediaInput, list[MediaItem]]) -> Message:
+    def _message(self, message: MessageInput, items: ItemsByInput) -> Message:
         role = "system" if message.role == "developer" else message.role
         if role not in self._format.roles:
             raise unknown_name(f"role for {self._family.name}", message.role, self._format.roles)

@@ -5,19 +5,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from omnizoo.fields import refuse_unknown
 from omnizoo.media.blobs import name_of
-from omnizoo.media.frames import Frames
 from omnizoo.media.images import open_images
-from omnizoo.media.samples import JoinedSounds, Samples
-from omnizoo.media.settings import MediaSettings
+from omnizoo.media.samples import JoinedSounds
+from omnizoo.media.settings import MediaSettings, VideoSettings
+from omnizoo.media.sounds import open_sound
 from omnizoo.media.source import Source, digest_array
-from omnizoo.plugin import AnyModality, AudioModality, Family, Features, Item, Layout, Options
+from omnizoo.media.videos import VideoFile, open_video
+from omnizoo.plugin import AnyModality, AudioModality, Family, Features, Item, Layout, Options, VideoModality
 from omnizoo.prompt.inputs import MediaInput, PromptInput
 from omnizoo.prompt.limits import Limits
 from omnizoo.prompt.uuids import Uuids
@@ -46,6 +47,8 @@ class MediaItem:
     layout: Layout
     source: Source[Any, Any] | None = None
     features: Features | None = None
+    note: str | None = None
+    """One more warning."""
 
     @cached_property
     def digest(self) -> bytes:
@@ -73,8 +76,11 @@ class MediaItem:
 
     @property
     def warnings(self) -> list[str]:
-        found = (*(self.source.warnings if self.source else ()), *self.layout.warnings)
-        return [f"{self.label}: {warning}" for warning in found]
+        found = (*(self.source.warnings if self.source else ()), *self.layout.warnings, self.note)
+        return [f"{self.label}: {warning}" for warning in found if warning]
+
+
+ItemsByInput = dict[MediaInput, list[MediaItem]]
 
 
 class ItemReader:
@@ -102,7 +108,7 @@ class ItemReader:
         own = [_for_item(layer, defaults, index, count) for layer in (self._engine_options, *layers)]
         return defaults.updated(*own)
 
-    def read(self, given: PromptInput) -> dict[MediaInput, list[MediaItem]]:
+    def read(self, given: PromptInput) -> ItemsByInput:
         self.check_options(given.option_layers)
         settings = self._settings.updated(given.media_io_kwargs)
         totals = Counter(entry.kind for entry in given.media)
@@ -138,6 +144,10 @@ class ItemReader:
                 raise InputError("only sounds can be joined, not precomputed embeddings.")
             return self._laid_out(first.modality, JoinedSounds(sources), first.options, first.index, label)
 
+    def within(self, item: MediaItem, max_rows: int) -> MediaItem:
+        assert item.source is not None
+        return self._laid_out(item.modality, item.source, item.options, item.index, item.label, max_rows)
+
     def _sources(
         self, entry: MediaInput, options: Options, settings: MediaSettings, given: PromptInput
     ) -> list[Source[Any, Any]]:
@@ -146,15 +156,38 @@ class ItemReader:
             raise InputError(f"a uuid must be a string, not {type(entry.uuid).__name__}.")
         modality, is_chat = self.modalities[entry.kind], bool(given.messages)
         if entry.uuid is None:
-            return _open(modality, entry.payload, settings, is_chat)
-        sources = None if entry.payload is None else _open(modality, entry.payload, settings, is_chat)
+            return self._open(modality, entry.payload, options, settings, is_chat)
+        sources = None if entry.payload is None else self._open(modality, entry.payload, options, settings, is_chat)
         scope = (entry.uuid, given.cache_salt, entry.kind, getattr(settings, entry.kind), options)
         return self._uuids.named(scope, sources)
 
+    def _open(
+        self, modality: AnyModality, payload: Any, options: Options, settings: MediaSettings, is_chat: bool
+    ) -> list[Source[Any, Any]]:
+        if isinstance(modality, AudioModality):
+            return [open_sound(payload, modality.sample_rate, settings.limits)]
+        if isinstance(modality, VideoModality):
+            choose = partial(modality.choose_frames, options=options)
+            video = open_video(payload, settings, choose, self._limits.declared["video"].num_frames)
+            if isinstance(video, VideoFile) and settings.video != VideoSettings():
+                usual = modality.choose_frames(video.clip, modality.options)
+                if choose(video.clip) != usual:
+                    video.warnings += ("media_io_kwargs chose its frames, in place of the processor options.",)
+            return [video]
+        return [*open_images(payload, settings, every_page=is_chat)]
+
     def _laid_out(
-        self, modality: AnyModality, source: Source[Any, Any], options: Options, index: int, label: str
+        self,
+        modality: AnyModality,
+        source: Source[Any, Any],
+        options: Options,
+        index: int,
+        label: str,
+        max_rows: int | None = None,
     ) -> MediaItem:
-        layout = self._limits.layout(modality, source.size, options)
+        layout = self._limits.layout(modality, source.size, options, max_rows)
+        if isinstance(modality, VideoModality) and (use := modality.frame_use(layout)):
+            source = source.narrowed(use)
         return MediaItem(label=label, index=index, modality=modality, options=options, layout=layout, source=source)
 
     def _embedded(self, modality: AnyModality, data: Any, options: Options, first: int) -> list[MediaItem]:
@@ -188,14 +221,6 @@ class ItemReader:
             self._limits.check_count(kind, count)
         if (total := sum(counts.values())) > (most := self._settings.limits.max_items):
             raise InputError(f"The request has {total} items, and max_items in media_limits is {most}. Split it.")
-
-
-def _open(modality: AnyModality, payload: Any, settings: MediaSettings, is_chat: bool) -> list[Source[Any, Any]]:
-    if isinstance(modality, AudioModality):
-        return [Samples(payload, modality.sample_rate)]
-    if modality.kind == "video":
-        return [Frames(payload)]
-    return [*open_images(payload, settings, every_page=is_chat)]
 
 
 def _for_item(layer: Mapping[str, Any], options: Options, index: int, count: int | None) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
+from omnizoo.media.sampling import FrameUse
 from omnizoo.media.source import Source
 from omnizoo.types import InputError
 
@@ -19,6 +20,9 @@ class _Named(Source[Any, Any]):
 
     def digest(self) -> bytes:
         return hashlib.sha256(b"uuid" + self._name.encode()).digest()
+
+    def narrowed(self, use: FrameUse) -> Source[Any, Any]:
+        return _Named(self._name, self.size, self.warnings, self._content and self._content.narrowed(use))
 
     def load(self) -> Any:
         if self._content is None:

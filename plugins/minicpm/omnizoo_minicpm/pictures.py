@@ -15,6 +15,7 @@ from omnizoo.plugin import (
     Embedded,
     Encoder,
     Features,
+    FrameUse,
     Image,
     ImageModality,
     ImageSize,
@@ -189,6 +190,10 @@ class Videos(_Crops, VideoModality[Options, CropLayout]):
 
     def replace(self, layout: CropLayout, index: int) -> list[str | Rows]:
         return self._marked("image") * (layout.num_rows // self.vision.num_queries)
+
+    def frame_use(self, layout: CropLayout) -> FrameUse:
+        width, height = (patches * self.slicer.patch_size for patches in layout.overview)
+        return FrameUse(count=len(layout.piece_costs), width=width, height=height, resample=Resampling.BICUBIC)
 
     def preprocess(self, item: Video, layout: CropLayout) -> Iterator[Crop]:
         for index in np.linspace(0, len(item.frames) - 1, len(layout.piece_costs)).round().astype(int):

@@ -10,7 +10,21 @@ import numpy as np
 import torch
 from PIL.Image import fromarray
 
-from omnizoo.plugin import Budget, Embedded, InputError, Limit, Piece, Video, VideoModality, VideoSize, option
+from omnizoo.plugin import (
+    Budget,
+    Clip,
+    Embedded,
+    FrameChoice,
+    FrameUse,
+    InputError,
+    Limit,
+    Piece,
+    SampledSize,
+    Video,
+    VideoModality,
+    VideoSize,
+    option,
+)
 from omnizoo_qwen2_vl.geometry import PixelOptions, costliest
 from omnizoo_qwen2_vl.modalities import GridLayout, Grids
 
@@ -18,11 +32,21 @@ _DEFAULT_FPS = 2.0
 _SECONDS_KEY = "second_per_grid_ts"
 # Rotary angles are computed in float32, which cannot tell later positions apart.
 _LAST_TIME = 2**24
+# The authors' bounds for a file: on its frames, on a frame's tokens, and on all its tokens.
+_MIN_FRAMES, _MAX_FRAMES = 4, 768
+_MIN_FRAME_TOKENS, _MAX_FRAME_TOKENS = 128, 768
+_MAX_FILE_TOKENS = 115_200
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoOptions(PixelOptions):
-    fps: float | None = option(None, "The rate of frames that have no timing; 2 if not given.", above=0, per_item=True)
+    fps: float | None = option(
+        None,
+        "Frames to take for each second of a file; the rate of given frames without timing.",
+        above=0,
+        per_item=True,
+    )
+    nframes: int | None = option(None, "Frames to take from a file, in place of fps.", minimum=2, per_item=True)
 
 
 class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
@@ -30,9 +54,28 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
     options_type = VideoOptions
     timing_keys = (_SECONDS_KEY,)
 
+    def choose_frames(self, clip: Clip, options: VideoOptions) -> FrameChoice:
+        step = self.vision.frames_per_step
+        if options.nframes and options.fps:
+            raise InputError("fps and nframes both say how many frames to take. Give one of them.")
+        if options.nframes:
+            wanted: float = round(options.nframes / step) * step
+        else:
+            wanted = min(max(clip.duration * (options.fps or _DEFAULT_FPS), _MIN_FRAMES), _MAX_FRAMES)
+        return FrameChoice(count=int(min(wanted, clip.num_frames) // step) * step)
+
+    def frame_use(self, layout: GridLayout) -> FrameUse:
+        (steps, down, across), unit = layout.grid, self.vision.token_side
+        count = steps * self.vision.frames_per_step
+        return FrameUse(count=count, width=across * unit, height=down * unit, resample=self.resample)
+
     def layout(self, size: VideoSize, options: VideoOptions, budget: Budget) -> GridLayout:
+        if isinstance(size, SampledSize):
+            options = self._for_file(size.num_frames, options)
         steps = -(-size.num_frames // self.vision.frames_per_step)
         layout, rate = self._layout(size, steps, options, budget), _own_rate(size)
+        if options.nframes:
+            layout = _warned(layout, "nframes has no effect: frames that are given are all used.")
         own_seconds = self.vision.frames_per_step / rate if rate else None
         return self._timed(layout, own_seconds, options.fps, stretch=steps / layout.grid[0])
 
@@ -66,6 +109,14 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
             layouts: list[Any] = [item.layout for item in items]
             data[_SECONDS_KEY] = torch.tensor([layout.seconds_per_step for layout in layouts], dtype=torch.float64)
         return data
+
+    def _for_file(self, count: int, options: VideoOptions) -> VideoOptions:
+        """The more frames, the fewer pixels for each. `fps` and `nframes` have done their work."""
+        area = self.vision.token_side**2
+        least = _MIN_FRAME_TOKENS * area if options.min_pixels == self.options.min_pixels else options.min_pixels
+        share = _MAX_FILE_TOKENS * area * self.vision.frames_per_step // count
+        most = min(max(min(_MAX_FRAME_TOKENS * area, share), int(1.05 * least)), options.max_pixels)
+        return replace(options, min_pixels=min(least, most), max_pixels=most, fps=None, nframes=None)
 
     def _timed(
         self, layout: GridLayout, own_seconds: float | None, fps: float | None, stretch: float = 1

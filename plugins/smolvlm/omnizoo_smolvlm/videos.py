@@ -11,15 +11,19 @@ from PIL.Image import fromarray
 from omnizoo.layers import Weights
 from omnizoo.plugin import (
     Budget,
+    Clip,
     Embedded,
     Encoder,
     Features,
+    FrameChoice,
+    FrameUse,
     InputError,
     Layout,
     Limit,
     Options,
     Piece,
     Rows,
+    SampledSize,
     Video,
     VideoModality,
     VideoSize,
@@ -30,6 +34,7 @@ from omnizoo_smolvlm.encoder import TileSpec
 from omnizoo_smolvlm.tiles import LARGEST_EDGE, Pixels, overview, with_bare_edge, with_longest_edge
 
 _DEFAULT_FPS = 24
+_SKIPPED_SECONDS = 1  # at each end of a long file
 _TIMING_KEYS = ("video_timestamps", "video_durations")
 
 
@@ -38,7 +43,13 @@ class VideoOptions(Options):
     video_size: int = option(
         1456, 'A frame\'s longer side before it becomes a tile; also {"longest_edge": N}.', minimum=1
     )
-    fps: float | None = option(None, "The rate of frames that have no timing; 24 if not given.", above=0, per_item=True)
+    fps: float | None = option(
+        None,
+        "Frames to take for each second of a file; the rate of given frames without timing.",
+        above=0,
+        per_item=True,
+    )
+    max_frames: int = option(64, "The most frames to take from a file.", minimum=1)
 
     @classmethod
     def normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -60,15 +71,32 @@ class Videos(VideoModality[VideoOptions, VideoLayout]):
     def __init__(self, tile: TileSpec, processor: Mapping[str, Any], encoder: Callable[[Weights], Encoder]) -> None:
         self.tile = tile
         self.pixels = Pixels(tile, processor)
-        video_size = processor.get("video_sampling", {}).get("video_size") or processor.get("size")
-        self.options = VideoOptions().updated({"video_size": video_size})
+        sampling = processor.get("video_sampling", {})
+        video_size = sampling.get("video_size") or processor.get("size")
+        self.options = VideoOptions().updated({"video_size": video_size, "max_frames": sampling.get("max_frames")})
+        self.file_fps = sampling.get("fps") or 1
         self.encoder = encoder
+
+    def choose_frames(self, clip: Clip, options: VideoOptions) -> FrameChoice:
+        fps = options.fps or self.file_fps
+        count = round(min(fps * clip.duration, options.max_frames))
+        # The authors multiply by the rate here, although dividing would give seconds.
+        if clip.duration - 2 * _SKIPPED_SECONDS > options.max_frames * fps:
+            return FrameChoice(count=count, start=_SKIPPED_SECONDS, stop=clip.duration - _SKIPPED_SECONDS)
+        return FrameChoice(count=count)
+
+    def frame_use(self, layout: VideoLayout) -> FrameUse:
+        width, height = layout.scaled
+        return FrameUse(count=len(layout.timestamps), width=width, height=height, resample=self.pixels.resample)
 
     def layout(self, size: VideoSize, options: VideoOptions, budget: Budget) -> VideoLayout:
         count = size.num_frames
         kept = count if budget.max_rows is None else max(min(count, budget.max_rows // self.tile.num_rows), 1)
-        layout = self._timed(count, kept, size.timestamps, size.duration, options.fps)
+        fps = None if isinstance(size, SampledSize) else options.fps  # there it has chosen the frames
+        layout = self._timed(count, kept, size.timestamps, size.duration, fps)
         warnings = list(layout.warnings)
+        if not isinstance(size, SampledSize) and count > options.max_frames != self.options.max_frames:
+            warnings.append("max_frames has no effect: frames that are given are all used.")
         if kept < count:
             warnings.append(f"{size} was thinned to {kept} frames to fit the limits.")
         if options.video_size > LARGEST_EDGE:

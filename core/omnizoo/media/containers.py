@@ -1,0 +1,68 @@
+"""Opening a video or audio file with PyAV, inside a worker."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from omnizoo.types import InputError
+
+# Only formats that hold their own content. Playlists and concat lists would lead on to other files and URLs.
+_FORMATS = (
+    "mov,matroska,avi,gif,apng,mpegts,mpeg,mpegvideo,flv,asf,h264,hevc,ivf,wav,w64,flac,mp3,ogg,aac,aiff,caf,au,amr,ac3"
+)
+
+
+@contextmanager
+def open_container(content: Path | bytes) -> Iterator[Any]:
+    import av
+
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+        try:
+            container = av.open(
+                _Nameless(file),
+                "r",
+                container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
+                metadata_errors="replace",
+            )
+        except (av.FFmpegError, OSError):
+            raise InputError(
+                "it is not a whole video or audio file in a known format, such as MP4, MOV, MKV, WebM, AVI, GIF, "
+                "WAV, FLAC, MP3, Ogg or AAC."
+            ) from None
+        with container:
+            yield container
+
+
+def main_track(streams: Any) -> Any:
+    """The one that a player would choose, or None. Cover art does not count."""
+    tracks = [stream for stream in streams if not stream.disposition & type(stream.disposition).attached_pic]
+    track = min(tracks, key=lambda stream: not stream.disposition & type(stream.disposition).default, default=None)
+    if track is not None and track.codec_context is None:
+        raise InputError(f"there is no decoder for its {track.type} track. Convert it to a common codec.")
+    return track
+
+
+def packets_of(container: Any, track: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(track) if packet.size)
+
+
+def check_seconds(seconds: float, most: float, kind: str) -> None:
+    if seconds > most:
+        raise InputError(
+            f"it lasts more than {most:g} s, which is max_{kind}_seconds in media_limits. Cut it, or raise the limit."
+        )
+
+
+class _Nameless:
+    """Hides a file's name, so that its format is judged from the bytes."""
+
+    def __init__(self, file: Any) -> None:
+        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return int(self._seek(offset, whence))
+        except (OSError, ValueError):  # demuxers try places before the start of a short file
+            return -1

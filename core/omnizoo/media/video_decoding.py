@@ -1,0 +1,212 @@
+"""What a worker does with a video file: list its frames, and decode some of them."""
+
+import io
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from PIL.Image import Resampling, Transpose
+
+from omnizoo.media.containers import check_seconds, main_track, open_container, packets_of
+from omnizoo.media.settings import MediaLimits
+from omnizoo.types import Image, InputError
+
+_ASSUMED_RATE = 25
+# These record when a frame is decoded, not when it is shown.
+_WITHOUT_DISPLAY_TIMES = ("avi", "h264", "hevc", "mpegvideo")
+# By the signs of the display matrix's four entries that turn and mirror.
+_TURNS = {
+    (0, -1, 1, 0): Transpose.ROTATE_90,
+    (-1, 0, 0, -1): Transpose.ROTATE_180,
+    (0, 1, -1, 0): Transpose.ROTATE_270,
+    (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Transpose.TRANSVERSE,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    """How a track's frames are shown."""
+
+    size: tuple[int, int]
+    """Upright, with square pixels."""
+    turn: Transpose | None
+    suits_decord: bool
+    """Plain H.264 in MP4. Elsewhere decord fails, miscounts frames or gets colours wrong."""
+    num_packets: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class VideoTrack:
+    picture: Picture
+    start: float
+    """Of the first frame, in seconds on the clock that the file's tracks share."""
+    duration: float
+    times: NDArray[np.float64]
+    """Of each frame, in seconds from the first."""
+    places: NDArray[np.int64] | None
+    """For each frame: its time stamp, the packet to start decoding at, and its own. None if frames must be counted."""
+    warnings: tuple[str, ...]
+
+
+def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
+    """From the packets, since headers are often missing or wrong. Only the first frame is decoded."""
+    with open_container(content) as container:
+        if (track := main_track(container.streams.video)) is None:
+            raise InputError("it has no video track. Pass a sound as audio.")
+        codec, tick = track.codec_context, float(track.time_base)
+        _check_pixels(codec.width, codec.height, limits)
+        codec.options = {"max_pixels": str(min(2 * limits.max_pixels + (1 << 16), (1 << 31) - 1))}  # with padding
+        usual = max(round(1 / (float(track.guessed_rate or _ASSUMED_RATE) * tick)), 1)
+        counted = container.format.name in _WITHOUT_DISPLAY_TIMES and codec.has_b_frames
+        rows, first, cut_short, following = array("q"), None, False, 0
+        for packet in packets_of(container, track):
+            counted = counted or packet.pts is None
+            stamp = packet.dts if counted else packet.pts
+            stamp, length = following if stamp is None else stamp, packet.duration or 0
+            following, cut_short = stamp + (length or usual), packet.is_corrupt
+            rows.extend((stamp, length, packet.is_keyframe, not packet.is_discard))
+            check_seconds((stamp - rows[0]) * tick, limits.max_video_seconds, "video")
+            if first is None and (packet.is_keyframe or codec.is_open):
+                first = next(iter(codec.decode(packet)), None)
+        if first is None and rows:
+            first = next(iter(codec.decode(None)), None)
+        stamps, lengths, keys, shown = np.frombuffer(rows, np.int64).reshape(-1, 4)[: -1 if cut_short else None].T
+        if first is None or not keys.any() or not shown.any():
+            raise InputError("its video track has no frames. Check that the file is whole.")
+        places = _places(stamps, keys, shown)
+        times = (places[:, 0] - places[0, 0]) * tick
+        duration = times[-1] + tick * (lengths[places[-1, 2]] or usual)
+        check_seconds(duration, limits.max_video_seconds, "video")
+        size, turn = _shown(first, track.sample_aspect_ratio)
+        _check_pixels(*size, limits)
+        cut_short = cut_short or (track.duration or 0) * tick > duration + 1
+        plain = len(places) == len(stamps) and not (cut_short or counted or turn is not None)
+        plain = plain and (codec.name, first.format.name, size) == ("h264", "yuv420p", (first.width, first.height))
+        plain = plain and "mp4" in container.format.name and len(container.streams.video) == 1
+        return VideoTrack(
+            picture=Picture(size=size, turn=turn, suits_decord=plain, num_packets=len(stamps)),
+            start=float(places[0, 0] * tick),
+            duration=round(float(duration), 9),
+            times=times.round(9),
+            places=None if counted else places,
+            warnings=(f"the file seems cut short: its frames end after {duration:.1f} s.",) if cut_short else (),
+        )
+
+
+def decode_frames(
+    content: Path | bytes,
+    picture: Picture,
+    numbers: list[int],
+    places: NDArray[np.int64] | None,
+    size: tuple[int, int],
+    resample: Resampling,
+) -> NDArray[np.uint8]:
+    """The frames of these rising numbers, which lie at these places, each resized as it comes."""
+    frames = np.empty((len(numbers), size[1], size[0], 3), np.uint8)
+
+    def filled(images: Iterator[Image]) -> NDArray[np.uint8]:
+        count = 0
+        for count, image in enumerate(images, 1):
+            frames[count - 1] = np.asarray(image.resize(picture.size, Resampling.BICUBIC).resize(size, resample))
+        if count < len(frames):
+            raise InputError(f"frame {numbers[count]} cannot be decoded. Check that the file is whole.")
+        return frames
+
+    if picture.suits_decord:
+        with suppress(Exception):  # not installed, or not up to this file
+            return filled(_by_decord(content, picture, numbers))
+    with open_container(content) as container:
+        track = main_track(container.streams.video)
+        track.thread_type, track.thread_count = "AUTO", 2
+        packets, codec = packets_of(container, track), track.codec_context
+        decoded = _by_counting(packets, codec, numbers) if places is None else _by_place(packets, codec, places)
+        return filled(_upright(frame, picture.turn) for frame in decoded)
+
+
+def _places(stamps: NDArray[np.int64], keys: NDArray[np.int64], shown: NDArray[np.int64]) -> NDArray[np.int64]:
+    key_packets = np.flatnonzero(keys)
+    packets = np.flatnonzero(shown & (np.arange(len(stamps)) >= key_packets[0]) & (stamps >= stamps[key_packets[0]]))
+    packets = packets[np.unique(stamps[packets], return_index=True)[1]]
+    key = np.searchsorted(key_packets, packets, "right") - 1
+    key -= stamps[key_packets[key]] > stamps[packets]  # a frame shown before its key frame needs the one before
+    return np.stack([stamps[packets], key_packets[key], packets], axis=1)
+
+
+def _by_decord(content: Path | bytes, picture: Picture, numbers: list[int]) -> Iterator[Image]:
+    import decord
+
+    reader = decord.VideoReader(str(content) if isinstance(content, Path) else io.BytesIO(content), num_threads=2)
+    if len(reader) == picture.num_packets:
+        for number in numbers:
+            yield PIL.Image.fromarray(reader[number].asnumpy())
+
+
+def _by_place(packets: Iterator[Any], codec: Any, places: NDArray[np.int64]) -> Iterator[Any]:
+    """Packets that no wanted frame needs are passed over. Seeking would need an index, which browsers do not write."""
+    needed = np.zeros(places[:, 2].max() + 2, bool)
+    for _, key, own in places:
+        needed[key : own + 1] = True
+    waiting = places.tolist()[::-1]
+    frame = None
+    for number, packet in zip(range(len(needed) - 1), packets, strict=False):
+        if not needed[number]:
+            continue
+        pause = not needed[number + 1]
+        for frame in codec.decode(packet) + (codec.decode(None) if pause else []):
+            while waiting and frame.pts is not None and frame.pts >= waiting[-1][0]:
+                waiting.pop()
+                yield frame
+        if pause:
+            codec.flush_buffers()
+            while frame and waiting and waiting[-1][2] <= number:  # its packet leaves the picture as it was
+                waiting.pop()
+                yield frame
+
+
+def _by_counting(packets: Iterator[Any], codec: Any, numbers: list[int]) -> Iterator[Any]:
+    def every_frame() -> Iterator[Any]:
+        for packet in packets:
+            if not packet.is_corrupt:
+                yield from codec.decode(packet)
+        yield from codec.decode(None)
+
+    frames, frame, count = every_frame(), None, 0
+    for number in numbers:
+        while count <= number:
+            frame, count = next(frames, frame), count + 1  # some encoders pad with packets that hold no frame
+        yield frame
+
+
+def _shown(frame: Any, pixel_aspect: Any) -> tuple[tuple[int, int], Transpose | None]:
+    size = (max(round(frame.width * (pixel_aspect or 1)), 1), frame.height)
+    if (data := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return size, None
+    a, b, _, c, d = np.sign(np.round(np.frombuffer(bytes(data), np.int32)[:5] / 65536)).astype(int).tolist()
+    turn = _TURNS.get((a, b, c, d))
+    return size[::-1] if turn is not None and a == 0 else size, turn
+
+
+def _upright(frame: Any, turn: Transpose | None) -> Image:
+    if any(component.is_alpha for component in frame.format.components):
+        image = PIL.Image.fromarray(frame.to_ndarray(format="rgba"))
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    else:
+        image = PIL.Image.fromarray(frame.to_ndarray(format="rgb24"))
+    return image if turn is None else image.transpose(turn)
+
+
+def _check_pixels(width: int, height: int, limits: MediaLimits) -> None:
+    if width * height > limits.max_pixels:
+        raise InputError(
+            f"its frames are {width}x{height}, and max_pixels in media_limits is {limits.max_pixels}. "
+            "Scale it down, or raise the limit."
+        )
