@@ -26,10 +26,10 @@ def numbers_in(frames):
     return ((frames[:, height // 4, width // 16 :: width // 8, 1] > 127) @ (1 << np.arange(8))).tolist()
 
 
-def write_clip(path, count=40, codec="libx264", pixels="yuv420p", milliseconds=None, rotation=0, **container_options):
+def write_clip(path, count=40, codec="libx264", pixels="yuv420p", milliseconds=None, rotation=0, options=None, **muxer):
     """Ten frames a second, unless their times are given."""
-    with av.open(str(path), "w", container_options=container_options) as container:
-        track = container.add_stream(codec, rate=10, options=OPTIONS.get(codec, {}))
+    with av.open(str(path), "w", container_options=muxer) as container:
+        track = container.add_stream(codec, rate=10, options=options or OPTIONS.get(codec, {}))
         track.width, track.height, track.pix_fmt = 128, 64, pixels
         if milliseconds:
             track.codec_context.time_base = Fraction(1, 1000)

@@ -14,6 +14,7 @@ from omnizoo.media import load_video
     ("name", "options"),
     [
         ("h264.mp4", {}),
+        ("open-groups.mp4", {"options": {"g": "12", "bf": "2", "x264-params": "scenecut=0:b-adapt=0:open-gop=1"}}),
         ("fragmented.mp4", {"movflags": "frag_keyframe+empty_moov"}),
         ("hevc-10-bit.mov", {"codec": "libx265", "pixels": "yuv420p10le"}),
         ("h264.mkv", {}),

@@ -56,7 +56,7 @@ def has_rate(source: Any) -> bool:
 def checked_rate(rate: Any) -> int:
     if not isinstance(rate, numbers.Real) or rate not in _RATES:
         raise InputError(f"the sample rate must be a whole number from 1000 to 768000, not {rate!r}.")
-    return math.floor(rate)
+    return round(float(rate))
 
 
 def checked_finite(samples: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -40,7 +40,7 @@ class Picture:
     """Upright, with square pixels."""
     turn: Transpose | None
     suits_decord: bool
-    """Plain H.264 in MP4. Elsewhere decord fails, miscounts frames or gets colours wrong."""
+    """Plain H.264 in MP4. On some other files decord fails, and with open groups it returns the wrong frames."""
     num_packets: int
 
 
@@ -89,7 +89,9 @@ def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
         size, turn = _shown(first, track.sample_aspect_ratio)
         _check_pixels(*size, limits)
         cut_short = cut_short or (track.duration or 0) * tick > duration + 1
-        plain = len(places) == len(stamps) and not (cut_short or counted or turn is not None)
+        keys_so_far = np.cumsum(keys)
+        open_groups = (keys_so_far[places[:, 1]] != keys_so_far[places[:, 2]]).any()
+        plain = len(places) == len(stamps) and not (cut_short or counted or open_groups or turn is not None)
         plain = plain and (codec.name, first.format.name, size) == ("h264", "yuv420p", (first.width, first.height))
         plain = plain and "mp4" in container.format.name and len(container.streams.video) == 1
         return VideoTrack(
