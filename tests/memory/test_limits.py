@@ -64,7 +64,7 @@ def test_undeclared_options_rise_as_far_as_memory_allows():
     image = picture(1120, 1120)
     raised = ask(start("qwen2-vl", **options), "image", image, max_pixels=2**21)
     assert raised.prompt_token_ids == ask(start("qwen2-vl"), "image", image, max_pixels=2**21).prompt_token_ids
-    tight = start("qwen2-vl", memory="64MiB", **options)
+    tight = start("qwen2-vl", memory="128MiB", **options)
     with pytest.raises(InputError, match=r"memory allows.*mm_processor_kwargs"):
         ask(tight, "image", image, max_pixels=2**21)
     assert ask(tight, "image", image).outputs[0].token_ids

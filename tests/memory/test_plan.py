@@ -44,7 +44,7 @@ def test_the_kv_cache_follows_the_limits_on_an_absent_gpu(inspect, tmp_path):
         return kv("--limit-mm-per-prompt", json.dumps(limits))
 
     assert 24 <= kv() <= kv("--limit-mm-per-prompt.video", 0) < images(1) < kv("--language-model-only") < 35.5
-    assert images(100) == images(1)
+    assert images(100) >= 0.95 * images(1)
     assert kv("--limit-mm-per-prompt", "image=0,video=0") == kv("--language-model-only")
     assert kv("--max-model-len", 4096) > kv() + 1
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from omnizoo.engine.encoding import NUM_WORKERS
 from omnizoo.engine.machine import usable_bytes
 from omnizoo.engine.working_memory import MediaCost, decoder_bytes
 from omnizoo.engine_args import EngineArgs
@@ -68,7 +69,7 @@ class _Planner:
         self.args = args
         self.on_cpu = precision.device.type == "cpu"
         self.context = spec.context_length
-        self.step_cost = 1024 if self.on_cpu else 16384
+        self.step_cost = 1024 if self.on_cpu else 4096
         self.total = int(args.memory or usable_bytes(precision.device, args.gpu_memory_utilization))
         self.weight_bytes = blueprint.weight_bytes(worst_cases, precision.matrices, precision.activations)
         self.decoder_bytes = decoder_bytes(spec, args, value_bytes, native)
@@ -84,7 +85,8 @@ class _Planner:
 
     def least_for(self, length: int) -> MemoryPlan:
         """The smallest plan that serves one request of this length."""
-        cache_bytes = max(self.idle_bytes, length * self.row_bytes) if self.media else 0
+        rows = NUM_WORKERS * sum(cost.worst.rows_in_a_request(length) for cost in self.media.values())
+        cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
         waiting = [cost.waiting_bytes(length, cache_bytes // self.row_bytes) for cost in self.media.values()]
         tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
         return MemoryPlan(

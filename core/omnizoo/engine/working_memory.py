@@ -16,6 +16,7 @@ from omnizoo.types import AudioSize, ImageSize, Size
 # them, and one that the encoder keeps beside its blocks.
 _ROWS_IN_A_BLOCK = 7
 _FLOAT_BYTES = 4
+_MOST_SCRATCH_BYTES = 32 << 20  # what kernels keep between operations
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,8 @@ class MediaCost:
         return max(self.step_cost, *(_piece_within(layout, length) for layout in self.worst.layouts.values()))
 
     def encoder_bytes(self, length: int) -> int:
-        return self.batch_cost(length) * self.token_bytes
+        held = self.batch_cost(length) * self.token_bytes
+        return held + min(held, _MOST_SCRATCH_BYTES)
 
     def waiting_bytes(self, length: int, cache_rows: int) -> int:
         """Decoded items and prepared pieces on the media workers. Only items with room in the cache get there."""
@@ -57,9 +59,9 @@ class MediaCost:
     def _decoded_bytes(self, size: Size, layout: Layout) -> int:
         if isinstance(size, AudioSize):
             return size.num_samples * _FLOAT_BYTES
-        if isinstance(size, ImageSize):  # Pillow keeps four bytes a pixel, both as decoded and as resized
-            return size.width * size.height * 8
-        return sum(layout.piece_costs) * self.input_bytes // _FLOAT_BYTES  # frames shrink as they are decoded
+        resized = sum(layout.piece_costs) * self.input_bytes // _FLOAT_BYTES
+        # Frames shrink as they are decoded. A picture stays beside its resized copies, at four bytes a pixel.
+        return 4 * size.width * size.height + 2 * resized if isinstance(size, ImageSize) else resized
 
 
 def decoder_bytes(spec: DecoderSpec, args: EngineArgs, value_bytes: int, native: bool) -> int:
@@ -71,7 +73,8 @@ def decoder_bytes(spec: DecoderSpec, args: EngineArgs, value_bytes: int, native:
 
 def _encoder_values(encoder: Inventory, native: bool) -> int:
     """For each token, the peak of the widest block, or of the products that follow the last one."""
-    peak, width, products = 0, 0, []
+    peak = width = 0
+    products: list[Matrix] = []
     for part in encoder.parts:
         if isinstance(part, BlockSize):
             # Other back ends apply an activation in steps, each with a result of its own.

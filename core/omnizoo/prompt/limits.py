@@ -20,6 +20,7 @@ class WorstCase:
     """The costliest items of one kind that the engine's limits and options allow."""
 
     layouts: Mapping[Size, Layout]
+    count: int | None
     is_declared: bool
     is_open_ended: bool
     """A video or a sound whose length only the context bounds."""
@@ -31,6 +32,11 @@ class WorstCase:
     @property
     def piece_cost(self) -> int:
         return max(cost for layout in self.layouts.values() for cost in layout.piece_costs)
+
+    def rows_in_a_request(self, length: int) -> int:
+        """The most rows that items of this kind take in a prompt of `length` tokens."""
+        is_bounded = self.is_declared and not self.is_open_ended
+        return min(self.count * self.num_rows, length) if self.count and is_bounded else length
 
 
 class Limits:
@@ -50,6 +56,7 @@ class Limits:
             raise InputError(f"limit_mm_per_prompt and mm_processor_kwargs allow no {kind}: {error}") from None
         worst = WorstCase(
             layouts=layouts,
+            count=limit.count,
             is_declared=bool(_sizes(kind, limit)),
             is_open_ended=kind != "image" and not (limit.num_frames or limit.length),
         )
