@@ -48,6 +48,7 @@ def test_long_clips_share_the_context_and_leave_room_for_the_answer(llm, clip):
     messages = asking(clip, clip.read_bytes())
     output = run(llm, messages)
     assert 512 < len(output.prompt_token_ids) <= 768
+    assert llm.count_tokens(messages) == len(output.prompt_token_ids)
     assert sum("fitted to max_model_len=1024" in warning for warning in output.warnings) == 2
 
 

@@ -65,7 +65,9 @@ class Setup:
 
     @cached_property
     def builder(self) -> PromptBuilder:
-        return PromptBuilder(self.family, self.tokenizer, self.items, _read_template(self.args.chat_template))
+        template = _read_template(self.args.chat_template)
+        _ = self.family.prompt_format.checkpoint_template  # downloaded now, so that chat works offline later
+        return PromptBuilder(self.family, self.tokenizer, self.items, template, self.plan.max_model_len)
 
     @cached_property
     def default_params(self) -> SamplingParams:
