@@ -100,3 +100,11 @@ def test_ctrl_c_leaves_the_engine_usable(llm, plain):
         llm.generate([about(picture(0)), "Go"], greedy(None), use_tqdm=Interrupting)
     assert_holds_nothing(metrics(llm))
     assert_same(ask(llm, about(picture(0))), ask(plain, about(picture(0))))
+
+
+@pytest.mark.parametrize("where", ["prompt", "content", "field"])
+def test_endless_text_is_refused_from_its_beginning(llm, where):
+    text = "word " * 4_000_000
+    message = {"role": "user", "content": text} if where == "content" else {"role": "user", "content": "", "name": text}
+    with pytest.raises(InputError, match=r"first \d{5,6} of 2000000\d characters .* max_model_len is 32768"):
+        llm.generate(text) if where == "prompt" else llm.chat([message])

@@ -12,6 +12,7 @@ from omnizoo.prompt.expansion import Span, assign_positions, expand
 from omnizoo.prompt.fitting import fit_clips
 from omnizoo.prompt.inputs import MessageInput, PromptInput
 from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
+from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
 from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
 from omnizoo.types import InputError
@@ -53,6 +54,7 @@ class PromptBuilder:
 
     def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
         """A prompt of more than `max_length` tokens is refused. Video files are fitted to that, or to the context."""
+        refuse_endless_text(given, self.tokenizer, self._max_model_len, counting=max_length is None)
         by_input = fit_clips(
             self.items.read(given),
             self.items,
