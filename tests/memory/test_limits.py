@@ -85,3 +85,9 @@ def test_text_only_loads_no_encoder():
 def test_bad_limits_are_named(limits):
     with pytest.raises(InputError, match="limit_mm_per_prompt"):
         start("qwen2-vl", limits)
+
+
+def test_a_length_bounds_each_sound_and_not_those_that_are_joined():
+    omni = pack("minicpm-o-2.6")
+    case = omni.cases["omni-chat"]
+    case.check(case.run(omni.llm(limit_mm_per_prompt={"audio": {"length": 16000}})))

@@ -165,7 +165,9 @@ class ItemReader:
         self, modality: AnyModality, payload: Any, options: Options, settings: MediaSettings, is_chat: bool
     ) -> list[Source[Any, Any]]:
         if isinstance(modality, AudioModality):
-            return [open_sound(payload, modality.sample_rate, settings.limits)]
+            sound = open_sound(payload, modality.sample_rate, settings.limits)
+            self._limits.check_length(sound.size)
+            return [sound]
         if isinstance(modality, VideoModality):
             choose = partial(modality.choose_frames, options=options)
             video = open_video(payload, settings, choose, self._limits.declared["video"].num_frames)

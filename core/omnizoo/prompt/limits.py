@@ -77,14 +77,17 @@ class Limits:
                 f"{remedy} limit_mm_per_prompt."
             )
 
+    def check_length(self, size: AudioSize) -> None:
+        """Of one sound as it was given. Sounds that a family joins may be longer together."""
+        if (most := self.declared["audio"].length) and size.num_samples > most:
+            raise InputError(
+                f"it has {size} at the model's rate, and limit_mm_per_prompt allows a length of {most}. "
+                "Cut the sound, or raise the limit."
+            )
+
     def layout(self, modality: AnyModality, size: Size, options: Options, max_rows: int | None = None) -> Layout:
         """The item's layout within the limits. `max_rows` is its share of the context, where it must shrink to fit."""
         kind, limit = modality.kind, self.declared[modality.kind]
-        if isinstance(size, AudioSize) and limit.length and size.num_samples > limit.length:
-            raise InputError(
-                f"it has {size} at the model's rate, and limit_mm_per_prompt allows a length of {limit.length}. "
-                "Cut the sound, or raise the limit."
-            )
         budget = self._budgets.get(kind, Budget())
         rows = min((bound for bound in (max_rows, budget.max_rows) if bound is not None), default=None)
         layout: Layout = modality.layout(size, options, Budget(max_rows=rows, max_piece_cost=budget.max_piece_cost))
