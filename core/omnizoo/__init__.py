@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from omnizoo.outputs import Logprob as Logprob
     from omnizoo.outputs import LoRARequest as LoRARequest
     from omnizoo.outputs import RequestOutput as RequestOutput
+    from omnizoo.outputs import ToolCall as ToolCall
     from omnizoo.prompt.inputs import TextPrompt as TextPrompt
     from omnizoo.prompt.inputs import TokensPrompt as TokensPrompt
+    from omnizoo.sampling_params import GuidedDecodingParams as GuidedDecodingParams
     from omnizoo.sampling_params import RequestOutputKind as RequestOutputKind
     from omnizoo.sampling_params import SamplingParams as SamplingParams
+    from omnizoo.sampling_params import StructuredOutputsParams as StructuredOutputsParams
     from omnizoo.types import CheckpointError as CheckpointError
     from omnizoo.types import EngineError as EngineError
     from omnizoo.types import InputError as InputError
@@ -25,9 +28,9 @@ _EXPORTS = {
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "llm": ("LLM",),
-    "outputs": ("CompletionOutput", "Logprob", "LoRARequest", "RequestOutput"),
+    "outputs": ("CompletionOutput", "Logprob", "LoRARequest", "RequestOutput", "ToolCall"),
     "prompt.inputs": ("TextPrompt", "TokensPrompt"),
-    "sampling_params": ("RequestOutputKind", "SamplingParams"),
+    "sampling_params": ("GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
     "types": ("CheckpointError", "EngineError", "InputError"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -67,11 +67,20 @@ class AsyncLLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for one conversation."""
         settings = chat_settings(
-            chat_template, "auto", add_generation_prompt, continue_final_message, tools, chat_template_kwargs
+            chat_template,
+            "auto",
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+            tool_choice,
+            parallel_tool_calls,
         )
         read = partial(read_chat, messages, settings, mm_processor_kwargs, media_io_kwargs, cache_salt)
         return self._stream(read, sampling_params, request_id, lora_request, priority)

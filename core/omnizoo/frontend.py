@@ -22,6 +22,7 @@ from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.prompt.tools import read_tools
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import EngineError, InputError
 
@@ -148,6 +149,8 @@ def chat_settings(
     continue_final_message: bool,
     tools: Any,
     template_kwargs: Any,
+    tool_choice: Any = None,
+    parallel_tool_calls: Any = None,
 ) -> ChatSettings:
     if content_format != "auto":
         raise unknown_name("chat_template_content_format", content_format, ["auto"])
@@ -155,12 +158,12 @@ def chat_settings(
         raise InputError(f"chat_template must be a string of Jinja, not {type(template).__name__}.")
     if add_generation_prompt and continue_final_message:
         raise InputError("continue_final_message needs add_generation_prompt=False.")
-    variables = {**require_mapping("chat_template_kwargs", template_kwargs), **({"tools": tools} if tools else {})}
     return ChatSettings(
         template=template,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
-        template_variables=variables,
+        template_variables=require_mapping("chat_template_kwargs", template_kwargs),
+        tools=read_tools(tools, tool_choice, parallel_tool_calls),
     )
 
 

@@ -63,6 +63,8 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         *,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
@@ -77,6 +79,8 @@ class LLM:
             continue_final_message,
             tools,
             chat_template_kwargs,
+            tool_choice,
+            parallel_tool_calls,
         )
         several = isinstance(messages, list | tuple) and not is_conversation(messages)
         readers = [

@@ -27,6 +27,13 @@ Logprobs: TypeAlias = dict[int, Logprob]
 FinishReason: TypeAlias = Literal["stop", "length", "abort"]
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
 @dataclass(kw_only=True)
 class CompletionOutput:
     index: int
@@ -38,6 +45,8 @@ class CompletionOutput:
     stop_reason: str | int | None = None
     """The stop string or the id from `stop_token_ids` that ended it. None for the model's own stop tokens."""
     lora_request: LoRARequest | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """Whole calls, which are no part of `text`. A stream of deltas has each once."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -1,10 +1,11 @@
 """How a request's tokens are chosen, and when it ends."""
 
 import enum
+import json
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from omnizoo.fields import Checked, option
+from omnizoo.fields import Checked, option, refuse_unknown, require_mapping, unknown_name
 from omnizoo.types import InputError
 
 
@@ -18,6 +19,46 @@ class RequestOutputKind(enum.Enum):
 
 class DefaultLimit(int):
     """A `max_tokens` that the user did not choose. An answer that it cuts short gets a warning."""
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams(Checked):
+    """The form that an answer must have: exactly one of the first five fields."""
+
+    json: Any = option(None, "A JSON schema: a dict, its text, or a pydantic model.")
+    regex: str | None = option(None, "A regular expression that the whole answer matches.")
+    choice: list[str] | None = option(None, "The answer is one of these.")
+    grammar: str | None = option(None, "A grammar in Lark's notation or in GBNF.")
+    json_object: bool | None = option(None, "Any JSON object.")
+    disable_any_whitespace: bool = option(False, "No whitespace in JSON but a space after each comma and colon.")
+    disable_additional_properties: bool = option(False, "Objects have only the properties that the schema lists.")
+    whitespace_pattern: str | None = option(None, "A regular expression for the whitespace between JSON's tokens.")
+    backend: Literal["auto", "guidance"] | None = option(None, "Accepted for vLLM's sake.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.json_object = self.json_object or None
+        forms = ("json", "regex", "choice", "grammar", "json_object")
+        if len(given := [name for name in forms if getattr(self, name) is not None]) != 1:
+            raise InputError(
+                f"structured_outputs needs exactly one of {', '.join(forms)}, and has {' and '.join(given) or 'none'}."
+            )
+        if self.json is not None:
+            self.json = read_schema(self.json)
+        if self.choice == []:
+            raise InputError("choice is empty, so there could be no answer. List at least one string.")
+        for name in ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"):
+            if getattr(self, name) and not self.is_json:
+                raise InputError(f"{name} applies to json and json_object, not to {given[0]}. Remove it.")
+        if self.disable_any_whitespace and self.whitespace_pattern is not None:
+            raise InputError("disable_any_whitespace contradicts whitespace_pattern. Remove one.")
+
+    @property
+    def is_json(self) -> bool:
+        return self.json is not None or bool(self.json_object)
+
+
+GuidedDecodingParams = StructuredOutputsParams
 
 
 @dataclass(kw_only=True)
@@ -47,6 +88,11 @@ class SamplingParams(Checked):
     detokenize: bool = option(True, "False leaves the text empty.")
     skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
     spaces_between_special_tokens: bool = option(True, "Accepted for vLLM's sake; no spaces are ever added.")
+    structured_outputs: StructuredOutputsParams | dict[str, Any] | None = option(
+        None, "The form that the answer must have: one of json, regex, choice, grammar and json_object."
+    )
+    response_format: dict[str, Any] | None = option(None, "structured_outputs, in OpenAI's spelling.")
+    guided_decoding: StructuredOutputsParams | dict[str, Any] | None = option(None)
     output_kind: RequestOutputKind = option(RequestOutputKind.CUMULATIVE, "What each output of a stream holds.")
 
     def __post_init__(self) -> None:
@@ -65,10 +111,60 @@ class SamplingParams(Checked):
             )
         if self.logit_bias is not None:
             self.logit_bias = dict(_bias_entry(token, bias) for token, bias in self.logit_bias.items())
+        self._gather_structure()
+
+    @property
+    def structure(self) -> StructuredOutputsParams | None:
+        """`structured_outputs`, into which every spelling has been read."""
+        assert not isinstance(self.structured_outputs, dict)
+        return self.structured_outputs
 
     def clone(self) -> Self:
         """A copy that shares nothing, checked again in case a field was assigned."""
         return replace(self)
+
+    def _gather_structure(self) -> None:
+        spellings = {
+            "structured_outputs": self.structured_outputs,
+            "guided_decoding": self.guided_decoding,
+            "response_format": self.response_format and _read_response_format(self.response_format),
+        }
+        given = {name: value for name, value in spellings.items() if value is not None}
+        if len(given) > 1:
+            raise InputError(f"{' and '.join(given)} each set the answer's form. Keep one.")
+        for value in given.values():
+            fields = value if isinstance(value, dict) else vars(value)
+            self.structured_outputs = StructuredOutputsParams(**{k: v for k, v in fields.items() if v is not None})
+        self.guided_decoding = self.response_format = None
+
+
+def read_schema(schema: Any) -> dict[str, Any]:
+    """A JSON schema as a dict of our own, from a dict, its text, or a pydantic model or `TypeAdapter`."""
+    describe = getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None)
+    try:
+        schema = describe() if callable(describe) else schema
+        text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema)
+        read = json.loads(text)
+        json.dumps(read, allow_nan=False, ensure_ascii=False).encode()  # refuses NaN and lone surrogates
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"The JSON schema cannot be read: {error}. Pass a dict, JSON or a pydantic model.") from None
+    if not isinstance(read, dict):
+        raise InputError(f'A JSON schema must be an object such as {{"type": "object"}}, not {type(read).__name__}.')
+    return read
+
+
+def _read_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
+    kind, kinds = given.get("type"), ("text", "json_object", "json_schema")
+    if kind not in kinds:
+        raise unknown_name("type of response_format", kind, kinds)
+    keys = [key for key, value in given.items() if value is not None]
+    refuse_unknown(f"key of a response_format of type {kind}", keys, {"type", kind} - {"text", "json_object"})
+    if kind != "json_schema":
+        return {"json_object": True} if kind == "json_object" else None
+    schema = require_mapping("response_format.json_schema", given.get("json_schema")).get("schema")
+    if schema is None:
+        raise InputError('response_format needs its schema, as "json_schema": {"name": ..., "schema": {...}}.')
+    return {"json": schema}
 
 
 def _bias_entry(token: Any, bias: Any) -> tuple[int, float]:

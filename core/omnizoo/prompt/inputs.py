@@ -10,6 +10,7 @@ from omnizoo.media.arrays import is_array, is_tensor
 from omnizoo.media.frames import has_timing
 from omnizoo.media.samples import has_rate
 from omnizoo.prompt.tokenizer import require_unicode
+from omnizoo.prompt.tools import ToolSettings
 from omnizoo.types import KINDS, Image, InputError, Kind
 
 
@@ -54,6 +55,7 @@ class ChatSettings:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    tools: ToolSettings | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
