@@ -1,0 +1,185 @@
+"""Outputs as OpenAI's response bodies, whole or in chunks."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omnizoo.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+from omnizoo.protocol.errors import RequestError
+from omnizoo.protocol.requests import Call
+
+Body = dict[str, Any]
+Decode = Callable[[Sequence[int]], str]
+
+_IMPOSSIBLE = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON lacks."""
+
+
+@dataclass
+class _Progress:
+    """What has been sent of one choice."""
+
+    begun: bool = False
+    num_tool_calls: int = 0
+    text_offset: int = 0
+
+
+class Reply:
+    """Use one for each request: `whole`, or `chunks` for each output and then `last_chunks`."""
+
+    def __init__(self, call: Call, model: str, decode: Decode | None = None) -> None:
+        """Only `echo` needs `decode`."""
+        self._call, self._decode = call, decode
+        self._head = {
+            "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{call.request_id or uuid.uuid4().hex}",
+            "object": f"chat.completion{'.chunk' * call.stream}" if call.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
+        self._prompts_seen: set[int] = set()
+        self._num_prompt_tokens = self._num_cached_tokens = self._num_new_tokens = 0
+        self._warned: set[str] = set()
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Body:
+        """One finished output for each prompt, in order."""
+        choices = [choice for number, output in enumerate(outputs) for choice in self._choices(number, output)]
+        body = {**self._head, "choices": choices, "usage": self._usage(), "warnings": self._new_warnings(outputs)}
+        if self._call.is_chat and outputs[0].prompt_logprobs:
+            body["prompt_logprobs"] = _prompt_logprobs(outputs[0])
+        if self._call.is_chat and self._call.return_token_ids:
+            body["prompt_token_ids"] = outputs[0].prompt_token_ids
+        return body
+
+    def chunks(self, prompt_number: int, output: RequestOutput) -> list[Body]:
+        opening = [
+            {"index": answer.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            for answer in output.outputs
+            if self._call.is_chat and not self._progress[answer.index].begun
+        ]
+        is_first = prompt_number not in self._prompts_seen
+        chunks: list[Body] = [{**self._head, "choices": [c]} for c in opening + self._choices(prompt_number, output)]
+        if chunks and (warnings := self._new_warnings([output])):
+            chunks[0]["warnings"] = warnings
+        if chunks and is_first and self._call.is_chat and self._call.return_token_ids:
+            chunks[0]["prompt_token_ids"] = output.prompt_token_ids
+        return [{**chunk, "usage": self._usage()} for chunk in chunks] if self._call.continuous_usage else chunks
+
+    def last_chunks(self) -> list[Body]:
+        return [{**self._head, "choices": [], "usage": self._usage()}] if self._call.include_usage else []
+
+    def _choices(self, prompt_number: int, output: RequestOutput) -> list[Body]:
+        if prompt_number not in self._prompts_seen:
+            self._prompts_seen.add(prompt_number)
+            self._num_prompt_tokens += len(output.prompt_token_ids)
+            self._num_cached_tokens += output.num_cached_tokens
+        choices = []
+        for answer in output.outputs:
+            self._num_new_tokens += len(answer.token_ids)
+            index = prompt_number * self._call.params.n + answer.index
+            progress = self._progress[index]
+            choice = {"index": index, "finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
+            choice |= self._chat(answer, progress) if self._call.is_chat else self._text(output, answer, progress)
+            choices.append({**choice, "token_ids": answer.token_ids} if self._call.return_token_ids else choice)
+            progress.begun = True
+        return choices
+
+    def _chat(self, answer: CompletionOutput, progress: _Progress) -> Body:
+        call = self._call
+        message: Body = {"content": answer.text} if call.stream else {"role": "assistant", "content": answer.text}
+        for tool_call in answer.tool_calls:
+            function = {"name": tool_call.name, "arguments": tool_call.arguments}
+            entry: Body = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(
+                entry | ({"index": progress.num_tool_calls} if call.stream else {})
+            )
+            message["content"] = answer.text or None
+            progress.num_tool_calls += 1
+        choice: Body = {"delta" if call.stream else "message": message, "logprobs": None}
+        is_named = isinstance(call.keywords.get("tool_choice"), dict)
+        if progress.num_tool_calls and answer.finish_reason == "stop" and not is_named:
+            choice["finish_reason"] = "tool_calls"
+        if answer.logprobs is not None:
+            content = [
+                {**_entry(step[token]), "top_logprobs": [_entry(logprob) for logprob in self._likeliest(step)]}
+                for token, step in zip(answer.token_ids, answer.logprobs, strict=True)
+            ]
+            choice["logprobs"] = {"content": content}
+        return choice
+
+    def _text(self, output: RequestOutput, answer: CompletionOutput, progress: _Progress) -> Body:
+        choice: Body = {"text": answer.text, "logprobs": None}
+        steps: list[tuple[int, Logprobs | None]] = list(zip(answer.token_ids, answer.logprobs or (), strict=False))
+        if self._call.echo and not progress.begun:
+            choice["text"] = (output.prompt or self._decoded(output.prompt_token_ids)) + answer.text
+            steps[:0] = zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)
+        if answer.logprobs is not None:
+            texts = [(step[token].decoded_token or "") if step else self._decoded([token]) for token, step in steps]
+            offsets = []
+            for text in texts:
+                offsets.append(progress.text_offset)
+                progress.text_offset += len(text)
+            choice["logprobs"] = {
+                "tokens": texts,
+                "text_offset": offsets,
+                "token_logprobs": [step and _finite(step[token]) for token, step in steps],
+                "top_logprobs": [step and _by_text(step) for _, step in steps],
+            }
+        if output.prompt_logprobs and not self._call.stream:
+            choice["prompt_logprobs"] = _prompt_logprobs(output)
+        if self._call.return_token_ids and not progress.begun:
+            choice["prompt_token_ids"] = output.prompt_token_ids
+        return choice
+
+    def _decoded(self, token_ids: Sequence[int]) -> str:
+        if self._decode is None:
+            raise RequestError("echo is supported only by the server. Leave it out.", "echo")
+        return self._decode(token_ids)
+
+    def _likeliest(self, step: Logprobs) -> list[Logprob]:
+        count = self._call.params.logprobs
+        return sorted(step.values(), key=lambda logprob: logprob.rank)[: None if count == -1 else count]
+
+    def _usage(self) -> Body:
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_new_tokens,
+            "total_tokens": self._num_prompt_tokens + self._num_new_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+        }
+
+    def _new_warnings(self, outputs: Sequence[RequestOutput]) -> list[str]:
+        found = dict.fromkeys([*self._call.warnings, *(warning for output in outputs for warning in output.warnings)])
+        new = [warning for warning in found if warning not in self._warned]
+        self._warned.update(new)
+        return new
+
+
+def _finite(logprob: Logprob) -> float:
+    return max(_IMPOSSIBLE, logprob.logprob)
+
+
+def _entry(logprob: Logprob) -> Body:
+    text = logprob.decoded_token or ""
+    return {"token": text, "logprob": _finite(logprob), "bytes": list(text.encode())}
+
+
+def _by_text(step: Logprobs) -> dict[str, float]:
+    """Where tokens read alike, the likelier stands."""
+    found: dict[str, float] = {}
+    for logprob in sorted(step.values(), key=lambda logprob: logprob.rank):
+        found.setdefault(logprob.decoded_token or "", _finite(logprob))
+    return found
+
+
+def _prompt_logprobs(output: RequestOutput) -> list[Body | None]:
+    def described(step: Logprobs) -> Body:
+        return {
+            str(token): {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+            for token, entry in step.items()
+        }
+
+    return [described(step) if step else None for step in output.prompt_logprobs or ()]

@@ -1,0 +1,203 @@
+"""A request's body, checked and turned into the arguments of `chat` or `generate`."""
+
+import copy
+import difflib
+import reprlib
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from omnizoo.prompt.inputs import is_token_list
+from omnizoo.protocol.errors import RequestError, in_field
+from omnizoo.protocol.parts import media_parts
+from omnizoo.protocol.tensors import read_embeddings
+from omnizoo.sampling_params import DefaultLimit, RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+T = TypeVar("T")
+
+_COMPLETION_MAX_TOKENS = DefaultLimit(16)
+_MOST_FIELDS = 128
+_MOST_LIST_ENTRIES = {"stop": 64, "bad_words": 1024}
+_MOST_ENTRY_CHARACTERS = 1024
+_SAMPLING = (
+    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
+    *("include_stop_str_in_output", "allowed_token_ids", "bad_words", "prompt_logprobs", "skip_special_tokens"),
+    *("spaces_between_special_tokens", "response_format"),
+)
+_GUIDED = ("json", "regex", "choice", "grammar")
+# They describe the request to its provider, and change no answer.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "guided_decoding_backend")
+# Known fields that cannot be honoured, and the values at which they ask for nothing.
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("audio", "chat_template", "function_call", "prediction", "prompt_embeds", "reasoning_effort"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "web_search_options", "guided_whitespace_pattern"), ()),
+    **dict.fromkeys(("use_beam_search", "store", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("functions", "documents", "logits_processors", "logprob_token_ids"), ([],)),
+    **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "multi_modal_data"), ({},)),
+    "suffix": ("",),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+}
+_TYPE_NAMES = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
+
+
+@dataclass(kw_only=True)
+class Call:
+    is_chat: bool
+    prompts: list[Any]
+    """One conversation for `chat`, or prompts for `generate`."""
+    params: SamplingParams
+    keywords: dict[str, Any] = field(default_factory=dict)
+    """For `chat` or `generate`; only those that the request gave."""
+    model: str | None = None
+    request_id: str | None = None
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    echo: bool = False
+    return_token_ids: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+class Fields:
+    """A body that remembers which of its fields were read. Null counts as absent."""
+
+    def __init__(self, body: Any, prefix: str = "") -> None:
+        if not isinstance(body, dict) or len(body) > _MOST_FIELDS:
+            raise RequestError(f"The body must be a JSON object of at most {_MOST_FIELDS} fields.")
+        self._values = {name: value for name, value in body.items() if value is not None}
+        self._prefix = prefix
+        self._known: set[str] = set()
+
+    def any(self, name: str) -> Any:
+        self._known.add(name)
+        return self._values.get(name)
+
+    def get(self, name: str, kind: type[T]) -> T | None:
+        value, param = self.any(name), self._prefix + name
+        if value is not None and type(value) is not kind:
+            raise RequestError(f"{param} must be {_TYPE_NAMES[kind]}, not {reprlib.repr(value)}.", param)
+        return value
+
+    def given(self, **kinds: type) -> dict[str, Any]:
+        return {name: value for name, kind in kinds.items() if (value := self.get(name, kind)) is not None}
+
+    def refuse(self, name: str, *harmless: Any) -> None:
+        if (value := self.any(name)) is not None and value not in harmless:
+            raise RequestError(f"{name}={reprlib.repr(value)} is not supported in a request. Leave it out.", name)
+
+    def warnings(self) -> list[str]:
+        found = []
+        for name in (name[:100] for name in self._values if name not in self._known):
+            advice = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, self._known, n=1))
+            found.append(f"The field {self._prefix + name!r} is unknown, and was ignored.{advice}")
+        return found
+
+
+def read_chat_request(body: Any, defaults: SamplingParams, *, allow_torch_save: bool = False) -> Call:
+    """`defaults` serve for the sampling fields that are left out. The body is not changed."""
+    fields = Fields(body)
+    fields.refuse("echo", False)
+    fields.refuse("add_special_tokens", False)
+    messages = _read_messages(fields, allow_torch_save)
+    wanted, count = fields.get("logprobs", bool), fields.get("top_logprobs", int)
+    if count and not wanted:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    changes = {"logprobs": (count or 0) if wanted else None}
+    if (limit := fields.get("max_completion_tokens", int)) is not None:
+        changes["max_tokens"] = limit
+    params = _read_params(fields, defaults, None, changes)
+    keywords = _read_chat_keywords(fields)
+    return _finish(fields, Call(is_chat=True, prompts=[messages], params=params, keywords=keywords))
+
+
+def read_completion_request(body: Any, defaults: SamplingParams) -> Call:
+    fields = Fields(body)
+    fields.refuse("add_special_tokens", True)
+    given = fields.any("prompt")
+    prompts = given if isinstance(given, list) and not is_token_list(given) else [given]
+    if not prompts or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in prompts):
+        raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+    extras = fields.given(cache_salt=str, mm_processor_kwargs=dict, media_io_kwargs=dict)
+    prompts = [{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, **extras} for prompt in prompts]
+    echo, count = bool(fields.get("echo", bool)), fields.get("logprobs", int)
+    changes = {"logprobs": count, **({"prompt_logprobs": count} if echo and count is not None else {})}
+    params = _read_params(fields, defaults, _COMPLETION_MAX_TOKENS, changes)
+    return _finish(fields, Call(is_chat=False, prompts=prompts, params=params, echo=echo))
+
+
+def _read_messages(fields: Fields, allow_torch_save: bool) -> list[Any]:
+    messages = copy.deepcopy(fields.get("messages", list))
+    with in_field("messages"):
+        parts = media_parts(messages)
+    for part in parts:
+        if part.media.embedded:
+            with in_field(part.param):
+                part.replace(read_embeddings(part.media.payload, part.media.kind, allow_torch_save))
+    return messages or []
+
+
+def _read_chat_keywords(fields: Fields) -> dict[str, Any]:
+    keywords = fields.given(
+        mm_processor_kwargs=dict,
+        media_io_kwargs=dict,
+        cache_salt=str,
+        add_generation_prompt=bool,
+        continue_final_message=bool,
+        chat_template_kwargs=dict,
+        tools=list,
+        parallel_tool_calls=bool,
+    )
+    if "chat_template" in keywords.get("chat_template_kwargs", ()):
+        raise RequestError("A request cannot supply a template in chat_template_kwargs.", "chat_template_kwargs")
+    if (choice := fields.any("tool_choice")) is not None:
+        keywords["tool_choice"] = choice
+    return keywords
+
+
+def _read_params(
+    fields: Fields, defaults: SamplingParams, usual_limit: int | None, changes: dict[str, Any]
+) -> SamplingParams:
+    values = {name: value for name in _SAMPLING if (value := fields.any(name)) is not None} | changes
+    for name, most in _MOST_LIST_ENTRIES.items():  # each is searched for at every token, on the engine's thread
+        entries = values[name] if isinstance(values.get(name), list) else [values.get(name)]
+        if len(entries) > most or any(len(str(entry)) > _MOST_ENTRY_CHARACTERS for entry in entries):
+            raise RequestError(f"{name} takes at most {most} strings of {_MOST_ENTRY_CHARACTERS} characters.", name)
+    if isinstance(defaults.max_tokens, DefaultLimit):
+        values.setdefault("max_tokens", usual_limit)
+    constraints = {
+        f"guided_{key}": {key: value} for key in _GUIDED if (value := fields.any(f"guided_{key}")) is not None
+    }
+    if structured := fields.get("structured_outputs", dict):
+        constraints["structured_outputs"] = structured
+    if len(constraints) > 1:
+        raise RequestError(f"Give only one of {' and '.join(constraints)}.", next(iter(constraints)))
+    for name, constraint in constraints.items():
+        with in_field(name):
+            values["structured_outputs"] = StructuredOutputsParams(**constraint)
+    kind = RequestOutputKind.DELTA if fields.get("stream", bool) else RequestOutputKind.FINAL_ONLY
+    return replace(defaults, **values, output_kind=kind)
+
+
+def _finish(fields: Fields, call: Call) -> Call:
+    """Read what both kinds of request share."""
+    for name, harmless in _REFUSED.items():
+        fields.refuse(name, *harmless)
+    fields.refuse("best_of", call.params.n)
+    for name in _LABELS:
+        fields.any(name)
+    call.keywords |= fields.given(priority=int)
+    call.model, call.request_id = fields.get("model", str), fields.get("request_id", str)
+    call.stream = bool(fields.get("stream", bool))
+    call.return_token_ids = bool(fields.get("return_token_ids", bool))
+    stream_options = fields.get("stream_options", dict)
+    if stream_options and not call.stream:
+        raise RequestError("stream_options needs stream to be true.", "stream_options")
+    if call.stream and fields.any("prompt_logprobs") is not None:
+        raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+    options = Fields(stream_options or {}, "stream_options.")
+    call.include_usage = bool(options.get("include_usage", bool))
+    call.continuous_usage = bool(options.get("continuous_usage_stats", bool)) and call.include_usage
+    call.warnings = fields.warnings() + options.warnings()
+    return call
