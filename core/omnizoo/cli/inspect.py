@@ -11,7 +11,6 @@ from omnizoo.types import KINDS, CheckpointError, Kind
 
 if TYPE_CHECKING:
     from omnizoo.engine.setup import Setup
-    from omnizoo.plugin import Options
     from omnizoo.prompt.limits import WorstCase
 
 
@@ -26,32 +25,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     args = read_engine_args(arguments)
+    from omnizoo.engine.description import describe_options
     from omnizoo.engine.setup import Setup
 
     setup = Setup(args, needs_weights=False)
     family, rotary = setup.family, setup.family.decoder.rotary
-    declared = [family.prompt_format.options, *(modality.options for modality in family.modalities)]
-    names = ["prompt", *(modality.kind for modality in family.modalities)]
     report = {
         "family": family.name,
         "device": str(setup.precision.device),
         "dtype": str(setup.precision.kv_cache).removeprefix("torch."),
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
-        "options": {name: _options(setup, defaults) for name, defaults in zip(names, declared, strict=True)},
+        "options": describe_options(setup),
         "worst_case": {kind: _worst_case(worst) for kind, worst in setup.worst_cases.items()},
         "files": [_cost(setup, kind, file) for kind in KINDS for file in getattr(arguments, kind)],
         **dataclasses.asdict(setup.plan),
     }
     print(json.dumps(report, indent=2, default=str) if arguments.json else "\n".join(_lines(report, str(setup.plan))))
     return 0
-
-
-def _options(setup: "Setup", defaults: "Options") -> dict[str, Any]:
-    chosen = setup.items.options(defaults, [])
-    return {
-        f.name: {"default": getattr(defaults, f.name), "value": getattr(chosen, f.name), "help": f.metadata.get("help")}
-        for f in dataclasses.fields(defaults)
-    }
 
 
 def _worst_case(worst: "WorstCase") -> dict[str, Any]:

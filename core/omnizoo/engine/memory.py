@@ -36,7 +36,7 @@ class MemoryPlan:
     max_model_len: int
 
     def __str__(self) -> str:
-        table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in _parts(self).items())
+        table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items())
         return f"{table}  ({self.kv_cache_tokens:,} tokens; a request may have {self.max_model_len:,})"
 
 
@@ -151,7 +151,7 @@ class _Planner:
 
     def _refusal(self, least: MemoryPlan, length_that_fits: int) -> InputError:
         args, needed = self.args, self.total - _spare(least)
-        parts = ", ".join(f"{name} {_amount(size)}" for name, size in _parts(least).items() if size)
+        parts = ", ".join(f"{name} {_amount(size)}" for name, size in parts_of(least).items() if size)
         remedies = ["raise memory" if args.memory else "free some memory or raise gpu_memory_utilization"]
         if args.max_model_len:
             remedies.append("lower max_model_len" + (f" to {length_that_fits}" if length_that_fits > 1 else ""))
@@ -167,7 +167,7 @@ class _Planner:
         )
 
 
-def _parts(plan: MemoryPlan) -> dict[str, int]:
+def parts_of(plan: MemoryPlan) -> dict[str, int]:
     return {
         "weights": plan.weight_bytes,
         "encoder working memory": plan.encoder_bytes,
@@ -179,7 +179,7 @@ def _parts(plan: MemoryPlan) -> dict[str, int]:
 
 
 def _spare(plan: MemoryPlan) -> int:
-    return plan.total_bytes - sum(_parts(plan).values())
+    return plan.total_bytes - sum(parts_of(plan).values())
 
 
 def _whole_pages(tokens: int) -> int:
