@@ -1,0 +1,66 @@
+// Controls made from the options that the family declares. A control left alone sends nothing.
+
+import { byId, element } from "./dom.js";
+
+const readers = {};
+
+export function showOptions(info, models) {
+  const answer = {
+    ...(models.length > 1 && { model: { type: "choice", choices: models, value: models[0] } }),
+    temperature: { type: "number", value: info.sampling.temperature, minimum: 0, maximum: 2 },
+    max_tokens: { type: "integer", value: null, minimum: 1 },
+  };
+  const groups = Object.entries({ answer, ...info.options }).filter(([, options]) => Object.keys(options).length);
+  byId("options").replaceChildren(...groups.map(([owner, options]) => section(owner, options)));
+}
+
+/** `prompt` and `answer` are fields of a request; `parts` has, for each kind of media, the keys of its parts. */
+export function chosenOptions() {
+  const changed = (reads) =>
+    Object.fromEntries(reads.map(([name, read]) => [name, read()]).filter(([, value]) => value !== undefined));
+  const chosen = Object.fromEntries(Object.entries(readers).map(([owner, reads]) => [owner, changed(reads)]));
+  const { answer, prompt, ...parts } = chosen;
+  return { answer, prompt: { mm_processor_kwargs: prompt }, parts };
+}
+
+function section(owner, options) {
+  readers[owner] = [];
+  const rows = Object.entries(options).flatMap(([name, option]) => {
+    const [input, read] = control(option);
+    const help = element("p", { className: "quiet", id: `help-${owner}-${name}` }, option.help ?? "");
+    input.setAttribute("aria-describedby", help.id);
+    readers[owner].push([name, read]);
+    return [element("label", { className: "control" }, name, input), help];
+  });
+  return element("section", { ariaLabel: `${owner} options` }, element("h2", {}, owner), ...rows);
+}
+
+/** The input, and a function that gives its value if that was changed. The server has the last word on values. */
+function control({ type, value, choices, minimum, above, maximum }) {
+  const ifChanged = (chosen) => (chosen === value ? undefined : chosen);
+  if (type === "boolean" && value !== null) {
+    const box = element("input", { type: "checkbox", checked: value });
+    return [box, () => ifChanged(box.checked)];
+  }
+  if (type === "choice" || type === "boolean") {
+    const values = [...new Set([value, ...(choices ?? [true, false])])];
+    const select = element("select", {}, ...values.map((choice) => element("option", {}, String(choice ?? "auto"))));
+    return [select, () => ifChanged(values[select.selectedIndex])];
+  }
+  const shown = type === "json" ? JSON.stringify(value) : String(value);
+  const input = element("input", { placeholder: value === null ? "auto" : shown });
+  if (type === "integer" || type === "number") {
+    const step = type === "integer" ? 1 : "any";
+    Object.assign(input, { type: "number", step, min: minimum ?? above ?? "", max: maximum ?? "" });
+  }
+  const parse = { integer: Number, number: Number, string: String, json: jsonOrText }[type];
+  return [input, () => (input.value === "" ? undefined : parse(input.value))];
+}
+
+function jsonOrText(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return text;
+  }
+}

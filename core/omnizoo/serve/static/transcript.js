@@ -1,0 +1,68 @@
+// The conversation on screen. What the model writes is only ever appended as text.
+
+import { byId, element, notice, tokens } from "./dom.js";
+import { preview } from "./media.js";
+
+const NEAR_THE_END_PX = 60;
+
+/** Makes a change, and follows it down unless the reader has scrolled away. */
+function following(change, always = false) {
+  const scroller = byId("scroller");
+  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END_PX;
+  change();
+  if (atEnd || always) scroller.scrollTop = scroller.scrollHeight;
+}
+
+export const clearTranscript = () => byId("transcript").replaceChildren();
+
+export function showQuestion({ text, items }) {
+  const figures = items.map((item) => {
+    const caption = item.tokens === null ? item.name : `${item.name} · ${tokens(item.tokens)}`;
+    const shown = preview(item, { alt: item.name, controls: true, onload: () => following(() => {}, true) });
+    return element("figure", {}, shown, element("figcaption", { className: "quiet" }, caption));
+  });
+  const turn = element("article", { className: "turn user", ariaLabel: "You" });
+  if (figures.length) turn.append(element("div", { className: "media" }, ...figures));
+  if (text) turn.append(element("p", { className: "text", dir: "auto" }, text));
+  following(() => byId("transcript").append(turn), true);
+  return turn;
+}
+
+export class AnswerView {
+  text = "";
+  #body = element("p", { className: "text", dir: "auto" });
+  #notices = new Set();
+  #started = performance.now();
+  #firstText;
+  #lastText;
+
+  constructor() {
+    this.node = element("article", { className: "turn answer", ariaLabel: "Answer", ariaBusy: "true" }, this.#body);
+    following(() => byId("transcript").append(this.node), true);
+  }
+
+  append(text) {
+    this.#lastText = performance.now();
+    this.#firstText ??= this.#lastText;
+    this.text += text;
+    following(() => (this.#body.textContent = this.text.trimStart()));
+  }
+
+  tell(level, text) {
+    if (!this.#notices.has(text)) following(() => this.node.append(notice(level, text)));
+    this.#notices.add(text);
+  }
+
+  /** Speeds are as this browser saw them, so they include the network. */
+  finish(usage, ending) {
+    const facts = ending ? [ending] : [];
+    if (usage) facts.push(`${tokens(usage.prompt_tokens)} in, ${usage.completion_tokens.toLocaleString("en")} out`);
+    if (this.text) facts.push(`first after ${((this.#firstText - this.#started) / 1000).toFixed(2)} s`);
+    if (usage?.completion_tokens > 1 && this.#lastText > this.#firstText) {
+      const seconds = (performance.now() - this.#firstText) / 1000;
+      facts.push(`${((usage.completion_tokens - 1) / seconds).toFixed(1)} tokens/s`);
+    }
+    this.node.ariaBusy = "false";
+    following(() => this.node.append(element("p", { className: "speed quiet" }, facts.join(" · "))));
+  }
+}
