@@ -1,0 +1,164 @@
+"""The output file, which is also the only record of what is done."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from omnizoo.batch.columns import Columns
+from omnizoo.batch.formats import SavedRow, format_for
+from omnizoo.batch.records import Job, Result
+from omnizoo.batch.scratch import DiskDict
+from omnizoo.batch.settings import read_settings, require_same, write_settings
+from omnizoo.types import InputError
+
+# What is known of a saved row, by its key: first `ok` or `failed` with its digest, and then one of these.
+_KEEP, _REDO = "keep", "redo"
+
+
+@dataclass
+class Tally:
+    total: int = 0
+    answered: int = 0
+    failed: int = 0
+    without_input: int = 0
+    """Answers from earlier runs whose inputs have gone. They stay."""
+
+    @property
+    def left(self) -> int:
+        return self.total - self.answered - self.failed
+
+
+def own_files(path: Path) -> tuple[Path, Path, Path]:
+    """The output, its settings, and where it is rewritten."""
+    path = Path(os.path.realpath(path))
+    return path, path.with_name(f"{path.name}.job"), path.with_name(f"{path.name}.partial")
+
+
+class Output:
+    """Enter it, `plan`, and then `write` a result for each of the `remaining` jobs. Until then nothing changes."""
+
+    def __init__(self, path: Path, columns: Columns, settings: dict[str, Any]) -> None:
+        self._path, self._settings_path, self._partial_path = own_files(path)
+        self._format = format_for(path, columns.names)
+        self._columns, self._settings = columns, settings
+        self._file: BinaryIO | None = None
+        self._stack = ExitStack()
+        self.tally = Tally()
+
+    def __enter__(self) -> Self:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            self._lock(stack)
+            self._saved = stack.enter_context(closing(DiskDict()))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            if self._file:
+                os.fsync(self._file.fileno())
+            elif not self._settings_path.stat().st_size:
+                self._settings_path.unlink()
+
+    def plan(self, jobs: Iterable[Job], *, retry_failed: bool, redo_changed: bool) -> None:
+        """Count the jobs, and decide which saved rows stand."""
+        if self._exists():
+            stored = read_settings(self._settings_path)
+            # Where every row failed and is to be redone, there is nothing to mix with.
+            if stored != self._settings and any(not (retry_failed and row.failed) for row in self._saved_rows()):
+                require_same(stored, self._settings, self._path)
+        for row in self._saved_rows():
+            if row.fingerprint:
+                self.tally.without_input += not row.failed
+                self._saved[row.fingerprint["key"]] = f"{'failed' if row.failed else 'ok'} {row.fingerprint['digest']}"
+        for job in jobs:
+            self.tally.total += 1
+            if saved := self._saved.get(job.key):
+                self._saved[job.key] = self._decide(job, saved, retry_failed, redo_changed)
+
+    def remaining(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        return (job for job in jobs if self._saved.get(job.key) != _KEEP)
+
+    def write(self, result: Result) -> None:
+        file = self._file or self._start()
+        if not self._path.exists() or not os.path.samestat(os.fstat(file.fileno()), self._path.stat()):
+            raise InputError(f"Another program replaced or removed {self._path}. Run the same command to carry on.")
+        file.write(_encode(self._format.line(self._columns.row(result))))
+        file.flush()
+        self.tally.failed += bool(result.error)
+        self.tally.answered += not result.error
+
+    def finish(self) -> None:
+        """A run that wrote nothing may still have rows to drop, such as that of a bad line that was deleted."""
+        if not self._file and any(not self._stays(row) for row in self._saved_rows()):
+            self._start()
+
+    def _decide(self, job: Job, saved: str, retry_failed: bool, redo_changed: bool) -> str:
+        outcome, digest = saved.split()
+        if outcome == "failed":
+            if retry_failed or job.digest() not in (digest, None):
+                return _REDO
+            self.tally.failed += 1
+            return _KEEP
+        self.tally.without_input -= 1
+        if job.digest() in (digest, None):
+            self.tally.answered += 1
+            return _KEEP
+        if not redo_changed:
+            raise InputError(
+                f"The input {job.source!r} has changed since its row in {self._path} was written. "
+                "Add --redo-changed to replace the rows of changed inputs, or name a new output."
+            )
+        return _REDO
+
+    def _stays(self, row: SavedRow) -> bool:
+        if row.fingerprint is None:
+            return True
+        decision = self._saved.get(row.fingerprint["key"])
+        return decision == _KEEP or (decision != _REDO and not row.failed)
+
+    def _start(self) -> BinaryIO:
+        """Replace the file, in one step, with the rows that stay. That also rids it of a torn last row."""
+        with self._partial_path.open("wb") as partial:
+            partial.write(_encode(self._format.header()))
+            partial.writelines(_encode(row.text) for row in self._saved_rows() if self._stays(row))
+            partial.flush()
+            os.fsync(partial.fileno())
+        if self._path.exists():
+            shutil.copymode(self._path, self._partial_path)
+        if not self._exists():
+            self._store_settings()
+        os.replace(self._partial_path, self._path)
+        if read_settings(self._settings_path) != self._settings:  # no row was kept
+            self._store_settings()
+        self._file = self._stack.enter_context(self._path.open("ab"))
+        return self._file
+
+    def _store_settings(self) -> None:
+        self._lock_file.truncate(0)
+        self._lock_file.write(write_settings(self._settings).encode())
+        self._lock_file.flush()
+        os.fsync(self._lock_file.fileno())
+
+    def _lock(self, stack: ExitStack) -> None:
+        """On the settings, since the output gets replaced. The system lets go of it however the process ends."""
+        self._lock_file = stack.enter_context(self._settings_path.open("ab"))
+        try:
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another job is writing {self._path}. Wait for it, or name a new output.") from None
+
+    def _exists(self) -> bool:
+        return self._path.exists() and self._path.stat().st_size > 0
+
+    def _saved_rows(self) -> Iterator[SavedRow]:
+        return self._format.read(self._path) if self._exists() else iter(())
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # a file's name need not be Unicode

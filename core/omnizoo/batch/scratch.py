@@ -1,0 +1,21 @@
+"""Somewhere to note a fact about each row, without memory growing with the rows."""
+
+import sqlite3
+
+
+class DiskDict:
+    """Strings by ASCII keys, in a temporary file that is gone however the process ends."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.execute("CREATE TABLE entries (key TEXT PRIMARY KEY, value TEXT) WITHOUT ROWID")
+
+    def __setitem__(self, key: str, value: str) -> None:
+        self._database.execute("REPLACE INTO entries VALUES (?, ?)", (key, value))
+
+    def get(self, key: str) -> str | None:
+        found = self._database.execute("SELECT value FROM entries WHERE key = ?", (key,)).fetchone()
+        return str(found[0]) if found else None
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,87 @@
+"""The settings that results depend on, kept beside the output so that a resumed job cannot mix two kinds."""
+
+import hashlib
+import json
+import os
+import reprlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omnizoo.batch.records import Question
+from omnizoo.engine_args import EngineArgs
+from omnizoo.fields import fields_of
+from omnizoo.types import InputError
+
+VERSION = 1
+# These decide how fast an answer comes, or whether it is refused, and not what it says.
+_FREE_TO_CHANGE = {
+    "device",
+    "download_dir",
+    "enable_lora",
+    "enable_prefix_caching",
+    "gpu_memory_utilization",
+    "hf_token",
+    "kernels",
+    "kv_cache_memory_bytes",
+    "max_logprobs",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "media_limits",
+    "memory",
+    "mm_processor_cache_gb",
+}
+
+
+def describe_settings(engine: EngineArgs, sampling: dict[str, Any], question: Question | None) -> dict[str, Any]:
+    """Defaults are left out, so that a release that adds an option still resumes older jobs."""
+    settings = {
+        name: getattr(engine, name)
+        for name, field in fields_of(EngineArgs).items()
+        if "help" in field.metadata and name not in _FREE_TO_CHANGE and getattr(engine, name) != field.default
+    }
+    for name in ("model", "tokenizer"):
+        if os.path.exists(path := os.path.expanduser(settings.get(name, ""))):
+            settings[name] = os.path.realpath(path)
+    if os.path.isfile(path := os.path.expanduser(settings.get("chat_template", ""))):
+        settings["chat_template"] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    settings |= sampling
+    if question:
+        settings |= {name: value for name, value in asdict(question).items() if value is not None}
+        if question.schema is not None:  # JSON that the limit cuts is an error, so no answer depends on it
+            settings.pop("max_tokens", None)
+    return dict(json.loads(json.dumps(settings, default=asdict)))
+
+
+def write_settings(settings: dict[str, Any]) -> str:
+    return json.dumps({"version": VERSION, "settings": settings}, indent=2) + "\n"
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] > VERSION:
+            raise InputError(f"{path} was written by a later release. Upgrade omnizoo, or name a new output.")
+        return dict(stored["settings"])
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError):
+        raise InputError(
+            f"The output already exists, and {path}, which says how it was made, is missing or damaged. "
+            "Name a new output, or delete this one."
+        ) from None
+
+
+def require_same(stored: dict[str, Any], settings: dict[str, Any], output: Path) -> None:
+    def show(values: dict[str, Any], name: str) -> str:
+        return reprlib.repr(values[name]) if name in values else "not given"
+
+    changes = [
+        f"{name} was {show(stored, name)} and is now {show(settings, name)}"
+        for name in sorted(stored.keys() | settings.keys())
+        if stored.get(name, ...) != settings.get(name, ...)
+    ]
+    if changes:
+        raise InputError(
+            f"{output} was made with other settings: {'; '.join(changes)}. Use those, or name a new output."
+        )

@@ -1,0 +1,111 @@
+"""Answer a folder of files, or an OpenAI batch file, into JSONL or CSV. The same command resumes."""
+
+import argparse
+import asyncio
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from omnizoo.cli import console, flags
+from omnizoo.types import InputError
+
+if TYPE_CHECKING:
+    from omnizoo.batch.output import Output
+    from omnizoo.batch.records import Question, Result
+
+_SOME_ROWS_FAILED = 3
+# A row holds the text of one answer and nothing else. Its --seed is the engine's.
+_NOT_FOR_BATCH = (
+    *("n", "logprobs", "prompt_logprobs", "detokenize", "spaces_between_special_tokens", "output_kind", "seed"),
+    *("response_format", "guided_decoding"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL -i INPUT -o OUTPUT [--prompt TEXT] [--schema FILE] [options]"
+    add = parser.add_argument
+    add("-i", "--input", "--input-file", required=True, help="A JSONL file of requests, a folder, or a glob in quotes.")
+    add("-o", "--output", "--output-file", required=True, help="A .jsonl or .csv file.")
+    add("--prompt", metavar="TEXT", help="What to ask about each file.")
+    add("--system", "--system-prompt", metavar="TEXT", help="A system message to go before the prompt.")
+    add("--schema", metavar="FILE", help="A JSON schema for the answers, or its file. Each field gets a column.")
+    add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
+    add("--redo-changed", action="store_true", help="Replace the rows of inputs that have changed since.")
+    flags.add_sampling_flags(parser, leave_out=_NOT_FOR_BATCH)
+    flags.add_engine_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from omnizoo.batch.columns import Columns
+    from omnizoo.batch.inputs import BatchFile, MediaFiles
+    from omnizoo.batch.output import Output, own_files
+    from omnizoo.batch.settings import describe_settings
+
+    engine_args, sampling = flags.read_engine_args(arguments), flags.read_sampling_changes(arguments)
+    question, path = _read_question(arguments), Path(arguments.output).expanduser()
+    schema = question.schema if question else None
+    if schema is not None and "structured_outputs" in sampling:
+        raise InputError("--schema and --structured-outputs each set the answer's form. Keep one.")
+    jobs = MediaFiles(arguments.input, own_files(path)) if question else BatchFile(arguments.input)
+    columns = Columns(schema, with_vllm_fields=question is None)
+    with Output(path, columns, describe_settings(engine_args, sampling, question)) as output:
+        output.plan(jobs, retry_failed=arguments.retry_failed, redo_changed=arguments.redo_changed)
+        if skipped := jobs.describe_skipped():
+            console.note(skipped)
+        if not output.tally.total:
+            raise InputError(f"There is nothing to answer in {arguments.input!r}.")
+        if output.tally.left:
+            from omnizoo.async_llm import AsyncLLM
+            from omnizoo.batch.answering import Answerer
+
+            llm = AsyncLLM.from_engine_args(engine_args)
+            try:
+                answerer = Answerer(llm, engine_args.model, sampling, question)
+                # Twice what can run, so that the next are ready when a place falls free.
+                asyncio.run(
+                    _write_all(answerer.answer_all(output.remaining(jobs), 2 * engine_args.max_num_seqs), output)
+                )
+            except KeyboardInterrupt:
+                console.note(f"Stopped with {output.tally.left:,} left. Run the same command to carry on.")
+                raise
+            finally:
+                llm.shutdown()
+        output.finish()
+    return _report(output, path)
+
+
+def _read_question(arguments: argparse.Namespace) -> "Question | None":
+    from omnizoo.batch.columns import read_schema
+    from omnizoo.batch.records import Question
+
+    if arguments.prompt is not None:
+        schema = None if arguments.schema is None else read_schema(arguments.schema)
+        return Question(prompt=arguments.prompt, system=arguments.system, schema=schema)
+    if arguments.schema is not None or arguments.system is not None:
+        raise InputError("--schema and --system go with --prompt. In a JSONL file, each request holds its own.")
+    return None
+
+
+async def _write_all(results: "AsyncGenerator[Result, None]", output: "Output") -> None:
+    from tqdm import tqdm
+
+    tally = output.tally
+    seconds = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
+    done = tally.total - tally.left
+    with tqdm(total=tally.total, initial=done, unit="row", smoothing=0, mininterval=seconds, maxinterval=60) as bar:
+        async with aclosing(results):
+            async for result in results:
+                output.write(result)
+                bar.set_postfix(failed=tally.failed, refresh=False)
+                bar.update()
+
+
+def _report(output: "Output", path: Path) -> int:
+    tally = output.tally
+    if tally.without_input:
+        console.note(f"Rows that were kept though their inputs have gone: {tally.without_input:,}.")
+    advice = " The error column says why; --retry-failed redoes them." if tally.failed else ""
+    console.note(f"{path}: {tally.answered:,} answered, {tally.failed:,} failed.{advice}")
+    return _SOME_ROWS_FAILED if tally.failed else 0

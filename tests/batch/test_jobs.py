@@ -1,0 +1,130 @@
+"""`omnizoo batch` on a tiny checkpoint, held against the Python API."""
+
+import csv
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import PIL.Image
+import pytest
+
+from conformance import MEDIA, pack
+from omnizoo import SamplingParams
+
+FOLDER = ("-i", "scans", "--prompt", "What?")
+CHAT = "/v1/chat/completions"
+
+
+def rows(name):
+    with open(name, encoding="utf-8-sig", newline="") as file:
+        found = list(csv.DictReader(file) if str(name).endswith(".csv") else map(json.loads, file))
+    assert len({row["source"] for row in found}) == len(found)
+    return {row["source"]: row for row in found}
+
+
+def request(name, text="Hi", url=CHAT, **body):
+    body = {"messages": [{"role": "user", "content": text}], **body}
+    return json.dumps({"custom_id": name, "method": "POST", "url": url, "body": body})
+
+
+def test_a_folder_gets_the_apis_answers_and_bad_files_fail_alone(batch, scans):
+    (scans / "deep").mkdir()
+    page = PIL.Image.open(MEDIA / "tiny.png").convert("RGB")
+    page.save(scans / "deep" / "b.PDF", "PDF", save_all=True, append_images=[page])
+    shutil.copy(scans / "a.png", scans / "scan.001")
+    for name in ("bad.jpg", ".DS_Store", "._a.png", "notes.txt"):
+        (scans / name).write_text("no picture")
+    done = batch(*FOLDER, "-o", "scans/out.jsonl")
+    found = rows("scans/out.jsonl")
+    assert done.status == 3
+    assert all(name in done.stderr for name in (".DS_Store", "._a.png", "notes.txt"))
+    assert [name for name, row in found.items() if row["error"]] == ["bad.jpg"]
+    assert len(found) == 6
+    with pack("qwen2-vl").llm() as llm:
+        for name in ("a.png", "deep/b.PDF", "scan.001"):
+            parts = [{"type": "image", "image": scans / name}, {"type": "text", "text": "What?"}]
+            [want] = llm.chat([{"role": "user", "content": parts}], SamplingParams(temperature=0, max_tokens=4))
+            assert found[name]["answer"] == want.outputs[0].text.lstrip(" ")
+            assert found[name]["prompt_tokens"] == len(want.prompt_token_ids)
+
+    shutil.copy(scans / "a.png", scans / "bad.jpg")
+    assert batch(*FOLDER, "-o", "scans/out.jsonl").status == 0
+    assert rows("scans/out.jsonl")["bad.jpg"]["answer"] == found["a.png"]["answer"]
+
+
+def test_a_batch_file_has_vllms_fields_and_bad_lines_fail_alone(batch):
+    completion = json.dumps({"custom_id": "text", "url": "/v1/completions", "body": {"prompt": "Hi"}})
+    lines = [request("a"), "{oops", request("a"), request("s", stream=True), request("u", url="/v1/x")]
+    Path("in.jsonl").write_text("\n".join([*lines, request("hot", temperature=9), completion]))
+    assert batch("-i", "in.jsonl", "-o", "out.jsonl").status == 3
+    found = rows("out.jsonl")
+    statuses = {name: row["response"]["status_code"] for name, row in found.items()}
+    assert statuses == {"a": 200, "text": 200} | dict.fromkeys(["(line 2)", "a (line 3)", "s", "u", "hot"], 400)
+    assert found["a"]["custom_id"] == "a"
+    assert found["a"]["response"]["body"]["choices"][0]["message"]["content"].lstrip(" ") == found["a"]["answer"]
+    assert found["hot"]["error"]["error"]["param"] == "temperature"
+    assert "stream" in found["s"]["error"]
+
+    Path("in.jsonl").write_text(f"{request('a')}\n{completion}")
+    assert batch("-i", "in.jsonl", "-o", "out.jsonl").status == 0
+    assert rows("out.jsonl") == {name: found[name] for name in ("a", "text")}
+
+
+def test_schema_fields_become_columns_and_cut_json_is_an_error(batch, scans):
+    fields = {"error": {"const": "=A1"}, "total": {"type": "integer", "minimum": -5, "maximum": -5}}
+    Path("schema.json").write_text(json.dumps({"properties": fields, "required": list(fields)}), encoding="utf-16")
+    command = (*FOLDER, "-o", "out.csv", "--schema", "schema.json")
+    assert batch(*command).status == 3
+    assert "cut the JSON short" in rows("out.csv")["a.png"]["error"]
+    assert batch(*command, "--max-tokens", 300).status == 3
+    assert batch(*command, "--max-tokens", 300, "--retry-failed").status == 0
+    row = rows("out.csv")["'=1+1.png"]
+    assert (row["answer.error"], row["total"], row["error"]) == ("'=A1", "-5", "")
+
+
+def test_only_settings_and_inputs_that_change_answers_block_a_resume(batch, scans):
+    command = (*FOLDER, "-o", "out.csv")
+    assert batch(*command).status == 0
+    before = Path("out.csv").read_bytes()
+    assert batch(*command, "--max-num-seqs", 2, "--kernels", "reference", "--enforce-eager").status == 0
+    refused = batch(*command, "--prompt", "Who?")
+    assert refused.status == 1
+    assert "prompt was 'What?' and is now 'Who?'" in refused.stderr
+    PIL.Image.new("RGB", (200, 100)).save(scans / "a.png")
+    assert "'a.png' has changed" in batch(*command).stderr
+    assert Path("out.csv").read_bytes() == before
+    old = rows("out.csv")
+    assert batch(*command, "--redo-changed").status == 0
+    assert [name for name, row in rows("out.csv").items() if row != old[name]] == ["a.png"]
+
+
+def test_a_file_that_is_not_ours_is_left_alone(batch):
+    Path("in.jsonl").write_text(request("a"))
+    assert "already exists" in batch("-i", "in.jsonl", "-o", "in.jsonl").stderr
+    assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("in.jsonl", request("a"))]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_stopped_job_resumes_and_a_second_one_is_refused(batch, words, stop):
+    Path("in.jsonl").write_text("\n".join(request(str(number)) for number in range(150)))
+    files, output = ("-i", "in.jsonl", "-o", "out.jsonl"), Path("out.jsonl")
+    with subprocess.Popen([sys.executable, "-m", "omnizoo", *words, *files, "--max-num-seqs", "1"]) as process:
+        try:
+            while not (output.exists() and b"\n" in output.read_bytes()):
+                assert process.poll() is None
+                time.sleep(0.005)
+            process.send_signal(signal.SIGSTOP)
+            assert "Another job is writing" in batch(*files).stderr
+            process.send_signal(stop)
+            process.send_signal(signal.SIGCONT)
+            assert process.wait(60) == (130 if stop == signal.SIGINT else -stop)
+        finally:
+            process.kill()
+    whole = output.read_bytes().rpartition(b"\n")[0]
+    assert batch(*files).status == 0
+    assert output.read_bytes().startswith(whole)
+    assert sorted(map(int, rows(output))) == list(range(150))
