@@ -2,18 +2,20 @@
 
 import inspect
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from omnizoo.engine.answer import Answer
 from omnizoo.engine.detokenizer import Detokenizer
 from omnizoo.engine.engine import Engine
 from omnizoo.engine.request import Request
 from omnizoo.engine.setup import Setup
+from omnizoo.engine.structure.constraint import Constraint
 from omnizoo.engine.thread import EngineThread
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import fields_of, refuse_unknown, require_mapping, unknown_name
@@ -22,9 +24,12 @@ from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
-from omnizoo.prompt.tools import read_tools
+from omnizoo.prompt.tools import ToolSettings, read_tools
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import EngineError, InputError
+
+if TYPE_CHECKING:
+    from omnizoo.engine.structure.compiler import Compiler
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -42,6 +47,8 @@ class Frontend:
         self.thread = EngineThread(setup, self.model)
         self.shutdown = weakref.finalize(self, self.thread.stop)
         self._numbers = itertools.count()
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
         logger.info("%s on the %s kernels\n%s", setup.family.name, self.model.kernels.name, setup.plan)
 
     def next_id(self) -> str:
@@ -57,16 +64,16 @@ class Frontend:
             raise InputError(f"priority must be an integer, not {priority!r}.")
         variant, max_model_len = self.variant(lora_request), self.setup.plan.max_model_len
         prompt = self.builder.build(given, max_model_len - 1)
+        constraints = self._constraints(params, given.chat.tools)
         for span in prompt.spans:
             _ = span.item.key  # hashed here, where it holds up nobody else
         if lora_request or any(span.item.features for span in prompt.spans):
             self.model.kernels.release_threads()  # reading those computes on this thread
-        answers = []
-        for index in range(params.n):
-            detokenizer = Detokenizer(tokenizer, prompt.token_ids, params.skip_special_tokens)
-            answers.append(
-                Answer(index, params, detokenizer, tokenizer.stop_ids, max_model_len - len(prompt.token_ids))
-            )
+        writers: Sequence[Constraint | Detokenizer] = constraints or [
+            Detokenizer(tokenizer, prompt.token_ids, params.skip_special_tokens) for _ in range(params.n)
+        ]
+        room = max_model_len - len(prompt.token_ids)
+        answers = [Answer(index, params, writer, tokenizer.stop_ids, room) for index, writer in enumerate(writers)]
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         return Request(
             request_id=request_id,
@@ -122,6 +129,18 @@ class Frontend:
         return PreTrainedTokenizerFast(
             tokenizer_object=self.builder.tokenizer.backend, chat_template=prompt_format.checkpoint_template, **named
         )
+
+    def _constraints(self, params: SamplingParams, tools: ToolSettings | None) -> list[Constraint]:
+        """One for each answer, or none where the answers are free."""
+        tools = tools if tools and tools.choice != "none" else None
+        if not (tools or params.structure):
+            return []
+        with self._compiler_lock:
+            if self._compiler is None:
+                from omnizoo.engine.structure.compiler import Compiler
+
+                self._compiler = Compiler(self.setup.family, self.builder.tokenizer)
+        return self._compiler.constraints(params, tools)
 
     def _checked_params(self, params: Any) -> SamplingParams:
         if params is None:

@@ -127,7 +127,7 @@ class SamplingParams(Checked):
         spellings = {
             "structured_outputs": self.structured_outputs,
             "guided_decoding": self.guided_decoding,
-            "response_format": self.response_format and _read_response_format(self.response_format),
+            "response_format": _read_response_format(self.response_format),
         }
         given = {name: value for name, value in spellings.items() if value is not None}
         if len(given) > 1:
@@ -153,7 +153,9 @@ def read_schema(schema: Any) -> dict[str, Any]:
     return read
 
 
-def _read_response_format(given: dict[str, Any]) -> dict[str, Any] | None:
+def _read_response_format(given: dict[str, Any] | None) -> dict[str, Any] | None:
+    if given is None:
+        return None
     kind, kinds = given.get("type"), ("text", "json_object", "json_schema")
     if kind not in kinds:
         raise unknown_name("type of response_format", kind, kinds)

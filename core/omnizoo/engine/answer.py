@@ -3,13 +3,14 @@
 from collections.abc import Set
 
 from omnizoo.engine.detokenizer import Detokenizer
+from omnizoo.engine.structure.constraint import Constraint
 from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
 from omnizoo.sampling_params import DefaultLimit, SamplingParams
 
 
 class Answer:
     def __init__(
-        self, index: int, params: SamplingParams, detokenizer: Detokenizer, eos_ids: Set[int], room: int
+        self, index: int, params: SamplingParams, detokenizer: Detokenizer | Constraint, eos_ids: Set[int], room: int
     ) -> None:
         """`room` is how many tokens the context still holds."""
         self.index = index
@@ -18,6 +19,7 @@ class Answer:
         self.finish_reason: FinishReason | None = None
         self.warning: str | None = None
         self.has_news = False
+        self.constraint = detokenizer if isinstance(detokenizer, Constraint) else None
         self._params = params
         self._detokenizer = detokenizer
         self._room = room
@@ -25,7 +27,7 @@ class Answer:
         self._stop_reason: str | int | None = None
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
-        self._num_sent_tokens = self._num_sent_characters = 0
+        self._num_sent_tokens = self._num_sent_characters = self._num_sent_calls = 0
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         params = self._params
@@ -35,16 +37,22 @@ class Answer:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token].logprob
         stops = token in self.stop_ids
-        if params.detokenize and (not stops or params.include_stop_str_in_output):
+        if self.constraint:
+            self._follow(self.constraint, token, stops)
+        elif params.detokenize and (not stops or params.include_stop_str_in_output):
             self._write(self._detokenizer.add(token))
         if self.finish_reason:
             return
         if stops:
             self._stop_reason = token if token in (params.stop_token_ids or ()) else None
             self.finish("stop")
+        elif self.constraint and self.constraint.complete:
+            self.finish("stop")
         elif len(self.token_ids) == params.max_tokens:
             if isinstance(params.max_tokens, DefaultLimit):
                 self.warning = f"The answer was cut at the default of {params.max_tokens} tokens. Raise max_tokens."
+            elif self.constraint and not self.constraint.in_free_text:
+                self.warning = f"The structured answer was cut at {params.max_tokens} tokens. Raise max_tokens."
             self.finish("length")
         elif len(self.token_ids) == self._room:
             self.warning = (
@@ -56,13 +64,15 @@ class Answer:
     def finish(self, reason: FinishReason) -> None:
         if self.finish_reason is None:
             self.finish_reason, self.has_news = reason, True
-            self._text += self._detokenizer.rest()
+            self._text += self._detokenizer.rest() if self._params.detokenize else ""
 
     def output(self, only_new: bool, lora_request: LoRARequest | None) -> CompletionOutput:
         """Text that may yet turn out to begin a stop string is held back."""
         first_token, first_character = (self._num_sent_tokens, self._num_sent_characters) if only_new else (0, 0)
         self._num_sent_tokens = len(self.token_ids)
         self._num_sent_characters = len(self._text) - (0 if self.finish_reason else self._count_doubtful())
+        calls = self.constraint.calls if self.constraint else []
+        first_call, self._num_sent_calls = self._num_sent_calls if only_new else 0, len(calls)
         self.has_news = False
         scored = self._params.logprobs is not None
         return CompletionOutput(
@@ -74,7 +84,13 @@ class Answer:
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             lora_request=lora_request,
+            tool_calls=calls[first_call:],
         )
+
+    def _follow(self, constraint: Constraint, token: int, stops: bool) -> None:
+        text = "" if stops else constraint.add(token)
+        if self._params.detokenize:
+            self._write(text)
 
     def _write(self, new: str) -> None:
         known = len(self._text)

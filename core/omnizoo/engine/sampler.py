@@ -37,6 +37,11 @@ def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> i
         logits, (likeliest,) = adjusted, likeliest_tokens(adjusted[None])
         if likeliest is None:
             raise InputError("The sampling options leave no token to choose. Loosen them.")
+    if constraint := sequence.answer.constraint:
+        allowed = torch.from_numpy(constraint.allowed(sequence.answer.stop_ids)).to(logits.device)
+        logits = torch.where(allowed, logits, -math.inf)
+        if (likeliest := likeliest_tokens(logits[None])[0]) is None:
+            raise InputError("No token can continue the structured answer. Remove bad_words or stop_token_ids.")
     if params.temperature < _GREEDY_BELOW:
         return likeliest
     weights = (logits - logits[likeliest]).div_(params.temperature).exp_()  # the likeliest weighs 1

@@ -27,6 +27,7 @@ from omnizoo.plugin.options import Options
 from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
 from omnizoo.plugin.request import Item, Message, Request
 from omnizoo.plugin.rotary import Rotary
+from omnizoo.plugin.tool_format import ToolFormat
 from omnizoo.types import Audio, AudioSize, CheckpointError, Image, ImageSize, InputError, Video, VideoSize
 
 __all__ = [
@@ -68,6 +69,7 @@ __all__ = [
     "Rotation",
     "Rows",
     "SampledSize",
+    "ToolFormat",
     "Video",
     "VideoModality",
     "VideoSize",

@@ -9,6 +9,7 @@ from omnizoo.checkpoint import Checkpoint
 from omnizoo.plugin.options import Options
 from omnizoo.plugin.request import Item, Message, Request
 from omnizoo.plugin.template import compile_template
+from omnizoo.plugin.tool_format import ToolFormat
 from omnizoo.types import CheckpointError, InputError
 
 SPLIT = "\ud801"
@@ -28,6 +29,8 @@ class PromptFormat:
     """Special tokens that users are meant to type in chat, such as those round a box."""
     part_separator = "\n"
     """Joins a message's parts, where the template takes plain strings."""
+    tool_format: ToolFormat | None = None
+    """How the model has learnt to call tools. Without one it calls them only when it must, in the default format."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

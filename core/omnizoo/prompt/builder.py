@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnizoo.fields import unknown_name
-from omnizoo.plugin import Family, Item, Message, Request
+from omnizoo.plugin import Family, Item, Message, Request, ToolFormat
 from omnizoo.prompt.expansion import Span, assign_positions, expand
 from omnizoo.prompt.fitting import fit_clips
 from omnizoo.prompt.inputs import MessageInput, PromptInput
@@ -15,6 +15,7 @@ from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
 from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
+from omnizoo.prompt.tool_text import write_tools
 from omnizoo.types import InputError
 
 _END_OF_FINAL_MESSAGE = "\ud802"
@@ -70,14 +71,16 @@ class PromptBuilder:
                 f"The media take {rows} tokens, and the model allows {self._family.decoder.context_length}. "
                 "Pass less, or make them cheaper with mm_processor_kwargs."
             )
+        roles = {*self._format.roles, *(("tool",) if given.involves_tools else ())}
+        offered = {"tools": given.chat.tools.descriptions} if given.chat.tools else {}
         request = self._format.arrange(
             Request(
                 prompt=given.text,
-                messages=tuple(self._message(message, by_input) for message in given.messages),
+                messages=tuple(self._message(message, by_input, roles) for message in given.messages),
                 items=tuple(item.public for item in items),
                 options=self.items.options(self._format.options, given.option_layers),
                 add_generation_prompt=given.chat.add_generation_prompt,
-                template_variables=given.chat.template_variables,
+                template_variables={**given.chat.template_variables, **offered},
             )
         )
         by_public = {item.public: item for item in items}
@@ -100,10 +103,10 @@ class PromptBuilder:
             cache_salt=given.cache_salt,
         )
 
-    def _message(self, message: MessageInput, items: ItemsByInput) -> Message:
+    def _message(self, message: MessageInput, items: ItemsByInput, roles: set[str]) -> Message:
         role = "system" if message.role == "developer" else message.role
-        if role not in self._format.roles:
-            raise unknown_name(f"role for {self._family.name}", message.role, self._format.roles)
+        if role not in roles:
+            raise unknown_name(f"role for {self._family.name}", message.role, roles)
         parts: list[str | Item] = []
         for part in message.parts:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
@@ -125,13 +128,19 @@ class PromptBuilder:
     def _render(self, request: Request, given: PromptInput) -> str:
         guard = self.tokenizer.guard_all
         messages = [replace(m, parts=tuple(guard(m.parts)), fields=guard(dict(m.fields))) for m in request.messages]
+        request = replace(request, messages=tuple(messages), template_variables=guard(dict(request.template_variables)))
+        template = given.chat.template or self._chat_template
+        if given.involves_tools and (source := template or self._format.template(request)):
+            form = self._format.tool_format or ToolFormat()
+            request = write_tools(request, given.chat.tools, form, source, self._format.roles)
         if given.chat.continue_final_message:
-            *parts, last = messages[-1].parts or ("",)
+            *earlier, final = request.messages
+            *parts, last = final.parts or ("",)
             if not isinstance(last, str):
                 raise InputError("continue_final_message needs the last message to end in text.")
-            messages[-1] = replace(messages[-1], parts=(*parts, last + _END_OF_FINAL_MESSAGE))
-        request = replace(request, messages=tuple(messages), template_variables=guard(dict(request.template_variables)))
-        text = self._format.render(request, given.chat.template or self._chat_template)
+            final = replace(final, parts=(*parts, last + _END_OF_FINAL_MESSAGE))
+            request = replace(request, messages=(*earlier, final))
+        text = self._format.render(request, template)
         if given.chat.continue_final_message and _END_OF_FINAL_MESSAGE not in text:
             raise InputError("continue_final_message cannot work: the chat template leaves out the last message.")
         return text.partition(_END_OF_FINAL_MESSAGE)[0]

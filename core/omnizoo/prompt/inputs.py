@@ -75,6 +75,10 @@ class PromptInput:
         if not isinstance(self.cache_salt, str):
             raise InputError(f"cache_salt must be a string, not {type(self.cache_salt).__name__}.")
 
+    @property
+    def involves_tools(self) -> bool:
+        return self.chat.tools is not None or any("tool_calls" in message.fields for message in self.messages)
+
 
 def is_token_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], numbers.Integral)

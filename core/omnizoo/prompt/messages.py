@@ -5,6 +5,7 @@ from typing import Any
 
 from omnizoo.fields import require_mapping, unknown_name
 from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput
+from omnizoo.prompt.tools import read_tool_calls
 from omnizoo.types import KINDS, InputError, Kind
 
 # Each type of part, and the keys under which its payload may stand.
@@ -61,6 +62,8 @@ def _read_message(message: Any) -> MessageInput:
     fields = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
     if "content" not in message and "tool_calls" not in message:
         raise InputError(f'It has no "content"; its keys are {", ".join(map(str, message))}.')
+    if calls := fields.pop("tool_calls", None):
+        fields["tool_calls"] = read_tool_calls(calls)
     if content is None or isinstance(content, str):
         content = [content] if content else []
     if not isinstance(content, Sequence) or isinstance(content, bytes):

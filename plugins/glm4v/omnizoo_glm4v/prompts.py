@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
-from omnizoo.plugin import SPLIT, CheckpointError, InputError, Message, PromptFormat, Request
+from omnizoo.plugin import SPLIT, CheckpointError, Message, PromptFormat, Request
 from omnizoo_glm4v.tokenizer import from_tiktoken
 
 _PREFIX = ("[gMASK]", "<sop>")
@@ -32,8 +32,6 @@ class GlmFormat(PromptFormat):
 
     def arrange(self, request: Request) -> Request:
         """A prompt that has a picture but no placeholder is a user's message about it."""
-        if any(message.fields.get("tool_calls") for message in request.messages):
-            raise InputError("This model's chat format has no place for tool_calls. Write the call as content.")
         prompt, items = request.prompt, request.items
         if prompt is None or not items or items[0].placeholder in prompt:
             return request

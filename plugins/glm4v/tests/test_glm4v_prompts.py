@@ -7,7 +7,7 @@ import pytest
 
 from conformance import image, pack
 from conformance.families import prompt_builder
-from omnizoo import InputError, SamplingParams
+from omnizoo import SamplingParams
 from omnizoo.plugin import CheckpointError
 from omnizoo_glm4v.tokenizer import from_tiktoken
 
@@ -83,10 +83,11 @@ def test_the_last_message_can_be_continued(llm):
     assert ids == [*chat(llm, ("user", "Hi")), 198, 32]
 
 
-def test_tool_calls_are_refused(llm):
+def test_tool_calls_are_written_as_text(llm):
     call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
-    with pytest.raises(InputError, match="tool_calls"):
-        llm.chat([{"role": "assistant", "content": "", "tool_calls": [call]}], use_tqdm=False)
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "A cat"}]
+    [output] = llm.chat(messages, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert '{"name": "look", "arguments": {}}\n</tool_call><|observation|>\nA cat' in output.prompt
 
 
 @pytest.mark.parametrize(("text", "warned"), [("Well?", False), ("<|user|>\nWell?<|assistant|>", True)])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from omnizoo.plugin import Item, Message, Options, PromptFormat, Request, option
+from omnizoo.plugin import Item, Message, Options, PromptFormat, Request, ToolFormat, option
 
 _PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ '<用户>' if message.role == 'user' else '<AI>' }}{{ '' + message.content }}"
@@ -40,6 +40,7 @@ class OmniFormat(GroundingFormat):
     """A conversation with any sound in it takes the speech template."""
 
     options = OmniOptions()
+    tool_format = ToolFormat()
     typed_tokens = (*GroundingFormat.typed_tokens, "<unit>", "</unit>")
 
     def arrange(self, request: Request) -> Request:

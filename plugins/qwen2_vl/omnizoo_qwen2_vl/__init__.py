@@ -2,7 +2,16 @@
 
 from functools import partial
 
-from omnizoo.plugin import Checkpoint, CheckpointError, DecoderSpec, Family, PluginInfo, PromptFormat, hookimpl
+from omnizoo.plugin import (
+    Checkpoint,
+    CheckpointError,
+    DecoderSpec,
+    Family,
+    PluginInfo,
+    PromptFormat,
+    ToolFormat,
+    hookimpl,
+)
 from omnizoo_qwen2_vl.encoder import VisionEncoder, VisionSpec
 from omnizoo_qwen2_vl.modalities import Images
 from omnizoo_qwen2_vl.videos import Videos
@@ -13,6 +22,10 @@ _GENERATIONS = {"qwen2_vl": ("Qwen2-VL", VisionSpec.of_qwen2), "qwen2_5_vl": ("Q
 class QwenFormat(PromptFormat):
     part_separator = ""
     typed_tokens = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
+
+
+class ToolCallingFormat(QwenFormat):
+    tool_format = ToolFormat()
 
 
 @hookimpl
@@ -32,7 +45,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         name=name,
         decoder=decoder,
         modalities=[Images(checkpoint, vision, encoder), Videos(checkpoint, vision, encoder)],
-        prompt_format=QwenFormat(checkpoint),
+        prompt_format=(ToolCallingFormat if checkpoint.model_type == "qwen2_5_vl" else QwenFormat)(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
         # The names that transformers gives the modules in memory, and so in adapters and raw state dicts.
         aliases={"model.visual.": "visual.", "model.language_model.": "model."},

@@ -1,0 +1,1 @@
+"""Answers that follow a grammar: JSON, patterns, choices and calls to tools."""

@@ -1,0 +1,71 @@
+"""A tokenizer as llguidance wants it: the bytes of every token, and a way to tokenise what a grammar forces."""
+
+import json
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.types import InputError
+
+# `ByteLevel` spells a byte as its Latin-1 character or, if that is invisible, as the next free one from 256 on.
+_INVISIBLE = {256 + index: byte for index, byte in enumerate((*range(33), *range(127, 161), 173))}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+_ANCHOR = "\n"
+"""Text is tokenised after this, which takes the space that some tokenizers put at the start."""
+
+
+class Vocabulary:
+    bos_token_id = None
+
+    def __init__(self, tokenizer: PromptTokenizer, size: int, markers: Collection[str]) -> None:
+        """`size` is that of the logits. `markers` count as text, even where they are special tokens."""
+        self.tokenizer = tokenizer
+        self.tokens = _read_bytes(tokenizer, size, markers)
+        self.textless = np.array([not token for token in self.tokens])
+        """Special tokens, stop tokens and ids past the tokenizer's own. No grammar allows them."""
+        # Which tokens end an answer differs between requests, so llguidance gets one that no model can choose.
+        self.eos_token_id = size
+        self.tokens.append(b"\xff<end>")
+        self._ids = {token: number for number, token in enumerate(self.tokens) if token}
+        self._longest = max(map(len, self._ids))
+        self._anchor_length = len(tokenizer.encode(_ANCHOR))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokenizer's own choice of tokens, unless those are special or spell a normalised form of the text."""
+        ids = self.tokenizer.encode(_ANCHOR + text.decode(errors="ignore"))[self._anchor_length :]
+        pieces = [self.tokens[number] if number < self.eos_token_id else b"" for number in ids]
+        return ids if all(pieces) and b"".join(pieces) == text else self._longest_first(text)
+
+    def _longest_first(self, text: bytes) -> list[int]:
+        ids, start = [], 0
+        while start < len(text):
+            pieces = (text[start : start + length] for length in range(self._longest, 0, -1))
+            if (piece := next((piece for piece in pieces if piece in self._ids), None)) is None:
+                break  # a byte that no token has: the mask comes out empty there
+            ids.append(self._ids[piece])
+            start += len(piece)
+        return ids
+
+
+def _read_bytes(tokenizer: PromptTokenizer, size: int, markers: Collection[str]) -> list[bytes]:
+    backend = tokenizer.backend
+    decoder = json.dumps(json.loads(backend.decoder.__getstate__())) if backend.decoder else ""
+    if "ByteLevel" not in decoder and "\\u2581" not in decoder:
+        raise InputError("Structured answers and tools need a byte-level or SentencePiece tokenizer; this is neither.")
+    byte_level, tokens = "ByteLevel" in decoder, [b""] * size
+    added = backend.get_added_tokens_decoder()
+    for spelling, number in backend.get_vocab(with_added_tokens=True).items():
+        if number >= size or number in tokenizer.stop_ids:
+            continue
+        if number in added:
+            tokens[number] = b"" if added[number].special and spelling not in markers else spelling.encode()
+        elif byte_level:
+            tokens[number] = spelling.translate(_INVISIBLE).encode("latin-1", "ignore")
+        elif match := _FALLBACK_BYTE.fullmatch(spelling):
+            tokens[number] = bytes.fromhex(match[1])
+        else:
+            tokens[number] = spelling.replace("\u2581", " ").encode()
+    # No text has the byte 0xFF, with which llguidance marks its special tokens.
+    return [b"" if b"\xff" in token else token for token in tokens]
