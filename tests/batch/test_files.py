@@ -82,6 +82,12 @@ def test_a_line_that_is_not_unicode_fails_alone(tmp_path):
     ]
 
 
+def test_a_json_array_is_refused_whole(tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps([{"custom_id": "a"}], indent=2))
+    with pytest.raises(InputError, match="JSON array"):
+        BatchFile(str(tmp_path / "in.json"))
+
+
 def test_a_glob_finds_each_kind_once(tmp_path):
     (tmp_path / "sub").mkdir()
     for name in ("a.pdf", "sub/b.MOV", "sub/c.m4a", "sub/Thumbs.db"):

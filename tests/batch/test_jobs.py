@@ -9,8 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+import av
+import numpy as np
 import PIL.Image
 import pytest
+import soundfile
 
 from conformance import MEDIA, pack
 from omnizoo import SamplingParams
@@ -84,6 +87,21 @@ def test_schema_fields_become_columns_and_cut_json_is_an_error(batch, scans):
     assert batch(*command, "--max-tokens", 300, "--retry-failed").status == 0
     row = rows("out.csv")["'=1+1.png"]
     assert (row["answer.error"], row["total"], row["error"]) == ("'=A1", "-5", "")
+    assert "other settings" in batch(*command, "--schema", '{"properties": {"b": {}}}', "--retry-failed").stderr
+
+
+def test_video_and_audio_files_are_sent_as_such(batch, tmp_path):
+    (tmp_path / "scans").mkdir()
+    soundfile.write("scans/a.wav", np.zeros(16000), 16000)
+    with av.open("scans/v.mp4", "w") as clip:
+        track = clip.add_stream("mpeg4", rate=2, width=64, height=64)
+        for shade in range(4):
+            clip.mux(track.encode(av.VideoFrame.from_image(PIL.Image.new("RGB", (64, 64), 50 * shade))))
+        clip.mux(track.encode())
+    assert batch(*FOLDER, "-o", "out.csv").status == 3
+    found = rows("out.csv")
+    assert (found["v.mp4"]["error"], found["v.mp4"]["completion_tokens"]) == ("", "4")
+    assert "audio" in found["a.wav"]["error"]  # which this model cannot hear
 
 
 def test_only_settings_and_inputs_that_change_answers_block_a_resume(batch, scans):

@@ -35,6 +35,9 @@ class BatchFile:
             raise InputError(f"Say what to ask about {name!r} with --prompt.")
         if not self._path.is_file():
             raise InputError(f"There is no file {name!r}. The input is a JSONL file (not a pipe), a folder or a glob.")
+        with open_lines(self._path) as lines:
+            if "".join(lines.read(1024).split()).startswith("[{"):
+                raise InputError(f"{name!r} is a JSON array. Write each request on a line of its own, without [ and ].")
 
     def __iter__(self) -> Iterator[Job]:
         with open_lines(self._path) as lines, closing(DiskDict()) as first_lines:
@@ -66,7 +69,7 @@ def _read_line(text: str, number: int) -> Job:
     if not isinstance(name, str) or not name:
         return unnamed('needs a "custom_id" that is a string, beside its "url" and "body".')
     job = Job(source=name, custom_id=name, url=request.get("url"), body=request.get("body"))
-    if request.get("method", "POST") != "POST":
+    if request.get("method") not in (None, "POST", "post"):
         return replace(job, error=f'The "method" of line {number} must be "POST".', body=request)
     return job
 

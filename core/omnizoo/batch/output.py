@@ -70,7 +70,7 @@ class Output:
         if self._exists():
             stored = read_settings(self._settings_path)
             # Where every row failed and is to be redone, there is nothing to mix with.
-            if stored != self._settings and any(not (retry_failed and row.failed) for row in self._saved_rows()):
+            if stored != self._settings and not (retry_failed and self._has_only_failures()):
                 require_same(stored, self._settings, self._path)
         for row in self._saved_rows():
             if row.fingerprint:
@@ -97,6 +97,12 @@ class Output:
         """A run that wrote nothing may still have rows to drop, such as that of a bad line that was deleted."""
         if not self._file and any(not self._stays(row) for row in self._saved_rows()):
             self._start()
+
+    def _has_only_failures(self) -> bool:
+        try:
+            return all(row.failed for row in self._saved_rows())
+        except InputError:  # another schema's columns
+            return False
 
     def _decide(self, job: Job, saved: str, retry_failed: bool, redo_changed: bool) -> str:
         outcome, digest = saved.split()
