@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from omnizoo.cli import chat, console, inspect, plugins
+from omnizoo.cli import batch, chat, console, inspect, plugins, serve
 from omnizoo.cli.parser import Parser
 
-_SUBCOMMANDS = {"chat": chat, "inspect": inspect, "plugins": plugins}
+_SUBCOMMANDS = {"chat": chat, "serve": serve, "batch": batch, "inspect": inspect, "plugins": plugins}
 
 # The last two are what shells report for SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
@@ -27,7 +27,8 @@ def build_parser() -> Parser:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
-            arguments = build_parser().parse_args((sys.argv[1:] if argv is None else argv) or ["--help"])
+            command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]
+            arguments = build_parser().parse_args([command, *(serve.expand(words) if command == "serve" else words)])
             return int(arguments.run(arguments))
         finally:
             sys.stdout.flush()

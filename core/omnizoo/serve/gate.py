@@ -1,0 +1,146 @@
+"""What every request passes before its route: the key, the queue and the body's limits. It also shapes errors."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+from collections.abc import Callable
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omnizoo.log import logger
+from omnizoo.protocol import RequestError, error_reply
+from omnizoo.serve.settings import ServerSettings
+
+_MOST_DEPTH = 64
+_MOST_VALUES = 1 << 20
+_LARGE_BODY_BYTES = 1 << 16
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    """In ASCII, which holds even a lone surrogate that an error quotes."""
+    return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
+    status, body = error_reply(error, request_body)
+    if status == 500:
+        logger.error("A request failed.", exc_info=error)
+    return status, body
+
+
+class Gate:
+    """A POST's route finds the parsed JSON in `request.state.body`, and is cancelled when its client leaves."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings, is_open: Callable[[str], bool]) -> None:
+        self._app, self._settings, self._is_open = app, settings, is_open
+        self._key_digests = [_digest(key.encode()) for key in settings.api_key or ()]
+        self._num_requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting_send(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            headers, is_post = Headers(scope=scope), scope["method"] == "POST"
+            if is_post or not self._is_open(scope["path"].removeprefix(scope.get("root_path", ""))):
+                self._require_key(headers)
+            if is_post:
+                self._require_origin(headers)
+            await (self._post if is_post else self._app)(scope, receive, noting_send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            status, body = explain(error, scope.get("state", {}).get("body"))
+            await json_response(body, status)(scope, receive, send)
+
+    def _require_key(self, headers: Headers) -> None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        given = _digest(key.strip().encode("latin-1"))
+        matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
+        if matches and not (any(matches) and scheme.lower() == "bearer"):
+            raise RequestError("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", None, 401)
+
+    def _require_origin(self, headers: Headers) -> None:
+        """Any page that the user visits could otherwise post to a server on their own machine."""
+        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if is_foreign and not {"*", headers.get("origin")} & {*(self._settings.allowed_origins or ())}:
+            raise RequestError(
+                "Pages of other sites may call this server only if --allowed-origins lists them.", None, 403
+            )
+
+    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._num_requests >= (most := self._settings.max_concurrent_requests):
+            raise RequestError(f"The server holds {most} requests (--max-concurrent-requests). Retry soon.", None, 429)
+        self._num_requests += 1
+        try:
+            request = Request(scope, receive)
+            data = await self._read(request)
+            is_large = len(data) > _LARGE_BODY_BYTES
+            request.state.body = await asyncio.to_thread(_parse, data) if is_large else _parse(data)
+            del data
+            await self._while_connected(scope, receive, send)
+        finally:
+            self._num_requests -= 1
+
+    async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = asyncio.ensure_future(self._app(scope, receive, send))
+        departure = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
+        try:
+            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            departure.cancel()
+            route.cancel()
+            await asyncio.wait([route])
+        if not route.cancelled():
+            route.result()
+
+    async def _read(self, request: Request) -> bytearray:
+        most, seconds = self._settings.max_body_bytes, self._settings.max_body_seconds
+        too_large = RequestError(f"The body exceeds --max-body-bytes ({most}). Send media by URL, or less.", None, 413)
+        if int(request.headers.get("content-length", 0)) > most:
+            raise too_large
+        data = bytearray()
+        try:
+            async with asyncio.timeout(seconds):
+                async for chunk in request.stream():
+                    data += chunk
+                    if len(data) > most:
+                        raise too_large
+        except TimeoutError:
+            raise RequestError(f"The upload took longer than --max-body-seconds ({seconds:g}).", None, 408) from None
+        return data
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are equally long, so comparing them does not tell a key's length."""
+    return hashlib.sha256(key).digest()
+
+
+def _parse(data: bytearray) -> Any:
+    if data.count(b",") > _MOST_VALUES:  # parsing them would hold the interpreter's lock for seconds
+        raise RequestError(f"The body has more than {_MOST_VALUES} values or commas. Send less.", None, 413)
+    try:
+        level = [body := json.loads(data)]
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON: {error}.") from None
+    except RecursionError:
+        pass
+    else:
+        for _ in range(_MOST_DEPTH + 1):
+            nested = [value for value in level if isinstance(value, dict | list)]
+            if not nested:
+                return body
+            level = [entry for value in nested for entry in (value.values() if isinstance(value, dict) else value)]
+    raise RequestError(f"The body is nested more than {_MOST_DEPTH} levels deep.")

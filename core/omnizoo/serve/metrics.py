@@ -1,0 +1,76 @@
+"""Prometheus metrics, under vLLM's names and labels."""
+
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from omnizoo.outputs import FinishReason, Metric, RequestOutput
+
+_LABELS = ("model_name", "engine")
+_GAUGES = ("_running", "_waiting", "_perc", "_bytes")
+_SECONDS = [scale * step for scale in (0.001, 0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5)] + [1000]
+_TOKENS = [scale * step for scale in (1, 10, 100, 1000, 10_000, 100_000) for step in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "request_queue_time_seconds": "From arrival to the first step.",
+    "request_prefill_time_seconds": "From the first step to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "e2e_request_latency_seconds": "From arrival to the last token.",
+    "inter_token_latency_seconds": "Between tokens; each request counts once, with its mean.",
+    "request_prompt_tokens": "In a request's prompt, media included.",
+    "request_generation_tokens": "In all of a request's answers.",
+    "request_max_num_generation_tokens": "In a request's longest answer.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str) -> None:
+        self._labels = (model_name, "0")
+        self._of_engine: Sequence[Metric] = ()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        self._answers = Counter(
+            "vllm:request_success", "Answers, by how they ended.", [*_LABELS, "finished_reason"], registry=registry
+        )
+        self._histograms = {
+            name: Histogram(
+                f"vllm:{name}", text, _LABELS, registry=registry, buckets=_TOKENS if "_tokens" in name else _SECONDS
+            ).labels(*self._labels)
+            for name, text in _HISTOGRAMS.items()
+        }
+
+    def count_answers(self, reason: FinishReason, count: int = 1) -> None:
+        self._answers.labels(*self._labels, reason).inc(count)
+
+    def observe(self, last: RequestOutput, answer_lengths: Sequence[int]) -> None:
+        times = last.metrics
+        if not (times and times.first_scheduled_time and times.first_token_time and times.finished_time):
+            return
+        decoding, longest = times.finished_time - times.first_token_time, max(answer_lengths)
+        values = {
+            "time_to_first_token_seconds": times.first_token_time - times.arrival_time,
+            "request_queue_time_seconds": times.first_scheduled_time - times.arrival_time,
+            "request_prefill_time_seconds": times.first_token_time - times.first_scheduled_time,
+            "request_decode_time_seconds": decoding,
+            "e2e_request_latency_seconds": times.finished_time - times.arrival_time,
+            "request_prompt_tokens": len(last.prompt_token_ids),
+            "request_generation_tokens": sum(answer_lengths),
+            "request_max_num_generation_tokens": longest,
+        }
+        if longest > 1:
+            values["inter_token_latency_seconds"] = decoding / (longest - 1)
+        for name, value in values.items():
+            self._histograms[name].observe(value)
+
+    def render(self, of_engine: Sequence[Metric]) -> bytes:
+        self._of_engine = of_engine
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[CounterMetricFamily | GaugeMetricFamily]:
+        for metric in self._of_engine:
+            kind = GaugeMetricFamily if metric.name.endswith(_GAUGES) else CounterMetricFamily
+            family = kind(metric.name, metric.name.partition(":")[2].replace("_", " "), labels=_LABELS)
+            family.add_metric(self._labels, metric.value)
+            yield family

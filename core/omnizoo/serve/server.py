@@ -1,0 +1,76 @@
+"""The server's life: take the port, load the model, serve, drain."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import uvicorn
+
+from omnizoo.engine_args import EngineArgs
+from omnizoo.log import logger
+from omnizoo.serve.app import build_app
+from omnizoo.serve.media import MediaGuard
+from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.settings import ServerSettings
+from omnizoo.types import InputError
+
+# Preparing a request may wait for a video's scan, and asyncio's few threads would soon all be waiting.
+_PREPARING_THREADS = 32
+# Longer than clients keep an idle connection, or one could be closed just as a request is sent on it.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(args: EngineArgs, settings: ServerSettings) -> None:
+    guard = MediaGuard(settings, args.allowed_local_media_path)
+    with _bind(settings) as listener:  # first, so that a taken port is not found only after a long load
+        llm = ServedLLM(args, settings)
+        try:
+            config = uvicorn.Config(
+                build_app(llm, settings, guard),
+                lifespan="off",
+                ws="none",
+                log_level=settings.uvicorn_log_level,
+                root_path=settings.root_path or "",
+                ssl_certfile=settings.ssl_certfile,
+                ssl_keyfile=settings.ssl_keyfile,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=settings.shutdown_timeout,
+            )
+            config.load()
+            server = uvicorn.Server(config)
+            # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            listener.listen(config.backlog)
+            _announce(listener, llm.names[0], settings)
+            asyncio.run(_run(server, listener))
+        finally:
+            llm.shutdown()
+
+
+async def _run(server: uvicorn.Server, listener: socket.socket) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS, "omnizoo-prepare"))
+    await server.serve([listener])
+
+
+def _bind(settings: ServerSettings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {settings.host}:{settings.port}: {error}. Change --host or --port."
+        ) from None
+    return listener
+
+
+def _announce(listener: socket.socket, model: str, settings: ServerSettings) -> None:
+    host, port = listener.getsockname()[:2]
+    if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
+        logger.warning("Anyone who can reach this machine can use the server. Set --api-key.")
+    scheme = "https" if settings.ssl_certfile else "http"
+    logger.info("Serving %s at %s://%s:%d", model, scheme, f"[{host}]" if ":" in host else host, port)
