@@ -177,12 +177,14 @@ def chat_settings(
         raise InputError(f"chat_template must be a string of Jinja, not {type(template).__name__}.")
     if add_generation_prompt and continue_final_message:
         raise InputError("continue_final_message needs add_generation_prompt=False.")
+    offered = read_tools(tools, tool_choice, parallel_tool_calls)
+    variables = require_mapping("chat_template_kwargs", template_kwargs)
     return ChatSettings(
         template=template,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
-        template_variables=require_mapping("chat_template_kwargs", template_kwargs),
-        tools=read_tools(tools, tool_choice, parallel_tool_calls),
+        template_variables={**variables, "tools": offered.descriptions} if offered else variables,
+        tools=offered,
     )
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from conformance import pack
 from omnizoo import GuidedDecodingParams, InputError, SamplingParams, StructuredOutputsParams
+from omnizoo.cli import main
 
 # Byte-level, SentencePiece with and without added tokens, and tiktoken.
 TOKENIZERS = ["qwen2.5-vl", "phi3.5-vision", "minicpm-v-2.0", "glm-4v"]
@@ -90,6 +91,8 @@ def test_whitespace_and_further_properties_can_be_turned_off():
     schema = {"type": "object", "properties": {"a": inner}, "required": ["a"]}
     form = {"json": schema, "disable_any_whitespace": True, "disable_additional_properties": True}
     assert set(texts(engine(), structured_outputs=form)) == {'{"a": {"b": 1}}'}
+    form |= {"disable_any_whitespace": False, "whitespace_pattern": ""}
+    assert set(texts(engine(), structured_outputs=form)) == {'{"a":{"b":1}}'}
 
 
 def test_an_answer_that_the_limit_cuts_has_a_warning():
@@ -123,6 +126,8 @@ def test_preempted_answers_keep_their_place():
         ({"structured_outputs": {"json": {"$ref": "#/$defs/absent"}}}, "absent"),
         ({"structured_outputs": {"json": "{"}}, "cannot be read"),
         ({"structured_outputs": {"regex": "(a"}}, "regex"),
+        ({"structured_outputs": {"regex": "a\\"}}, "backslash"),
+        ({"structured_outputs": {"regex": r"[^\s\S]"}}, "no answer can"),
         ({"structured_outputs": {"regex": "(?=a)b"}}, "look-"),
         ({"structured_outputs": {"grammar": "what"}}, "grammar"),
         ({"structured_outputs": {"choice": []}}, "empty"),
@@ -144,3 +149,15 @@ def test_what_cannot_be_honoured_is_refused(options, cause):
 def test_the_engine_imports_neither_llguidance_nor_pydantic():
     code = "import sys, omnizoo.llm; assert not {'llguidance', 'pydantic'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_command_takes_a_schema_file_a_regex_or_choices(tmp_path, capsys):
+    def answer(*flags):
+        assert main(["chat", str(pack("qwen2.5-vl").model), "--prompt", "Hello", *flags]) == 0
+        return capsys.readouterr().out.removesuffix("\n")
+
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA, ensure_ascii=False), encoding="utf-8-sig")
+    jsonschema.validate(json.loads(answer("--schema", str(tmp_path / "schema.json"))), SCHEMA)
+    assert re.fullmatch("[0-9]{4}", answer("--regex", "[0-9]{4}"))
+    assert answer("--choice", "a, b", "--choice", "c") in ("a, b", "c")
+    assert answer("--structured-outputs.regex", "ab") == "ab"

@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 from functools import partial
+from typing import Any
 
 from omnizoo.cli import console, flags
 from omnizoo.cli.conversation import Conversation, media_part
 from omnizoo.cli.interactive import converse
-from omnizoo.types import KINDS
+from omnizoo.sampling_params import StructuredOutputsParams
+from omnizoo.types import KINDS, InputError
 
 # A chat shows the text of one answer and nothing else. Its --seed is the engine's.
 _NOT_FOR_CHAT = (
@@ -35,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument("--prompt", metavar="TEXT", help="The question. Without it, each line of input is a message.")
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="A system message to open with.")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--schema", metavar="FILE", help="A JSON schema for the answer, or its file.")
+    form.add_argument("--regex", metavar="PATTERN", help="A regular expression that the whole answer matches.")
+    form.add_argument("--choice", action="append", metavar="TEXT", help="A possible answer. Repeat for each.")
     flags.add_sampling_flags(parser, leave_out=_NOT_FOR_CHAT)
     flags.add_engine_flags(parser)
 
@@ -43,9 +49,22 @@ def _attachment(kind: str, source: str) -> tuple[str, str]:
     return kind, source
 
 
+def _with_form(changes: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    if (arguments.schema, arguments.regex, arguments.choice) == (None, None, None):
+        return changes
+    if changes.keys() & {"structured_outputs", "response_format", "guided_decoding"}:
+        raise InputError("Two flags set the answer's form. Keep --schema, --regex or --choice, or the other one.")
+
+    from omnizoo.batch.columns import read_schema
+
+    schema = None if arguments.schema is None else read_schema(arguments.schema)
+    form = StructuredOutputsParams(json=schema, regex=arguments.regex, choice=arguments.choice)
+    return {**changes, "structured_outputs": form}
+
+
 def run(arguments: argparse.Namespace) -> int:
     engine_args = flags.read_engine_args(arguments)
-    sampling_changes = flags.read_sampling_changes(arguments)
+    sampling_changes = _with_form(flags.read_sampling_changes(arguments), arguments)
     media = [media_part(kind, source) for kind, source in arguments.media]
     console.tolerate_encodings()
 

@@ -72,7 +72,6 @@ class PromptBuilder:
                 "Pass less, or make them cheaper with mm_processor_kwargs."
             )
         roles = {*self._format.roles, *(("tool",) if given.involves_tools else ())}
-        offered = {"tools": given.chat.tools.descriptions} if given.chat.tools else {}
         request = self._format.arrange(
             Request(
                 prompt=given.text,
@@ -80,7 +79,7 @@ class PromptBuilder:
                 items=tuple(item.public for item in items),
                 options=self.items.options(self._format.options, given.option_layers),
                 add_generation_prompt=given.chat.add_generation_prompt,
-                template_variables={**given.chat.template_variables, **offered},
+                template_variables=given.chat.template_variables,
             )
         )
         by_public = {item.public: item for item in items}

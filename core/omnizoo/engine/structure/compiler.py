@@ -1,5 +1,6 @@
 """Compiling requests' grammars, on their callers' threads. Importing this imports llguidance."""
 
+import re
 from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -16,6 +17,7 @@ from omnizoo.types import InputError
 
 _CACHED_GRAMMARS = 32
 _LONGEST_REASON = 400
+_QUOTATION = re.compile(r"^at \d+\(\d+\):|^ *\d* *\|.*|^ *\^+ *$", re.MULTILINE)
 
 
 class Compiler:
@@ -82,11 +84,16 @@ def _compile(tokens: LLTokenizer, what: str, grammar: str) -> LLMatcher:
     if not matcher.is_error():
         matcher.compute_bitmask()  # finds a grammar that nothing can satisfy
     if reason := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-        lines = [line.strip() for line in reason.splitlines()]
-        # The numbered lines quote our own grammar, which the user has never seen.
-        reason = " ".join(line for line in lines if line and not line.lstrip("0123456789 ").startswith("|"))
-        raise InputError(f"{what} cannot be enforced: {reason[:_LONGEST_REASON]}. Mend or remove that part.")
+        raise InputError(f"{what} cannot be enforced: {_explain(reason)}. Mend or remove that part.")
     return matcher
+
+
+def _explain(reason: str) -> str:
+    """llguidance's message, less its quotations from a grammar that the user has never seen."""
+    if reason.startswith("NoExtension"):
+        return "no answer can satisfy it"
+    reason = re.sub(r"Enable 'coerce_one_of'.*", "Use anyOf", reason)
+    return " ".join(_QUOTATION.sub("", reason).split())[:_LONGEST_REASON]
 
 
 def _refuse_conflicts(params: SamplingParams, what: str) -> None:

@@ -12,8 +12,12 @@ from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling_params import StructuredOutputsParams
 from omnizoo.types import InputError
 
-_WHITESPACE = r" |\n[ \t]{0,16}"
-"""Enough for JSON on one line or indented, and too little to get lost in."""
+_USUAL_LAYOUT = {"whitespace_pattern": r"\n[ \t]{0,16}", "item_separator": ", ?", "key_separator": ": "}
+"""On one line or indented, with too little whitespace to get lost in.
+
+The space after a colon is fixed: a small model that may not write the value it wants would dodge into a new line.
+"""
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -27,14 +31,15 @@ def own_grammar(text: str) -> str:
 
 def answer_rule(structure: StructuredOutputsParams) -> str:
     if structure.regex is not None:
+        if (len(structure.regex) - len(structure.regex.rstrip("\\"))) % 2:  # which llguidance would drop
+            raise InputError("The regex ends in a lone backslash. Double it, or remove it.")
         return f"answer: /{regex_to_lark(structure.regex, 'd')}/" if structure.regex else 'answer: ""'
     if structure.choice is not None:
         return f"answer: CHOICE\nCHOICE: {' | '.join(map(_literal, structure.choice))}"
     schema = {"type": "object"} if structure.json_object else structure.json
     if structure.disable_additional_properties:
         schema = _closed(schema)
-    whitespace = None if structure.disable_any_whitespace else structure.whitespace_pattern or _WHITESPACE
-    return f"answer: {_json(schema, None if structure.whitespace_pattern == '' else whitespace)}"
+    return f"answer: {_json(schema, _layout(structure))}"
 
 
 def tool_grammar(tools: ToolSettings, form: ToolFormat, structure: StructuredOutputsParams | None) -> str:
@@ -50,7 +55,8 @@ def tool_grammar(tools: ToolSettings, form: ToolFormat, structure: StructuredOut
     heads = [_literal(f'\n{{"name": "{name}", "{form.arguments_key}": ') for name in tools.schemas]
     either = " | ".join(f"{head} arguments_{index}" for index, head in enumerate(heads))
     rules.append(f'call: ({either}) "}}\\n" {_literal(form.closing)}')
-    rules += [f"arguments_{index}: {_json(schema, _WHITESPACE)}" for index, schema in enumerate(tools.schemas.values())]
+    for index, schema in enumerate(tools.schemas.values()):
+        rules.append(f"arguments_{index}: {_json(schema, _USUAL_LAYOUT)}")
     return "\n".join(rules)
 
 
@@ -58,11 +64,15 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _json(schema: Mapping[str, Any], whitespace: str | None) -> str:
+def _layout(structure: StructuredOutputsParams) -> Mapping[str, Any]:
+    if (pattern := structure.whitespace_pattern) is not None:
+        return {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
+    return _ONE_LINE if structure.disable_any_whitespace else _USUAL_LAYOUT
+
+
+def _json(schema: Mapping[str, Any], layout: Mapping[str, Any]) -> str:
     """The schema's own `x-guidance` is replaced, for it could ask to have keywords ignored."""
-    fixed = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    options = fixed if whitespace is None else {"whitespace_pattern": whitespace}
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+    return f"%json {json.dumps({**schema, 'x-guidance': layout})}"
 
 
 def _closed(schema: Any) -> Any:
