@@ -106,7 +106,7 @@ def _read_entries(text: str) -> list[Any]:
 
 
 def _config_words(path: str, overridden: set[str]) -> Iterator[str]:
-    import yaml
+    import yaml  # type: ignore[import-untyped, unused-ignore]
 
     try:
         config = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}

@@ -1,0 +1,138 @@
+"""Which media a request may name. Every name resolves, by an injected resolver, to a server started here."""
+
+import asyncio
+import gzip
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from starlette.testclient import TestClient
+
+from conformance import pack
+from omnizoo import EngineArgs, InputError
+from omnizoo.protocol import media_parts
+from omnizoo.serve.app import build_app
+from omnizoo.serve.download import is_public
+from omnizoo.serve.media import MediaGuard
+from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.settings import ServerSettings
+
+LISTED = {"allowed_media_domains": ["Media.test"]}
+SPELLINGS = [
+    lambda source: {"type": "image_url", "image_url": {"url": source}},
+    lambda source: {"audio_url": source},
+    lambda source: {"type": "input_image", "image_url": source},
+    lambda source: {"type": "image_pil", "image_pil": source},
+    lambda source: {"type": "input_audio", "input_audio": source},
+    lambda source: {"type": "image", "path": source},
+    lambda source: {"type": "audio", "url": source, "uuid": "a"},
+    lambda source: {"type": "video", "video": ["data:,a", source]},
+]
+
+
+class Host(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append((self.headers["Host"].partition(":")[0], self.path))
+        kind, _, target = self.path[1:].partition("?")
+        self.send_response({"to": 302, "loop": 302, "absent": 404}.get(kind, 200))
+        self.send_header("Location", target or "/loop")
+        self.send_header("Content-Encoding", "gzip" if kind == "packed" else "identity")
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write({"large": bytes(2000), "packed": gzip.compress(bytes(2000))}.get(kind, b"content"))
+            for _ in range(100 if kind == "drip" else 0):
+                self.wfile.write(b".")
+                time.sleep(0.05)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def host():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
+        server.seen, server.url = [], f"http://media.test:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def vetted(source, spelling=SPELLINGS[0], folder=None, resolver=lambda _: ["127.0.0.1"], **settings):
+    messages = [{"role": "user", "content": [spelling(source)]}]
+    asyncio.run(MediaGuard(ServerSettings(**settings), folder, resolver).vet(messages))
+    return media_parts(messages)[0].media.payload
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_no_spelling_reaches_a_private_host_or_a_file(host, tmp_path, spelling):
+    (file := tmp_path / "a.png").write_bytes(b"content")
+    for source, cause in [(host.url, "private"), (str(file), "--allowed-local"), (file.as_uri(), "--allowed-local")]:
+        with pytest.raises(InputError, match=rf"messages\[0\].content\[0\]: .*{cause}"):
+            vetted(source, spelling)
+    assert host.seen == []
+
+
+def test_a_spare_key_does_not_become_the_source(tmp_path):
+    assert vetted(str(tmp_path), lambda source: {"type": "image_url", "uuid": "a", "path": source}) is None
+
+
+def test_a_listed_host_is_reached_at_the_address_that_was_vetted(host):
+    asked = []
+    assert (
+        vetted(f"{host.url}/to?/a", resolver=lambda name: asked.append(name) or ["127.0.0.1"], **LISTED) == b"content"
+    )
+    assert asked == ["media.test"] * 2
+    assert host.seen == [("media.test", "/to?/a"), ("media.test", "/a")]
+
+
+def test_redirects_are_vetted(host, tmp_path, monkeypatch):
+    inner = f"{host.url}/to?http://inner.test:{host.server_port}/a"
+    with pytest.raises(InputError, match=r"inner\.test is not among"):
+        vetted(inner, **LISTED)
+    with pytest.raises(InputError, match="must be http"):
+        vetted(f"{host.url}/to?{tmp_path.as_uri()}", **LISTED)
+    verdicts = iter([True, False])  # the first hop plays a public host
+    monkeypatch.setattr("omnizoo.serve.download.is_public", lambda _: next(verdicts))
+    with pytest.raises(InputError, match=r"inner\.test has a private"):
+        vetted(inner)
+    assert [name for name, _ in host.seen] == ["media.test"] * 3
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [("large", "fetch-bytes"), ("packed", "fetch-bytes"), ("loop", "redirects"), ("absent", "404")]
+)
+def test_downloads_have_limits(host, path, cause):
+    with pytest.raises(InputError, match=cause):
+        vetted(f"{host.url}/{path}", max_fetch_bytes=1000, **LISTED)
+
+
+def test_a_slow_download_is_given_up(host):
+    with pytest.raises(InputError, match="fetch-seconds"):
+        vetted(f"{host.url}/drip", max_fetch_seconds=0.2, **LISTED)
+
+
+def test_addresses_are_judged_by_what_they_wrap():
+    private = ["10.0.0.1", "169.254.0.1", "100.64.0.1", "0.0.0.0", "224.0.0.1", "::1", "fe80::1", "fd00::1", "fec0::1"]
+    assert not any(map(is_public, [*private, "::ffff:127.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "::127.0.0.1"]))
+    assert all(map(is_public, ["11.0.0.1", "::ffff:11.0.0.1", "2a00::1"]))
+
+
+def test_files_are_read_only_under_the_folder(tmp_path):
+    (folder := tmp_path / "open").mkdir()
+    (folder / "link").symlink_to(tmp_path / "secret")
+    assert vetted((folder / "a b.png").as_uri(), folder=str(folder)) == folder.resolve() / "a b.png"
+    for source in (f"{folder}/link", f"{folder}/../secret", f"{folder.as_uri()}/%2e%2e/secret", f"{folder}-not/a"):
+        with pytest.raises(InputError, match="not under"):
+            vetted(source, folder=str(folder))
+
+
+def test_health_tells_that_the_engine_died(monkeypatch):
+    settings = ServerSettings()
+    llm = ServedLLM(EngineArgs(model=pack("qwen2-vl").model), settings)
+    client = TestClient(build_app(llm, settings, MediaGuard(settings, None)))
+    assert client.get("/health").status_code == 200
+    monkeypatch.setattr("omnizoo.engine.engine.Engine.step", lambda _: 1 / 0)
+    assert client.post("/v1/completions", json={"prompt": "A"}).status_code in (500, 503)
+    assert (client.get("/health").status_code, client.get("/metrics").status_code) == (503, 200)
