@@ -93,7 +93,7 @@ def wait_until(condition):
 
 def test_chat_gives_the_authors_answer(client):
     def spelt(part):
-        return picture(part["source"]) if part["type"] == "image" else part
+        return picture(part["file"]) if part["type"] == "image" else part
 
     case = next(c for c in QWEN.cases.values() if c.is_chat and "'image'" in str(c.fields["messages"]))
     messages = [
