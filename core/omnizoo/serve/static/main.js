@@ -36,7 +36,7 @@ async function describeModel() {
   const described = await getJson("info");
   const models = (await getJson("v1/models")).data.map((card) => card.id);
   info = described;
-  byId("model-name").textContent = models[0];
+  Object.assign(byId("model-name"), { title: models[0], textContent: models[0].split("/").findLast(Boolean) });
   byId("attach").hidden = !info.modalities.length;
   byId("invitation").textContent = info.modalities.length
     ? `Drop, paste or attach ${kindsInWords()}, and ask a question.`

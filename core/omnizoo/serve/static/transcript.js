@@ -35,6 +35,7 @@ export class AnswerView {
   #started = performance.now();
   #firstText;
   #lastText;
+  #frame;
 
   constructor() {
     this.node = element("article", { className: "turn answer", ariaLabel: "Answer", ariaBusy: "true" }, this.#body);
@@ -45,6 +46,13 @@ export class AnswerView {
     this.#lastText = performance.now();
     this.#firstText ??= this.#lastText;
     this.text += text;
+    // Once a frame: laying out every token of a fast stream would leave no time to handle Stop.
+    this.#frame ??= requestAnimationFrame(() => this.#draw());
+  }
+
+  #draw() {
+    cancelAnimationFrame(this.#frame);
+    this.#frame = undefined;
     following(() => (this.#body.textContent = this.text.trimStart()));
   }
 
@@ -62,7 +70,9 @@ export class AnswerView {
       const seconds = (performance.now() - this.#firstText) / 1000;
       facts.push(`${((usage.completion_tokens - 1) / seconds).toFixed(1)} tokens/s`);
     }
+    const line = facts.map((fact) => fact.replaceAll(" ", "\u00a0")).join(" · ");
+    this.#draw();
     this.node.ariaBusy = "false";
-    following(() => this.node.append(element("p", { className: "speed quiet" }, facts.join(" · "))));
+    following(() => this.node.append(element("p", { className: "speed quiet" }, line)));
   }
 }
