@@ -10,10 +10,12 @@ from omnizoo.kernels.interface import (
     Matrix,
     PagedBatch,
     Projection,
+    Quantization,
     RotaryStyle,
     Rotation,
     Window,
 )
+from omnizoo.kernels.quantization import packed_bytes
 
 __all__ = [
     "PAGE_SIZE",
@@ -25,7 +27,9 @@ __all__ = [
     "Matrix",
     "PagedBatch",
     "Projection",
+    "Quantization",
     "RotaryStyle",
     "Rotation",
     "Window",
+    "packed_bytes",
 ]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
+Quantization = Literal["int8", "int4"]
 RotaryStyle = Literal["neox", "interleaved"]
 
 PAGE_SIZE = 16
@@ -26,6 +27,7 @@ class Matrix:
     data: Tensor
     num_outputs: int
     num_inputs: int
+    quantization: Quantization | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -117,8 +119,11 @@ class Kernels(ABC):
     dtype: torch.dtype
 
     @abstractmethod
-    def pack(self, weight: Tensor) -> Matrix:
-        """Prepare `[outputs, inputs]` weights, given on the CPU in float32, float16 or bfloat16, keeping that type."""
+    def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
+        """Prepare `[outputs, inputs]` weights, given on the CPU in float32, float16 or bfloat16, keeping that type.
+
+        With `quantization` they are rounded instead, as is the input of each product: see `quantization.py`.
+        """
 
     @abstractmethod
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:

@@ -1,13 +1,15 @@
 """Plain PyTorch: the definition that other back ends are tested against, and the fallback on any device."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnizoo.kernels.interface import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Rotation, Window
+from omnizoo.kernels.interface import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
+from omnizoo.kernels.quantization import check_quantization, quantize, rotated, round_rows, whole_numbers
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -21,6 +23,12 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 _SLAB_VALUES = 1 << 22
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _QuantizedMatrix(Matrix):
+    quantization: Quantization
+    scales: Tensor
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
 
@@ -28,10 +36,21 @@ class ReferenceKernels(Kernels):
         self.device = torch.device(device)
         self.dtype = dtype
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return Matrix(data=weight.to(self.device, copy=True), num_outputs=weight.shape[0], num_inputs=weight.shape[1])
+    def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
+        num_outputs, num_inputs = weight.shape
+        if quantization is None:
+            return Matrix(data=weight.to(self.device, copy=True), num_outputs=num_outputs, num_inputs=num_inputs)
+        check_quantization(quantization)
+        slabs = [quantize(slab.to(self.device), quantization) for slab in _slabs(weight)]
+        data, scales = (torch.cat(parts) for parts in zip(*slabs, strict=True))
+        return _QuantizedMatrix(
+            data=data, scales=scales, num_outputs=num_outputs, num_inputs=num_inputs, quantization=quantization
+        )
 
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        if isinstance(matrix, _QuantizedMatrix):
+            weights = rotated(whole_numbers(matrix.data[rows], matrix.quantization)) * matrix.scales[rows, None]
+            return weights[:, : matrix.num_inputs].to(self.dtype).contiguous()
         return matrix.data[rows].to(self.dtype)
 
     def linear(
@@ -42,11 +61,14 @@ class ReferenceKernels(Kernels):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        if matrix.data.dtype == x.dtype:
+        if isinstance(matrix, _QuantizedMatrix):
+            values, scales = round_rows(x)
+            sums = [F.linear(values, whole_numbers(slab, matrix.quantization)) for slab in _slabs(matrix.data)]
+            y = (torch.cat(sums, dim=1) * scales[:, None] * matrix.scales).to(x.dtype)
+        elif matrix.data.dtype == x.dtype:
             y = F.linear(x, matrix.data)
         else:
-            slabs = matrix.data.split(max(1, _SLAB_VALUES // matrix.num_inputs))
-            y = torch.cat([F.linear(x, slab.to(x.dtype)) for slab in slabs], dim=1)
+            y = torch.cat([F.linear(x, slab.to(x.dtype)) for slab in _slabs(matrix.data)], dim=1)
         if bias is not None:
             y += bias
         if activation is not None:
@@ -100,6 +122,10 @@ class ReferenceKernels(Kernels):
             causal = tokens <= tokens[length - (stop - start) :, None]
             result[start:stop] = _attend(queries[start:stop], seen_keys, seen_values, causal)
         return result.flatten(1)
+
+
+def _slabs(rows: Tensor) -> Sequence[Tensor]:
+    return rows.split(max(1, _SLAB_VALUES // rows.shape[1]))
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
