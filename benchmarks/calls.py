@@ -15,6 +15,21 @@ class Call:
     num_prompt_tokens: int
     num_new_tokens: int
 
+    def as_prompts(self, images: list[Any]) -> list[dict[str, Any]]:
+        """In the form that omnizoo and vLLM share."""
+        prompts: list[dict[str, Any]] = [{"prompt": prompt} for prompt in self.prompts]
+        for prompt, image in zip(prompts, images, strict=False):
+            prompt |= {"multi_modal_data": {"image": image}, "mm_processor_kwargs": self.processor_options}
+        return prompts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    version: str
+    precision: str
+    """What it really computes in."""
+    settings: str
+
 
 @dataclass(frozen=True, kw_only=True)
 class Generated:

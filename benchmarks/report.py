@@ -1,52 +1,131 @@
-"""The figures as a Markdown table, with what is needed to judge them."""
+"""The figures as Markdown, with what is needed to judge them."""
 
-import os
-import platform
-import re
-from pathlib import Path
-from statistics import median
+from collections.abc import Iterator
 
-from benchmarks.engines import OURS
-from benchmarks.workloads import Measure
+from benchmarks.bounds import bounds
+from benchmarks.entrants import AUTO, BASELINE, FLOAT32, INT8, OURS
+from benchmarks.inputs import MODEL
+from benchmarks.results import Record, Results
+from benchmarks.workloads import COLD_START, MEASURES, PEAK_MEMORY, Measure
 
-Samples = dict[Measure, dict[str, list[float]]]
-"""Each repeat's figure, by measure and engine."""
+_START = (COLD_START, PEAK_MEMORY)
+_SPEEDS = [measure for measure in MEASURES if measure not in _START]
+_FLOAT32_TARGETS = dict(zip(_SPEEDS, (1.15, 1.3, 1.25, 1.1, 1.5, 2.0), strict=True))
+_INT8_TARGETS = dict(zip(_SPEEDS, (1.8, 1.5, 2.0, 1.8, 1.5, 2.5), strict=True))
+_START_TARGET = 0.6
+_RESOURCES = {"memory": "Memory reads, GB/s", "float32": "float32 GEMM, GFLOP/s", "int8": "int8 GEMM, GOP/s"}
 
-_NOTABLE_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimddp", "bf16")
+Rows = list[list[str]]
 
 
 def number(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def describe_machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", cpuinfo.read_text() if cpuinfo.exists() else "", re.MULTILINE))
-    name = facts.get("model name") or platform.processor() or platform.machine()
-    present = facts.get("flags", facts.get("Features", "")).split()
-    features = " ".join(feature for feature in _NOTABLE_FEATURES if feature in present)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    system = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
-    return ", ".join(filter(None, [name, f"{cores} cores", features, system]))
+def write(results: Results) -> str:
+    tables = (_figures(results), _ratios(results), _start_ratios(results), _rates(results), _shares(results))
+    return "\n\n".join([*(_markdown(rows) for rows in tables if len(rows) > 1), "\n".join(_notes(results))])
 
 
-def advantage(measure: Measure, ours: list[float], theirs: list[float]) -> float:
-    """How many times better we are. Taken repeat by repeat, so that a slow spell of the machine cancels out."""
-    return median(a / b if measure.more_is_better else b / a for a, b in zip(ours, theirs, strict=True))
+def measured(results: Results) -> list[Measure]:
+    return [measure for measure in MEASURES if results.best(results.records, measure)]
 
 
-def table(samples: Samples, engines: list[str]) -> str:
-    peers = [name for name in engines if name != OURS] if OURS in engines else []
-    rows = [["Workload", *engines, *(f"Times better than {peer}" for peer in peers)]]
-    for measure, by_engine in samples.items():
-        figures = [_summarise(by_engine[name]) for name in engines]
-        ratios = [f"{advantage(measure, by_engine[OURS], by_engine[peer]):.2f}" for peer in peers]
-        rows.append([f"{measure.label}, {measure.unit}", *figures, *ratios])
+def _advantage(measure: Measure, ours: float, theirs: float) -> float:
+    return ours / theirs if measure.more_is_better else theirs / ours
+
+
+def _figures(results: Results) -> Rows:
+    measures = measured(results)
+    rows = [["Engine", "Computes in", *(f"{measure.label}, {measure.unit}" for measure in measures)]]
+    for name, record in results.records.items():
+        rows.append([name, record.precision or "-"])
+        for measure in measures:
+            text = number(figure) if (figure := results.figure(name, measure)) else "-"
+            rows[-1].append(f"**{text}**" if results.best(results.records, measure) == name else text)
+    return rows
+
+
+def _ratios(results: Results) -> Rows:
+    peers = {name: record for name, record in results.records.items() if name not in OURS}
+    unquantised = [name for name in peers if not peers[name].is_quantised]
+    exact = [name for name in unquantised if peers[name].precision == "float32"]
+    contests = [
+        (FLOAT32, "unquantised peer", unquantised, _FLOAT32_TARGETS),
+        (FLOAT32, "peer in float32", exact if exact != unquantised else [], {}),
+        (AUTO, "unquantised peer", unquantised, {}),
+        (INT8, "of all peers", list(peers), _INT8_TARGETS),
+    ]
+    measures = [measure for measure in measured(results) if measure in _SPEEDS]
+    rows = [["Times faster", *(measure.label for measure in measures)]]
+    for ours, title, rivals, targets in contests:
+        ratios, winners, verdicts = [], [], []
+        for measure in measures:
+            figure, best = results.figure(ours, measure), results.best(rivals, measure)
+            ratio = _advantage(measure, figure, results.figure(best, measure)) if figure and best else None
+            ratios.append(f"{ratio:.2f}" if ratio else "-")
+            winners.append(best or "-")
+            target = targets.get(measure)
+            verdicts.append(f"{target}, {'met' if ratio >= target else 'missed'}" if ratio and target else "-")
+        if set(ratios) - {"-"}:
+            rows += [[f"**{ours}** / the best {title}", *ratios], ["that peer", *winners]]
+            rows += [["target", *verdicts]] if targets else []
+    return rows
+
+
+def _start_ratios(results: Results) -> Rows:
+    rows = [[f"Share of {BASELINE}' (target: at most {_START_TARGET})", *(measure.label for measure in _START)]]
+    for name in OURS:
+        if results.figure(name, COLD_START) and results.figure(BASELINE, COLD_START):
+            shares = [results.figure(name, measure) / results.figure(BASELINE, measure) for measure in _START]
+            rows.append([name, *(f"{share:.2f}, {'met' if share <= _START_TARGET else 'missed'}" for share in shares)])
+    return rows
+
+
+def _rates(results: Results) -> Rows:
+    rows = [["The machine", "Limit", "Measured with", "Other methods"]]
+    for resource, by_method in results.rates.items():
+        best, *others = sorted(by_method, key=by_method.__getitem__, reverse=True)
+        rest = ", ".join(f"{method} {number(by_method[method])}" for method in others)
+        rows.append([_RESOURCES[resource], number(by_method[best]), best, rest or "-"])
+    return rows
+
+
+def _shares(results: Results) -> Rows:
+    rows: Rows = []
+    # Exact mode keeps the checkpoint's 16-bit weights as they are, and widens them as it multiplies.
+    for name, resource, bytes_per_weight in ((FLOAT32, "float32", 2), (INT8, "int8", 1)) if results.rates else ():
+        best = bounds(max(results.rates[resource].values()), max(results.rates["memory"].values()), bytes_per_weight)
+        rows = rows or [["Share of the limit", *(f"{measure.label}, {measure.unit}" for measure in best)]]
+        figures = {measure: results.figure(name, measure) for measure in best}
+        if any(figures.values()):
+            cells = (
+                f"{_advantage(measure, figure, best[measure]):.0%} of {number(best[measure])}" if figure else "-"
+                for measure, figure in figures.items()
+            )
+            rows.append([name, *cells])
+    return rows
+
+
+def _notes(results: Results) -> Iterator[str]:
+    yield f"- Model: {MODEL}"
+    yield f"- Machine: {results.machine}"
+    yield f"- Network: {'loopback only' if results.is_isolated else 'offline by settings; no namespace could be made'}"
+    if results.num_runs > 1:
+        yield f"- Merged from {results.num_runs} runs; only within a run did the engines take turns"
+    for name, record in results.records.items():
+        facts = [record.version, record.settings, _repeats(record), record.failure and f"FAILED: {record.failure}"]
+        yield f"- {name}: {'; '.join(filter(None, facts))}"
+
+
+def _repeats(record: Record) -> str:
+    counts = {label.split()[0]: len(values) for label, values in sorted(record.samples.items())}
+    spread = max((max(values) / min(values) - 1 for values in record.samples.values()), default=0)
+    text = ", ".join(f"{workload} x{count}" for workload, count in counts.items())
+    return text + (f"; repeats differ by up to {spread:.0%}" if spread else "")
+
+
+def _markdown(rows: Rows) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
-
-
-def _summarise(values: list[float]) -> str:
-    spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
-    return number(median(values)) + spread
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

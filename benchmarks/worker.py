@@ -1,4 +1,4 @@
-"""An engine's own process: python -m benchmarks.worker ENGINE MODEL_FOLDER. It times each call that it is sent."""
+"""An engine's own process: python -m benchmarks.worker MODULE SETTINGS. It times each call that it is sent."""
 
 import importlib
 import json
@@ -18,18 +18,19 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def serve(name: str, model_folder: str) -> None:
+def serve(name: str, settings: str) -> None:
     # Replies keep the real stdout, and whatever the engine prints goes to stderr.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    engine: Engine = importlib.import_module(f"benchmarks.engines.{name}").Engine(model_folder)
-    print(json.dumps(engine.describe()), file=replies)
+    engine: Engine = importlib.import_module(f"benchmarks.engines.{name}").Engine(**json.loads(settings))
+    print(json.dumps(asdict(engine.describe())), file=replies)
     for line in sys.stdin:
         call = Call(**json.loads(line))
         images = [Image.open(path).convert("RGB") for path in call.images]
         start_time = time.time()
         generated = engine.generate(call, images)
-        timed = Timed(start_time=start_time, end_time=time.time(), peak_bytes=peak_bytes(), **asdict(generated))
+        end_time, peak = time.time(), getattr(engine, "peak_bytes", peak_bytes)()
+        timed = Timed(start_time=start_time, end_time=end_time, peak_bytes=peak, **asdict(generated))
         print(json.dumps(asdict(timed)), file=replies)
 
 

@@ -20,6 +20,17 @@ class Measure:
         return self.unit.endswith("/s")
 
 
+FIRST_TOKEN, DECODE, MANY_IMAGES, LARGE_IMAGE, SECOND_QUESTION, COLD_START, PEAK_MEMORY, MANY_TEXTS = MEASURES = (
+    Measure("W1 first token", "s"),
+    Measure("W1 decode", "tokens/s"),
+    Measure("W2 16 images", "s"),
+    Measure("W3 large image", "s"),
+    Measure("W4 second question", "s"),
+    Measure("W5 cold start", "s"),
+    Measure("W5 peak memory", "MiB"),
+    Measure("W6 16 texts", "tokens/s"),
+)
+
 Figures = dict[Measure, float]
 
 
@@ -27,7 +38,7 @@ def small_images(inputs: Inputs, count: int, num_new_tokens: int) -> Call:
     return Call(
         prompts=[inputs.prompt(6, "<image>") for _ in range(count)],
         images=[inputs.image(512) for _ in range(count)],
-        processor_options={"do_image_splitting": False},
+        processor_options={"do_image_splitting": False, "size": {"longest_edge": 1024}},
         num_prompt_tokens=81,
         num_new_tokens=num_new_tokens,
     )
@@ -43,59 +54,59 @@ def question_about_large(inputs: Inputs, image: str) -> Call:
     )
 
 
-def texts(inputs: Inputs, num_new_tokens: int) -> Call:
-    prompts = [inputs.prompt(24) for _ in range(BATCH_SIZE)]
+def texts(inputs: Inputs, count: int, num_new_tokens: int) -> Call:
+    prompts = [inputs.prompt(24) for _ in range(count)]
     return Call(prompts=prompts, num_prompt_tokens=32, num_new_tokens=num_new_tokens)
 
 
 def warm_up(engine: EngineProcess, inputs: Inputs) -> None:
-    engine.run(small_images(inputs, 1, num_new_tokens=4))
-    engine.run(texts(inputs, num_new_tokens=2))
+    """Follows `cold_start`, which has already run the tower."""
+    engine.run(texts(inputs, 1, num_new_tokens=4))
+    engine.run(texts(inputs, BATCH_SIZE, num_new_tokens=3))
 
 
 def one_image(engine: EngineProcess, inputs: Inputs) -> Figures:
     first = engine.run(small_images(inputs, 1, num_new_tokens=1))
     whole = engine.run(small_images(inputs, 1, num_new_tokens=64))
     return {
-        Measure("W1 first token", "s"): first.seconds,
-        Measure("W1 decode", "tokens/s"): (whole.answer_lengths[0] - 1) / (whole.end_time - whole.first_token_time),
+        FIRST_TOKEN: first.seconds,
+        DECODE: (whole.answer_lengths[0] - 1) / (whole.end_time - whole.first_token_time),
     }
 
 
 def many_images(engine: EngineProcess, inputs: Inputs) -> Figures:
-    return {Measure("W2 16 images", "s"): engine.run(small_images(inputs, BATCH_SIZE, num_new_tokens=64)).seconds}
+    return {MANY_IMAGES: engine.run(small_images(inputs, BATCH_SIZE, num_new_tokens=64)).seconds}
 
 
-def large_image(engine: EngineProcess, inputs: Inputs) -> Figures:
-    return {Measure("W3 large image", "s"): engine.run(question_about_large(inputs, inputs.image(1024))).seconds}
-
-
-def second_question(engine: EngineProcess, inputs: Inputs) -> Figures:
+def large_image_twice(engine: EngineProcess, inputs: Inputs) -> Figures:
     image = inputs.image(1024)
-    engine.run(question_about_large(inputs, image))
-    return {Measure("W4 second question", "s"): engine.run(question_about_large(inputs, image)).seconds}
+    return {kind: engine.run(question_about_large(inputs, image)).seconds for kind in (LARGE_IMAGE, SECOND_QUESTION)}
 
 
-def cold_start(engine: EngineProcess, inputs: Inputs) -> Figures:
-    call = small_images(inputs, 1, num_new_tokens=1)
-    with EngineProcess(engine.name, engine.model_folder) as fresh:
-        timed = fresh.run(call)
-    return {
-        Measure("W5 cold start", "s"): timed.end_time - fresh.launch_time,
-        Measure("W5 peak memory", "MiB"): timed.peak_bytes / 2**20,
-    }
+def first_call(inputs: Inputs) -> Call:
+    return small_images(inputs, 1, num_new_tokens=1)
+
+
+def cold_start(fresh: EngineProcess, call: Call) -> Figures:
+    timed = fresh.run(call)
+    return {COLD_START: timed.end_time - fresh.launch_time, PEAK_MEMORY: timed.peak_bytes / 2**20}
+
+
+def another_start(engine: EngineProcess, inputs: Inputs) -> Figures:
+    call = first_call(inputs)
+    with EngineProcess(engine.entrant) as fresh:
+        return cold_start(fresh, call)
 
 
 def many_texts(engine: EngineProcess, inputs: Inputs) -> Figures:
-    timed = engine.run(texts(inputs, num_new_tokens=128))
-    return {Measure("W6 16 texts", "tokens/s"): sum(timed.answer_lengths) / timed.seconds}
+    timed = engine.run(texts(inputs, BATCH_SIZE, num_new_tokens=128))
+    return {MANY_TEXTS: sum(timed.answer_lengths) / timed.seconds}
 
 
 WORKLOADS: dict[str, Callable[[EngineProcess, Inputs], Figures]] = {
     "W1": one_image,
     "W2": many_images,
-    "W3": large_image,
-    "W4": second_question,
-    "W5": cold_start,
+    "W3": large_image_twice,  # and W4
+    "W5": another_start,
     "W6": many_texts,
 }

@@ -4,16 +4,12 @@ from typing import Protocol
 
 from PIL.Image import Image
 
-from benchmarks.calls import Call, Generated
-
-OURS = "omnizoo"
-NAMES = (OURS, "transformers")
+from benchmarks.calls import Call, Description, Generated
 
 
 class Engine(Protocol):
-    def __init__(self, model_folder: str) -> None: ...
+    """Its constructor takes the `settings` of an entrant. One that runs in a further process adds `peak_bytes()`."""
 
-    def describe(self) -> str:
-        """Versions and settings, for the report."""
+    def describe(self) -> Description: ...
 
     def generate(self, call: Call, images: list[Image]) -> Generated: ...

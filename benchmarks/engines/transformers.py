@@ -4,7 +4,7 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from benchmarks.calls import Call, Generated
+from benchmarks.calls import Call, Description, Generated
 
 
 class _Clock(transformers.StoppingCriteria):
@@ -18,16 +18,19 @@ class _Clock(transformers.StoppingCriteria):
 
 
 class Engine:
-    def __init__(self, model_folder: str) -> None:
+    def __init__(self, model: str) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._processor = transformers.AutoProcessor.from_pretrained(model_folder)
-        self._model = transformers.AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32)
+        self._processor = transformers.AutoProcessor.from_pretrained(model)
+        self._model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
         self._model.generation_config.eos_token_id = None
 
-    def describe(self) -> str:
-        settings = f"float32, {type(self._processor.image_processor).__name__}, {torch.get_num_threads()} threads"
-        return f"{transformers.__version__}, torch {torch.__version__}, {settings}"
+    def describe(self) -> Description:
+        return Description(
+            version=f"transformers {transformers.__version__}, torch {torch.__version__}",
+            precision="float32",
+            settings=f"{type(self._processor.image_processor).__name__}, {torch.get_num_threads()} threads",
+        )
 
     def generate(self, call: Call, images: list[Image]) -> Generated:
         inputs = self._processor(

@@ -1,0 +1,42 @@
+import time
+
+import torch
+import vllm
+from PIL.Image import Image
+
+from benchmarks.calls import Call, Description, Generated
+
+
+class Engine:
+    def __init__(self, model: str, dtype: str, is_compiled: bool) -> None:
+        self._dtype, self._mode = dtype, "compiled" if is_compiled else "eager"
+        self._llm = vllm.LLM(
+            model,
+            dtype=dtype,
+            enforce_eager=not is_compiled,
+            max_num_seqs=16,
+            max_model_len=1024,
+            skip_mm_profiling=True,
+            limit_mm_per_prompt={"image": 1},
+            mm_processor_kwargs={"size": {"longest_edge": 1024}},
+            # On a CPU this share of all memory must be free at the start, though the cache's size is fixed.
+            gpu_memory_utilization=0.1,
+            disable_log_stats=False,  # or outputs do not say when their first token came
+        )
+
+    def describe(self) -> Description:
+        return Description(
+            version=f"vLLM {vllm.__version__}, torch {torch.__version__}",
+            precision=self._dtype,
+            settings=f"{self._mode}, {torch.get_num_threads()} threads",
+        )
+
+    def generate(self, call: Call, images: list[Image]) -> Generated:
+        params = vllm.SamplingParams(temperature=0, max_tokens=call.num_new_tokens, ignore_eos=True)
+        outputs = self._llm.generate(call.as_prompts(images), params, use_tqdm=False)
+        first = min(output.metrics.first_token_ts for output in outputs)
+        return Generated(
+            prompt_lengths=[len(output.prompt_token_ids) for output in outputs],
+            answer_lengths=[len(output.outputs[0].token_ids) for output in outputs],
+            first_token_time=first - time.monotonic() + time.time(),
+        )
