@@ -1,8 +1,9 @@
-// Shares attention out among a team. Where keys come from is left to a source, which has one method:
+// Shares attention out among a team. Where keys come from is left to a source. If its `kIsCausal`, it has:
 //
 //   void with_block(const BlockRequest& request, const KeyBlock& spare, Visit visit) const;
 //
 // It calls `visit` with the block: either `spare`, filled, or anything else that has `score` and `sum_values`.
+// Any other source has `HeadKeys head(Index span, Index column) const`.
 #pragma once
 
 #include <vector>
@@ -10,6 +11,7 @@
 #include "scratch.h"
 #include "softmax.h"
 #include "team.h"
+#include "unmasked.h"
 
 namespace omnizoo {
 
@@ -17,6 +19,7 @@ struct Heads {
   Index num_heads;
   Index num_kv_heads;
   Index head_size;
+  bool is_approximate;  // whether an encoder may multiply in bfloat16
 
   Index group_size() const { return num_heads / num_kv_heads; }
 };
@@ -47,8 +50,15 @@ class Attention {
 
   template <class Source>
   void run(Worker& worker, Rows queries, const Source& source, Rows output) const {
-    worker.for_each(Index(plan_.tasks.size()), [&](Index task) {
-      run_task(plan_.tasks[task], workspace_of(worker), queries, source, output);
+    worker.for_each(Index(plan_.tasks.size()), [&](Index index) {
+      const Task& task = plan_.tasks[index];
+      if constexpr (Source::kIsCausal) {
+        run_causal(task, workspace_of(worker), queries, source, output);
+      } else if (heads_.is_approximate) {
+        run_unmasked<ApproximateOperands>(task, memory_of(worker), queries, source, output);
+      } else {
+        run_unmasked<FloatOperands>(task, memory_of(worker), queries, source, output);
+      }
     });
     worker.for_each(Index(plan_.merges.size()), [&](Index merge) { merge_blocks(plan_.merges[merge], output); });
   }
@@ -97,20 +107,22 @@ class Attention {
     const Index wanted_tasks = num_threads == 1 ? 1 : kTasksPerWorker * num_threads;
     const Index task_rows = std::max(kMinTaskRows, std::min(num_rows / wanted_tasks, kTaskValues / heads_.head_size));
     const bool lacks_tasks = Index(spans.size()) * heads_.num_kv_heads < wanted_tasks;
+    const Index grain = is_causal_ ? 1 : UnmaskedAttention<FloatOperands>::kBandQueries;
 
     Plan plan;
     for (Index index = 0; index < Index(spans.size()); ++index) {
       const Span& span = spans[index];
-      const Partition chunks(span.num_tokens, ceil_div(task_rows, heads_.group_size()));
+      const Partition chunks(ceil_div(span.num_tokens, grain), ceil_div(task_rows, grain * heads_.group_size()));
       for (Index kv_head = 0; kv_head < heads_.num_kv_heads; ++kv_head) {
         // Causal chunks grow in cost. The dearest come first, so that the cheap ones fill the gaps at the end.
         for (Index chunk = chunks.num_parts - 1; chunk >= 0; --chunk) {
-          const Index start = chunks.start(chunk), size = chunks.size(chunk);
+          const Index start = chunks.start(chunk) * grain;
+          const Index size = std::min(chunks.size(chunk) * grain, span.num_tokens - start);
           const Index num_seen = is_causal_ ? span.num_keys - span.num_tokens + start + 1 : span.num_keys;
           const Index key_stop = is_causal_ ? num_seen + size - 1 : num_seen;
           const Task task{index, kv_head, span.first_token + start, size, num_seen, 0, key_stop};
           plan.max_rows = std::max(plan.max_rows, rows_of(task));
-          if (lacks_tasks && span.num_tokens == 1 && key_stop > kBlockKeys) {
+          if (is_causal_ && lacks_tasks && span.num_tokens == 1 && key_stop > kBlockKeys) {
             add_split(plan, task);
           } else {
             plan.tasks.push_back(task);
@@ -136,13 +148,16 @@ class Attention {
 
   Index floats_per_worker() const {
     const Index head_size = heads_.head_size;
+    if (!is_causal_) return UnmaskedAttention<FloatOperands>::memory_size(plan_.max_rows, head_size);
     const Index partials = (plan_.max_rows + kTileRows) * Partial::size(head_size);
     return round_up(KeyBlock::size(head_size) + StagedRows::size(plan_.max_rows, head_size) + partials, kPanelWidth);
   }
 
+  float* memory_of(const Worker& worker) const { return worker_memory_.data() + worker.id() * floats_per_worker(); }
+
   Workspace workspace_of(const Worker& worker) const {
     const Index head_size = heads_.head_size;
-    const KeyBlock block{worker_memory_.data() + worker.id() * floats_per_worker(), head_size};
+    const KeyBlock block{memory_of(worker), head_size};
     const StagedRows queries{block.data + KeyBlock::size(head_size), plan_.max_rows};
     const Partials running{queries.data + StagedRows::size(plan_.max_rows, head_size), head_size};
     return {block, queries, running, running.from_row(plan_.max_rows)};
@@ -152,14 +167,20 @@ class Attention {
     return Partials{block_results_.data(), heads_.head_size}.from_row(task.first_result);
   }
 
+  template <class Operands, class Source>
+  void run_unmasked(const Task& task, float* memory, Rows queries, const Source& source, Rows output) const {
+    const UnmaskedAttention<Operands> attention(memory, heads_.head_size);
+    const auto in = [&](Rows tokens) { return [&, tokens](Index row) { return head_of(tokens, task, row); }; };
+    attention.run(rows_of(task), in(queries), source.head(task.span, task.kv_head * heads_.head_size), in(output));
+  }
+
   template <class Source>
-  void run_task(const Task& task, Workspace workspace, Rows queries, const Source& source, Rows output) const {
+  void run_causal(const Task& task, Workspace workspace, Rows queries, const Source& source, Rows output) const {
     const Index num_rows = rows_of(task), head_size = heads_.head_size;
     const float scale = 1 / std::sqrt(float(head_size));
     if (task.is_split) workspace.running = results_of(task);
     for (Index row = 0; row < num_rows; ++row) {
       workspace.queries.write(row, head_size, scaled(head_of(queries, task, row), scale));
-      if (task.key_stop == 0) workspace.running[row].clear();
     }
     for (Index key = task.key_start; key < task.key_stop; key += kBlockKeys) {
       const BlockRequest request{task.span, task.kv_head, key, std::min(kBlockKeys, task.key_stop - key), num_rows};
@@ -176,7 +197,7 @@ class Attention {
       const Index first_row = tiles.start(tile), num_rows = tiles.size(tile);
       Index num_seen[kTileRows];
       for (Index row = 0; row < num_rows; ++row) {
-        const Index later_keys = is_causal_ ? (first_row + row) / heads_.group_size() : 0;
+        const Index later_keys = (first_row + row) / heads_.group_size();
         num_seen[row] = std::clamp<Index>(task.num_seen_by_first + later_keys - first_key, 0, kBlockKeys);
       }
       if (num_seen[num_rows - 1] == 0) continue;

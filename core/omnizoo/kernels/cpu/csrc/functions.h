@@ -16,11 +16,12 @@ ALWAYS_INLINE Floats polynomial(Floats x, const float (&coefficients)[Size]) {
   return y;
 }
 
+// Adding this rounds to an integer n, and leaves n's biased exponent in the lowest bits.
+constexpr float kRounder = 0x1.8p23f + 127;
+
 // e^x for x <= 0. Results under 2e-28 become zero, since their products would be subnormal, and those are slow.
 ALWAYS_INLINE Floats exp_nonpositive(Floats x) {
   constexpr float kCutoff = -64, kLog2E = 1.44269504f, kLn2High = 0x1.62e4p-1f, kLn2Low = 1.42860682e-6f;
-  // Adding this rounds to an integer n, and leaves n's biased exponent in the lowest bits.
-  constexpr float kRounder = 0x1.8p23f + 127;
   // A minimax fit of e^r for |r| <= ln(2) / 2.
   constexpr float kFit[] = {0.00138888835f, 0.0083690994f, 0.0416671369f, 0.166665059f, 0.499999981f, 1, 1};
 
@@ -28,6 +29,15 @@ ALWAYS_INLINE Floats exp_nonpositive(Floats x) {
   const Floats n = rounded - kRounder;
   const Floats r = mul_add(n, splat(-kLn2Low), mul_add(n, splat(-kLn2High), x));
   const Floats y = polynomial(r, kFit) * Floats(Words(rounded) << 23);
+  return x < kCutoff ? Floats{} : y;
+}
+
+// 2^x for x <= 0, from a fit of 2^r for |r| <= 1/2. Results under 2e-28 become zero.
+template <size_t Size>
+ALWAYS_INLINE Floats exp2_nonpositive(Floats x, const float (&fit)[Size]) {
+  constexpr float kCutoff = -92;
+  const Floats rounded = x + kRounder;
+  const Floats y = polynomial(x - (rounded - kRounder), fit) * Floats(Words(rounded) << 23);
   return x < kCutoff ? Floats{} : y;
 }
 

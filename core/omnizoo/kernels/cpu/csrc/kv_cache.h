@@ -58,6 +58,8 @@ inline std::vector<Span> checked_spans(const PagedBatch& batch, const KvCache& c
 
 class CacheLayer {
  public:
+  static constexpr bool kIsCausal = true;
+
   CacheLayer(const KvCache& cache, Index layer, const Heads& heads, const PagedBatch& batch)
       : cache_(cache), layer_(layer), heads_(heads), batch_(batch) {}
 
@@ -94,18 +96,33 @@ class CacheLayer {
 
   template <class Stored>
   PagedBlock<Stored> find_block(const BlockRequest& request) const {
-    const int32_t* pages = batch_.page_table + request.span * batch_.table_width;
-    const Index first = request.first_key / kPageSize, num_pages = ceil_div(batch_.lengths[request.span], kPageSize);
-    const Index head = request.kv_head, next_head = std::min(head + 1, heads_.num_kv_heads - 1);
+    const Index head = request.kv_head, first = request.first_key / kPageSize;
     PagedBlock<Stored> block{{}, heads_.head_size};
     for (Index i = 0; i < ceil_div(request.num_keys, kPageSize); ++i) {
-      // A worker usually goes on to this head's next block, and after the last to the next head's first.
-      const Index page = pages[first + i], later = first + i + kBlockPages;
-      const Stored* upcoming =
-          later < num_pages ? page_of<Stored>(kKeys, pages[later], head) : page_of<Stored>(kKeys, pages[i], next_head);
-      block.pages[i] = {page_of<Stored>(kKeys, page, head), page_of<Stored>(kValues, page, head), upcoming};
+      const Index page = page_at(request.span, first + i);
+      block.pages[i] = {page_of<Stored>(kKeys, page, head), page_of<Stored>(kValues, page, head),
+                        upcoming_keys<Stored>(request.span, head, first + i)};
     }
     return block;
+  }
+
+  // A worker usually goes on to a head's next block, after the last to the next head, and then to the next sequence.
+  template <class Stored>
+  const Stored* upcoming_keys(Index sequence, Index kv_head, Index position) const {
+    position += kBlockPages;
+    if (position >= num_pages_of(sequence)) {
+      kv_head = (kv_head + 1) % heads_.num_kv_heads;
+      const Index next = sequence + 1;
+      if (kv_head == 0 && next < batch_.num_sequences && num_pages_of(next) > 0) sequence = next;
+      position = std::min(position % kBlockPages, num_pages_of(sequence) - 1);
+    }
+    return page_of<Stored>(kKeys, page_at(sequence, position), kv_head);
+  }
+
+  Index num_pages_of(Index sequence) const { return ceil_div(batch_.lengths[sequence], kPageSize); }
+
+  Index page_at(Index sequence, Index position) const {
+    return batch_.page_table[sequence * batch_.table_width + position];
   }
 
   template <class Stored>

@@ -68,12 +68,6 @@ struct Partial {
   float& peak() const { return weighted[width]; }
   float& total() const { return weighted[width + 1]; }
 
-  void clear() const {
-    std::fill_n(weighted, width, 0.0f);
-    peak() = kMinusInfinity;
-    total() = 0;
-  }
-
   void merge(const Partial& other, Index head_size) const {
     if (other.total() == 0) return;
     const Floats decay = exp_nonpositive(-abs(splat(peak() - other.peak())));
@@ -86,9 +80,8 @@ struct Partial {
     total() = total() * own_scale[0] + other.total() * other_scale[0];
   }
 
-  // A query that saw no keys gives zeros.
   void finish(float* output, Index head_size) const {
-    write_row(output, head_size, scaled(weighted, total() == 0 ? 0 : 1 / total()));
+    write_row(output, head_size, scaled(weighted, 1 / total()));
   }
 };
 

@@ -12,19 +12,15 @@ struct Window {
 };
 
 struct WindowedKeys {
+  static constexpr bool kIsCausal = false;
+
   const Window* windows;
   Rows keys, values;
 
-  template <class Visit>
-  void with_block(const BlockRequest& request, const KeyBlock& block, Visit visit) const {
-    const Index first_token = windows[request.span].key_start + request.first_key, num_keys = request.num_keys;
-    const Index column = request.kv_head * block.head_size;
-    for (Index key = 0; key < num_keys; key += kPanelWidth) {
-      const Index num_rows = std::min(kPanelWidth, num_keys - key);
-      pack_panel(keys[first_token + key] + column, keys.stride, num_rows, block.head_size, block.key(key));
-    }
-    for (Index key = 0; key < num_keys; ++key) block.write_value(key, values[first_token + key] + column);
-    visit(block);
+  HeadKeys head(Index span, Index column) const {
+    const Window& window = windows[span];
+    return {keys.from_row(window.key_start).from_column(column), values.from_row(window.key_start).from_column(column),
+            window.span().num_keys};
   }
 };
 
