@@ -1,5 +1,6 @@
 """An inference engine for language models that see and hear. Names are imported when first used."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +46,15 @@ def __getattr__(name: str) -> Any:
         return import_module("omnizoo.media")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'omnizoo' has no attribute {name!r}")
-    return getattr(import_module(f"omnizoo.{_MODULE_OF[name]}"), name)
+    # PyTorch makes many objects and no garbage as it loads, and the collector would visit them again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        globals()[name] = getattr(import_module(f"omnizoo.{_MODULE_OF[name]}"), name)
+    finally:
+        if was_collecting:
+            gc.enable()
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

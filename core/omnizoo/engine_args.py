@@ -37,6 +37,9 @@ class EngineArgs(Checked):
     plugin: str | None = option(None, "The plugin to use, where several claim the checkpoint.")
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option("auto", "dummy gives random weights.")
     dtype: DType = option("auto", "Precision of weights and KV cache. On a CPU auto is float32, and so are all sums.")
+    quantization: Literal["int8", "int4"] | None = option(
+        None, "Round the weights as they load: int8 for speed, int4 for the least memory."
+    )
     device: str = option("auto", "cpu or cuda; auto takes a GPU if there is one.")
     kernels: str = option("auto", "The back end: cpu, reference, or a plugin's.")
     seed: int | None = option(0, "Seeds requests that have no seed of their own; None differs from run to run.")
@@ -66,7 +69,6 @@ class EngineArgs(Checked):
     allowed_local_media_path: str | None = option(None, "The folder whose files the server's clients may name.")
     enable_mm_embeds: bool = option(False, "Let the server read embeddings that `torch.save` wrote.")
 
-    quantization: Any = _only(None)
     tensor_parallel_size: Any = _only(1)
     pipeline_parallel_size: Any = _only(1)
     cpu_offload_gb: Any = _only(0)

@@ -11,6 +11,7 @@ from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from omnizoo.engine.answer import Answer
+from omnizoo.engine.cpus import settle_thread_count
 from omnizoo.engine.detokenizer import Detokenizer
 from omnizoo.engine.engine import Engine
 from omnizoo.engine.request import Request
@@ -39,6 +40,7 @@ class Frontend:
     """Its methods may be called from any thread."""
 
     def __init__(self, args: EngineArgs) -> None:
+        settle_thread_count()
         self.setup = setup = Setup(args)
         self.builder = setup.builder
         self.default_params = setup.default_params

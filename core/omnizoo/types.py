@@ -1,11 +1,11 @@
 """Media, their sizes, and the errors that users see."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL.Image import Image as Image
+if TYPE_CHECKING:  # the command's help needs this module, and should not wait for NumPy
+    import numpy as np
+    from numpy.typing import NDArray
 
 Kind: TypeAlias = Literal["image", "video", "audio"]
 KINDS: tuple[Kind, ...] = ("image", "video", "audio")
@@ -25,7 +25,7 @@ class EngineError(RuntimeError):
 
 @dataclass(frozen=True, eq=False)
 class Video:
-    frames: NDArray[np.uint8]
+    frames: "NDArray[np.uint8]"
     """RGB, `[frames, height, width, 3]`."""
     timestamps: tuple[float, ...] | None = None
     """When each frame is shown, in seconds. None for frames that came without timing."""
@@ -34,7 +34,7 @@ class Video:
 
 @dataclass(frozen=True, eq=False)
 class Audio:
-    samples: NDArray[np.float32]
+    samples: "NDArray[np.float32]"
     """Mono, nominally between -1 and 1."""
     sample_rate: int
 
@@ -69,5 +69,4 @@ class AudioSize:
         return f"{self.num_samples} samples"
 
 
-Media: TypeAlias = Image | Video | Audio
 Size: TypeAlias = ImageSize | VideoSize | AudioSize

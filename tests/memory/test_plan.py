@@ -89,3 +89,15 @@ def test_inspect_prints_every_family(name, capsys):
     shown = capsys.readouterr().out
     assert ("interleaved" if name == "glm-4v" else "neox") in shown
     assert "KV cache" in shown
+
+
+@pytest.mark.parametrize("name", ["minicpm-v-2.6", "minicpm-o-2.6", "qwen2-audio", "glm-4v"])
+def test_int4_fits_large_families_into_what_a_16_gb_laptop_has_free(inspect, tmp_path, name):
+    model = write_published_size(
+        name, tmp_path, {"seq_length" if name == "glm-4v" else "max_position_embeddings": 8192}
+    )
+    with pytest.raises(InputError, match=r'pass quantization="int4" \(weights \d\.\d\d GiB\)'):
+        LLM(model, load_format="dummy", device="cpu", memory="13GiB")
+    plan = inspect(model, "--device", "cpu", "--memory", "13GiB", "-q", "int4", "--max-model-len", 2048)
+    assert plan["quantization"] == "int4"
+    assert plan["kv_cache_tokens"] >= 2048

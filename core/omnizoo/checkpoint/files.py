@@ -84,7 +84,12 @@ def open_files(
         raise CheckpointError(f"{name!r} is not a folder. Give the folder that holds {anchor}, or a hub name.")
 
     import huggingface_hub as hub
+    from huggingface_hub import constants
 
+    if constants.HF_HUB_OFFLINE and (
+        snapshot := _cached_snapshot(name, anchor, revision, cache_dir or constants.HF_HUB_CACHE)
+    ):
+        return Files(f"the downloaded copy of {name}", snapshot)
     try:
         info = hub.model_info(name, revision=revision, token=token, timeout=_HUB_TIMEOUT_SECONDS)
     except Exception as error:  # the hub's client has changed its HTTP library, and so its exceptions, more than once
@@ -104,6 +109,15 @@ def open_files(
         # Asking by the user's revision, not by its commit, records it in the cache for use offline.
         snapshot = _download(name, anchor, revision=revision, **options).parent
     return _HubFiles(name, snapshot, {file.rfilename for file in info.siblings or ()}, options)
+
+
+def _cached_snapshot(name: str, anchor: str, revision: str | None, cache_dir: str) -> Path | None:
+    """The hub's own look-up imports its whole HTTP client, which takes longer than loading a small model."""
+    repository = Path(cache_dir).expanduser() / f"models--{name.replace('/', '--')}"
+    reference = repository / "refs" / (revision or "main")
+    commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision or "main"
+    snapshot = repository / "snapshots" / commit
+    return snapshot if (snapshot / anchor).is_file() else None
 
 
 def _download(repository: str, file: str, **options: Any) -> Path:

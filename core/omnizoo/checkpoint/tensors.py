@@ -1,5 +1,6 @@
 """Weight files, read one tensor at a time so that loading never holds a second copy of the model."""
 
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -14,8 +15,9 @@ Shape: TypeAlias = tuple[int, ...]
 
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
-# Unpickling is too slow to repeat for every tensor.
-_REMAP_BYTES = 256 << 20
+# Opening a file is too slow to repeat for every tensor, and unpickling is slower still.
+_REMAP_BYTES = 16 << 20
+_REMAP_PICKLED_BYTES = 256 << 20
 
 
 class TensorFiles:
@@ -27,7 +29,7 @@ class TensorFiles:
         self.dtypes: dict[str, torch.dtype | None] = {}
         """None for a type that is not a float of 16 bits or more."""
         self._homes: dict[str, Path] = {}
-        self._unpickled: dict[str, Tensor] = {}
+        self._readers: dict[Path, Callable[[str], Tensor]] = {}
         self._mapped_bytes = 0
         for path in paths:
             for name, (shape, dtype) in _list_tensors(path).items():
@@ -49,18 +51,19 @@ class TensorFiles:
     def read(self, name: str) -> Tensor:
         """A view of the mapped file. Files are mapped anew, so that pages leave memory once their views are gone."""
         path = self._homes[name]
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                tensor: Tensor = file.get_tensor(name)
-            return tensor
-        if name not in self._unpickled or self._mapped_bytes > _REMAP_BYTES:
-            self._unpickled, self._mapped_bytes = _unpickle(path), 0
-        self._mapped_bytes += self._unpickled[name].nbytes
-        return self._unpickled[name]
+        pickled = path.suffix != ".safetensors"
+        if path not in self._readers:
+            self.close()
+            self._readers[path] = _unpickle(path).__getitem__ if pickled else safe_open(path, "pt").get_tensor
+        tensor = self._readers[path](name)
+        self._mapped_bytes += tensor.nbytes
+        if self._mapped_bytes > (_REMAP_PICKLED_BYTES if pickled else _REMAP_BYTES):
+            self.close()
+        return tensor
 
     def close(self) -> None:
         """Unmap what is mapped. Reading stays possible."""
-        self._unpickled = {}
+        self._readers, self._mapped_bytes = {}, 0
 
 
 def _list_tensors(path: Path) -> dict[str, tuple[Shape, torch.dtype | None]]:

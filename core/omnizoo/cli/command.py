@@ -1,5 +1,7 @@
 """Chooses the subcommand, and turns however it ends into a message and an exit status."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -25,6 +27,8 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and collecting PyTorch's objects would only delay its end
+        atexit.register(gc.freeze)
     try:
         try:
             command, *words = (sys.argv[1:] if argv is None else argv) or ["--help"]

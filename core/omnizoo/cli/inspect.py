@@ -34,6 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         "family": family.name,
         "device": str(setup.precision.device),
         "dtype": str(setup.precision.kv_cache).removeprefix("torch."),
+        "quantization": args.quantization,
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
         "options": describe_options(setup),
         "worst_case": {kind: _worst_case(worst) for kind, worst in setup.worst_cases.items()},
@@ -75,7 +76,8 @@ def _cost(setup: "Setup", kind: Kind, file: str) -> dict[str, Any]:
 
 
 def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
-    yield f"{report['family']} on {report['device']}, in {report['dtype']}"
+    quantised = f", with {report['quantization']} weights" if report["quantization"] else ""
+    yield f"{report['family']} on {report['device']}, in {report['dtype']}{quantised}"
     yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
     yield "\nOptions (mm_processor_kwargs)"
     for owner, options in report["options"].items():

@@ -7,6 +7,8 @@ from omnizoo.engine.structure.constraint import Constraint
 from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
 from omnizoo.sampling_params import DefaultLimit, SamplingParams
 
+_MOST_UNWRITTEN = 32
+
 
 class Answer:
     def __init__(
@@ -24,6 +26,8 @@ class Answer:
         self._detokenizer = detokenizer
         self._room = room
         self._text = ""
+        self._unwritten: list[int] = []
+        """Tokens that wait until their text is asked for, since many at once cost less than one in each step."""
         self._stop_reason: str | int | None = None
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
@@ -40,7 +44,12 @@ class Answer:
         if self.constraint:
             self._follow(self.constraint, token, stops)
         elif params.detokenize and (not stops or params.include_stop_str_in_output):
-            self._write(self._detokenizer.add(token))
+            if params.stop:
+                self._write(self._detokenizer.add(token))
+            else:
+                self._unwritten.append(token)
+                if len(self._unwritten) == _MOST_UNWRITTEN:
+                    self._catch_up()
         if self.finish_reason:
             return
         if stops:
@@ -64,10 +73,12 @@ class Answer:
     def finish(self, reason: FinishReason) -> None:
         if self.finish_reason is None:
             self.finish_reason, self.has_news = reason, True
+            self._catch_up()
             self._text += self._detokenizer.rest() if self._params.detokenize else ""
 
     def output(self, only_new: bool, lora_request: LoRARequest | None) -> CompletionOutput:
         """Text that may yet turn out to begin a stop string is held back."""
+        self._catch_up()
         first_token, first_character = (self._num_sent_tokens, self._num_sent_characters) if only_new else (0, 0)
         self._num_sent_tokens = len(self.token_ids)
         self._num_sent_characters = len(self._text) - (0 if self.finish_reason else self._count_doubtful())
@@ -86,6 +97,10 @@ class Answer:
             lora_request=lora_request,
             tool_calls=calls[first_call:],
         )
+
+    def _catch_up(self) -> None:
+        self._text += "".join(map(self._detokenizer.add, self._unwritten))
+        self._unwritten.clear()
 
     def _follow(self, constraint: Constraint, token: int, stops: bool) -> None:
         text = "" if stops else constraint.add(token)

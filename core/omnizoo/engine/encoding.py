@@ -61,6 +61,8 @@ class Encoding:
 
     def step(self) -> bool:
         """Whether there was anything to do."""
+        if not (self._cache.unfinished or self._tasks):
+            return False
         entries = islice(self._cache.unfinished.values(), NUM_WORKERS)
         self._tasks = {entry: self._tasks.get(entry) or _Task(entry) for entry in entries}
         for task in self._tasks.values():

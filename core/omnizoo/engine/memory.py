@@ -3,14 +3,16 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from omnizoo.engine.encoding import NUM_WORKERS
 from omnizoo.engine.machine import usable_bytes
 from omnizoo.engine.working_memory import MediaCost, decoder_bytes
 from omnizoo.engine_args import EngineArgs
-from omnizoo.kernels import PAGE_SIZE
+from omnizoo.kernels import PAGE_SIZE, Quantization
 from omnizoo.log import logger
 from omnizoo.model.backends import Precision, is_native
+from omnizoo.model.formats import Formats
 from omnizoo.model.model import Blueprint
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.types import InputError, Kind
@@ -71,7 +73,8 @@ class _Planner:
         self.context = spec.context_length
         self.step_cost = 1024 if self.on_cpu else 4096
         self.total = int(args.memory or usable_bytes(precision.device, args.gpu_memory_utilization))
-        self.weight_bytes = blueprint.weight_bytes(worst_cases, precision.matrices, precision.activations)
+        self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
+        self.weight_bytes = self._weight_bytes(args.quantization)
         self.decoder_bytes = decoder_bytes(spec, args, value_bytes, native)
         self.row_bytes = spec.hidden_size * value_bytes
         self.token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * precision.kv_cache.itemsize
@@ -146,6 +149,10 @@ class _Planner:
             warm_kv_tokens=warm_tokens,
         )
 
+    def _weight_bytes(self, quantization: Quantization | None) -> int:
+        formats = Formats(self.blueprint.family.decoder, self.precision.matrices, quantization)
+        return self.blueprint.weight_bytes(self.kinds, formats, self.precision.activations)
+
     def _pages_in(self, num_bytes: int) -> int:
         return num_bytes // (self.token_bytes * PAGE_SIZE)
 
@@ -153,6 +160,9 @@ class _Planner:
         args, needed = self.args, self.total - _spare(least)
         parts = ", ".join(f"{name} {_amount(size)}" for name, size in parts_of(least).items() if size)
         remedies = ["raise memory" if args.memory else "free some memory or raise gpu_memory_utilization"]
+        for quantization in get_args(Quantization):
+            if (size := self._weight_bytes(quantization)) < self.weight_bytes:
+                remedies.append(f'pass quantization="{quantization}" (weights {_amount(size)})')
         if args.max_model_len:
             remedies.append("lower max_model_len" + (f" to {length_that_fits}" if length_that_fits > 1 else ""))
         if args.kv_cache_memory_bytes:

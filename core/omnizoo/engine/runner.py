@@ -19,7 +19,9 @@ class Runner:
     def __init__(self, model: Model, media: EncoderCache, num_pages: int, cache_dtype: torch.dtype) -> None:
         spec = model.family.decoder
         self._decoder = model.decoder
-        self._device = model.kernels.device
+        self._device = None if model.kernels.device.type == "cpu" else model.kernels.device
+        self._pages: list[list[int]] = []
+        self._table = torch.empty(0)
         self._media = media
         self._num_axes = spec.rotary.num_axes
         self._cache = model.kernels.allocate_cache(
@@ -28,29 +30,32 @@ class Runner:
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """The wanted logits of each chunk in turn. Chunks that share an adapter should lie together."""
-        token_ids: list[int] = []
+        positions: list[int] = []
+        long_rotary: list[bool] = []
         slots: list[int] = []
         output_rows: list[int] = []
         media_rows: list[tuple[int, Tensor]] = []
         groups, query_starts = [], [0]
         for variant, members in groupby(chunks, key=lambda chunk: chunk.sequence.request.variant):
-            first_token, first_output = len(token_ids), len(output_rows)
+            first_token, first_output = len(slots), len(output_rows)
+            token_ids: list[int] = []
             for chunk in members:
                 sequence, start, stop, first_logits = chunk
-                offset, pages = len(token_ids) - start, sequence.pages
+                offset, pages = len(slots) - start, sequence.pages
                 token_ids += sequence.token_ids[start:stop]
+                positions += self._positions(chunk)
+                long_rotary += [sequence.long_rotary] * (stop - start)
                 slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(start, stop)]
                 output_rows += range(first_logits + offset, stop + offset)
-                media_rows += self._media_rows(chunk, offset)
-                query_starts.append(len(token_ids))
-            tokens, outputs = slice(first_token, len(token_ids)), slice(first_output, len(output_rows))
-            groups.append(Group(variant.decoder, tokens, outputs))
-        long_rotary = [chunk.sequence.long_rotary for chunk in chunks]
+                if start < sequence.prompt_length:
+                    media_rows += self._media_rows(chunk, offset)
+                query_starts.append(len(slots))
+            tokens, outputs = slice(first_token, len(slots)), slice(first_output, len(output_rows))
+            groups.append(Group(variant.decoder, self._upload(token_ids, np.int64), tokens, outputs))
         step = Step(
-            token_ids=self._upload(token_ids, np.int64),
             media_rows=media_rows,
-            positions=self._positions(chunks, query_starts),
-            long_rotary=self._upload(np.repeat(long_rotary, np.diff(query_starts)), bool) if any(long_rotary) else None,
+            positions=positions,
+            long_rotary=long_rotary,
             batch=PagedBatch(
                 query_starts=self._upload(query_starts),
                 lengths=self._upload([chunk.stop for chunk in chunks]),
@@ -70,21 +75,22 @@ class Runner:
             found.append((start + offset, self._media.rows(chunk.sequence, span.item)[first : first + stop - start]))
         return found
 
-    def _positions(self, chunks: Sequence[Chunk], query_starts: list[int]) -> Tensor:
-        positions = np.empty((query_starts[-1], self._num_axes), np.int64)
-        for (sequence, start, stop, _), row in zip(chunks, query_starts, strict=False):
-            prompt = sequence.request.prompt
-            known = prompt.positions[start:stop]
-            positions[row : row + len(known)] = known
-            shift = prompt.next_position - sequence.prompt_length
-            positions[row + len(known) : row + stop - start].T[:] = range(start + len(known) + shift, stop + shift)
-        return self._upload(positions, np.int64)
+    def _positions(self, chunk: Chunk) -> list[int]:
+        sequence, start, stop, _ = chunk
+        prompt, length = sequence.request.prompt, sequence.prompt_length
+        known: list[int] = prompt.positions[start:stop].ravel().tolist() if start < length else []
+        shift = prompt.next_position - length
+        return known + [i + shift for i in range(max(start, length), stop) for _ in range(self._num_axes)]
 
     def _page_table(self, chunks: Sequence[Chunk]) -> Tensor:
-        table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), np.int32)
-        for row, chunk in zip(table, chunks, strict=True):
-            row[: len(chunk.sequence.pages)] = chunk.sequence.pages
-        return self._upload(table)
+        """Decoding changes it only once in a page's worth of steps."""
+        pages = [chunk.sequence.pages for chunk in chunks]
+        if pages != self._pages:
+            width = max(map(len, pages))
+            self._table = self._upload([own + [0] * (width - len(own)) for own in pages])
+            self._pages = [own.copy() for own in pages]
+        return self._table
 
     def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int32) -> Tensor:
-        return torch.from_numpy(np.asarray(values, dtype)).to(self._device)
+        tensor = torch.from_numpy(np.array(values, dtype))
+        return tensor if self._device is None else tensor.to(self._device)

@@ -21,7 +21,7 @@ def likeliest_tokens(logits: Tensor) -> list[int | None]:
     """For each row; None where it holds NaN or infinity."""
     if logits.is_cpu:  # NumPy's argmax is vectorised and PyTorch's is not. Both find a NaN first.
         rows = logits.numpy()
-        pairs = [(token, row[token]) for token, row in zip(rows.argmax(axis=1).tolist(), rows, strict=True)]
+        pairs = [(token, rows.item(row, token)) for row, token in enumerate(rows.argmax(1).tolist())]
     else:
         values, tokens = logits.max(dim=1)
         pairs = torch.stack([tokens, values], dim=1).tolist()

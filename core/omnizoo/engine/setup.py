@@ -50,7 +50,7 @@ class Setup:
 
     def load_model(self) -> Model:
         kernels = choose_kernels(self.args.kernels, self.precision, self._plugins)
-        return Model(self.blueprint, self.worst_cases, kernels, self.precision.matrices)
+        return Model(self.blueprint, self.worst_cases, kernels, self.precision.matrices, self.args.quantization)
 
     @cached_property
     def tokenizer(self) -> PromptTokenizer:
@@ -99,13 +99,25 @@ def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
     files = tokenizer_files = opened(args.model, "config.json", args.revision)
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision not in (None, args.revision):
         tokenizer_files = opened(args.tokenizer or args.model, "tokenizer_config.json", args.tokenizer_revision)
+    config = apply_overrides(files.json("config.json"), args.hf_overrides)
+    _refuse_quantised(files.name, config)
     return Checkpoint(
         files,
-        config=apply_overrides(files.json("config.json"), args.hf_overrides),
+        config=config,
         tokenizer_files=tokenizer_files,
         weight_files=_WEIGHT_FILES.get(args.load_format) or sum(_WEIGHT_FILES.values(), ()),
         needs_weights=needs_weights and args.load_format != "dummy",
     )
+
+
+def _refuse_quantised(name: str, config: Mapping[str, Any]) -> None:
+    for section in (config, config.get("text_config") or {}):
+        if settings := section.get("quantization_config") or section.get("quantization"):
+            method = settings.get("quant_method") if isinstance(settings, Mapping) else None
+            raise CheckpointError(
+                f"{name} is already quantised{f' ({method})' if method else ''}, and such checkpoints cannot be read. "
+                'Give the original model, with quantization="int8" or "int4".'
+            )
 
 
 def _read_template(template: str | None) -> str | None:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from einops import rearrange
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor
 
 from omnizoo.layers.linear import Linear
 from omnizoo.layers.transformer import Block, BlockSpec, separate_windows
 from omnizoo.layers.weights import Weights
-from omnizoo.types import Image
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import PIL.Image
 from PIL.ExifTags import Base as Tag
-from PIL.Image import Transpose
+from PIL.Image import Image, Transpose
 
 from omnizoo.media.settings import ImageSettings
-from omnizoo.types import Image
 
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
+from PIL.Image import Image
 
 from omnizoo.media.settings import MediaLimits
-from omnizoo.types import Image, InputError
+from omnizoo.types import InputError
 
 _CHANNEL_COUNTS = (1, 3, 4)
 

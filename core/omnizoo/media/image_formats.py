@@ -13,12 +13,13 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL import JpegImagePlugin, PngImagePlugin
 from PIL.ExifTags import Base as Tag
+from PIL.Image import Image
 
 from omnizoo.media.appearance import as_seen
 from omnizoo.media.blobs import Blob
 from omnizoo.media.image_headers import Contents, Page, only_first_frame, only_first_page, orientation_of, upright_size
 from omnizoo.media.settings import ImageSettings, MediaLimits
-from omnizoo.types import Image, ImageSize, InputError
+from omnizoo.types import ImageSize, InputError
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 # A closed list, since some of Pillow's other plugins start programs.

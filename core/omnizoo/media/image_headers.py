@@ -7,8 +7,9 @@ from typing import IO, Any, NamedTuple
 import PIL.Image
 from PIL import PngImagePlugin
 from PIL.ExifTags import Base as Tag
+from PIL.Image import Image
 
-from omnizoo.types import Image, ImageSize
+from omnizoo.types import ImageSize
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that exchange width and height
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")

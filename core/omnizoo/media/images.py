@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 from PIL import GifImagePlugin
+from PIL.Image import Image
 
 from omnizoo.media.appearance import as_seen
 from omnizoo.media.arrays import is_array, picture_of
@@ -19,7 +20,7 @@ from omnizoo.media.image_headers import Page, only_first_frame, orientation_of, 
 from omnizoo.media.settings import MediaSettings
 from omnizoo.media.source import Source, digest_array
 from omnizoo.media.worker import run_in_worker
-from omnizoo.types import Image, ImageSize, InputError
+from omnizoo.types import ImageSize, InputError
 
 # Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(61)]

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
-from PIL.Image import Resampling, Transpose
+from PIL.Image import Image, Resampling, Transpose
 
 from omnizoo.media.containers import check_seconds, main_track, open_container, packets_of
 from omnizoo.media.settings import MediaLimits
-from omnizoo.types import Image, InputError
+from omnizoo.types import InputError
 
 _ASSUMED_RATE = 25
 # These record when a frame is decoded, not when it is shown.

@@ -12,7 +12,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Files, Shape, TensorFiles
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
-from omnizoo.model.store import WeightStore, assemble, canonical_name, list_names, without_matches
+from omnizoo.model.store import WeightStore, canonical_name, list_names, without_matches
 from omnizoo.types import InputError
 
 # Settings that change the arithmetic in ways that a low-rank update cannot express.
@@ -61,7 +61,7 @@ class AdaptedWeights:
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         if any(name in self._stored_names for name, _ in spec.shapes):
-            return self._base.pack(assemble(spec, self._read_or_base))
+            return self._base.pack(spec, self._read_or_base)
         return self._base.matrix(spec)
 
     def update(self, module: str, outputs: int, inputs: int) -> LowRankUpdate | None:

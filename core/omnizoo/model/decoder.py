@@ -10,25 +10,26 @@ from torch import Tensor
 from omnizoo.kernels import Kernels, PagedBatch, Rotation
 from omnizoo.layers import RMSNorm, StackedLinear
 from omnizoo.model.decoder_weights import DecoderModules
+from omnizoo.model.rotations import Rotations
 
 
 class Group(NamedTuple):
     """Consecutive tokens of a step that share an adapter, and their part of the step's outputs."""
 
     modules: DecoderModules
+    token_ids: Tensor
     tokens: slice
     outputs: slice
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
-    token_ids: Tensor
     media_rows: Sequence[tuple[int, Tensor]]
     """Features that replace the embeddings from the given token on."""
-    positions: Tensor
-    """`[tokens, axes]`."""
-    long_rotary: Tensor | None
-    """`[tokens]`: whether each token's sequence uses the long rotary table. None: none does."""
+    positions: Sequence[int]
+    """Each token's axes in turn."""
+    long_rotary: Sequence[bool]
+    """Whether each token's sequence uses the long rotary table."""
     batch: PagedBatch
     output_rows: Tensor
     """The tokens whose logits are wanted."""
@@ -41,31 +42,20 @@ class Decoder:
         self._base = base
         self._kernels = kernels
         self._fused = kernels.fuse_decoder(base.for_fusing())
-        rotary = spec.rotary
-        tables = [rotary.inverse_frequencies, rotary.long_inverse_frequencies or rotary.inverse_frequencies]
-        self._inverse_frequencies = torch.tensor(tables, dtype=torch.float32, device=kernels.device)
-        self._axes = torch.tensor(rotary.axes, device=kernels.device) if rotary.axes else None
+        self._rotations = Rotations(spec.rotary, kernels.device)
 
     def __call__(self, step: Step, cache: Tensor) -> Tensor:
         """Float32 logits for the step's output rows. Keys and values go into `cache`."""
-        x = _join([group.modules.embedding(step.token_ids[group.tokens]) for group in step.groups])
+        x = _join([group.modules.embedding(group.token_ids) for group in step.groups])
         for start, rows in step.media_rows:
             x[start : start + len(rows)] = rows
-        rotation = self._rotation(step)
+        rotation = self._rotations(step.positions, step.long_rotary)
         if self._fused and all(group.modules is self._base for group in step.groups):
             _, logits = self._fused(x, rotation, step.batch, cache, step.output_rows)
         else:
             logits = self._run_by_operation(x, rotation, step, cache)
-        return logits.float() if self.spec.logit_scale == 1 else logits.float().mul_(self.spec.logit_scale)
-
-    def _rotation(self, step: Step) -> Rotation:
-        rotary = self.spec.rotary
-        positions = step.positions if self._axes is None else step.positions[:, self._axes]
-        angles = positions * self._inverse_frequencies[0 if step.long_rotary is None else step.long_rotary.long()]
-        cos, sin = angles.cos(), angles.sin()
-        if rotary.amplitude != 1:
-            cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
-        return Rotation(cos=cos, sin=sin, style=rotary.style)
+        logits = logits if logits.dtype is torch.float32 else logits.float()
+        return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
 
     def _run_by_operation(self, x: Tensor, rotation: Rotation, step: Step, cache: Tensor) -> Tensor:
         spec, kernels = self.spec, self._kernels

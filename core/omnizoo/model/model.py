@@ -7,15 +7,17 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 
 import torch
 
 from omnizoo.checkpoint import Checkpoint, TensorFiles, open_files
-from omnizoo.kernels import Kernels
+from omnizoo.kernels import Kernels, Quantization, packed_bytes
 from omnizoo.layers import Weights
 from omnizoo.model.adapter import AdaptedWeights
 from omnizoo.model.decoder import Decoder
 from omnizoo.model.decoder_weights import DecoderModules
+from omnizoo.model.formats import Formats
 from omnizoo.model.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
 from omnizoo.plugin import Encoder, Family
 from omnizoo.types import CheckpointError, InputError, Kind
@@ -55,14 +57,17 @@ class Blueprint:
         if isinstance(self.tensors, StoredTensors):
             self.tensors.check(self.shapes, family.unused_tensors, checkpoint.files.name)
 
-    def weight_bytes(self, kinds: Collection[Kind], matrix_dtype: torch.dtype | None, vector_dtype: torch.dtype) -> int:
+    def weight_bytes(self, kinds: Collection[Kind], formats: Formats, vector_dtype: torch.dtype) -> int:
         """Of the decoder and the encoders of these kinds."""
-        dtypes = {
-            name: (matrix_dtype or self.tensors.dtype(name)) if name in part.packed else vector_dtype
-            for part in (self.decoder, *(self.encoders[kind] for kind in kinds))
-            for name in part.shapes
-        }
-        return sum(math.prod(self.shapes[name]) * dtype.itemsize for name, dtype in dtypes.items())
+        parts = (self.decoder, *(self.encoders[kind] for kind in kinds))
+        vectors = {name for part in parts for name in part.shapes}
+        total = 0
+        for spec, matrix in {spec: matrix for part in parts for spec, matrix in part.matrices.items()}.items():
+            names = [name for name, _ in spec.shapes]
+            vectors.difference_update(names)
+            dtype = formats.dtype or reduce(torch.promote_types, map(self.tensors.dtype, names))
+            total += packed_bytes(matrix.num_outputs, matrix.num_inputs, dtype, formats.quantization_of(spec))
+        return total + sum(math.prod(self.shapes[name]) for name in vectors) * vector_dtype.itemsize
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
@@ -75,19 +80,25 @@ class Model:
     """The decoder, and the encoders of `kinds`."""
 
     def __init__(
-        self, blueprint: Blueprint, kinds: Collection[Kind], kernels: Kernels, matrix_dtype: torch.dtype | None
+        self,
+        blueprint: Blueprint,
+        kinds: Collection[Kind],
+        kernels: Kernels,
+        matrix_dtype: torch.dtype | None,
+        quantization: Quantization | None = None,
     ) -> None:
         self.family = family = blueprint.family
         self.kernels = kernels
-        self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, matrix_dtype)
+        self._tensors = blueprint.tensors
+        formats = Formats(family.decoder, matrix_dtype, quantization)
+        self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, formats)
         self._factories = {modality.kind: modality.encoder for modality in family.modalities if modality.kind in kinds}
         weights = Weights(self._store)
         built = {factory: factory(weights) for factory in dict.fromkeys(self._factories.values())}
         encoders = {kind: built[factory] for kind, factory in self._factories.items()}
         self.base = Variant(decoder=DecoderModules(weights, family.decoder), encoders=encoders)
         self.decoder = Decoder(self.base.decoder, kernels)
-        if isinstance(blueprint.tensors, StoredTensors):
-            blueprint.checkpoint.tensors.close()
+        self._tensors.close()
         loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
         self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
         self._adapters: OrderedDict[object, Variant] = OrderedDict()
@@ -100,6 +111,8 @@ class Model:
                 return self._adapted(os.fspath(path))
             except (CheckpointError, re.error) as error:
                 raise InputError(f"The adapter {path} cannot be loaded. {error}") from None
+            finally:
+                self._tensors.close()
 
     def _adapted(self, path: str) -> Variant:
         files = open_files(path, "adapter_config.json")

@@ -14,6 +14,7 @@ from omnizoo.checkpoint import Shape, TensorFiles
 from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers.weights import BlockSize, MatrixSpec, Stocktaker
+from omnizoo.model.formats import Formats
 from omnizoo.types import CheckpointError
 
 _MOST_NAMES_SHOWN = 8
@@ -34,7 +35,7 @@ def list_names(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Tensor:
+def _assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Tensor:
     parts = [read(name, shape).flatten(1) for name, shape in spec.shapes]
     weight = parts[0] if len(parts) == 1 else torch.cat(parts)
     weight = weight.T if spec.transposed else weight
@@ -54,6 +55,9 @@ class Tensors(Protocol):
 
     def read(self, name: str, shape: Shape) -> Tensor: ...
 
+    def close(self) -> None:
+        """Let go of mapped files. Reading stays possible."""
+
 
 class StoredTensors:
     def __init__(self, files: TensorFiles, aliases: Mapping[str, str]) -> None:
@@ -69,6 +73,9 @@ class StoredTensors:
 
     def read(self, name: str, shape: Shape) -> Tensor:
         return self._files.read(self._stored_names[name]).to(self.dtype(name))
+
+    def close(self) -> None:
+        self._files.close()
 
     def check(self, wanted: Mapping[str, Shape], unused: Iterable[str], model: str) -> None:
         """Raise one error that names the missing, unexpected and misshapen tensors."""
@@ -114,6 +121,9 @@ class RandomTensors:
         noise = noise * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else noise * 0.02 + name.endswith("weight")
         return noise.to(self._dtype).repeat(math.ceil(count / len(noise)))[:count].view(shape)
 
+    def close(self) -> None:
+        return
+
 
 class Inventory(Stocktaker):
     """Hands out zeros that take no memory, and notes what was asked for."""
@@ -122,7 +132,7 @@ class Inventory(Stocktaker):
         self.kernels: Kernels = ReferenceKernels()
         self._ties = ties
         self.shapes: dict[str, Shape] = {}
-        self.packed: set[str] = set()
+        self.matrices: dict[MatrixSpec, Matrix] = {}
         self.parts: list[BlockSize | Matrix] = []
         """In the order in which they were built. A block follows its own matrices."""
 
@@ -133,13 +143,13 @@ class Inventory(Stocktaker):
     def matrix(self, spec: MatrixSpec) -> Matrix:
         spec = _untied(spec, self._ties)
         self.shapes.update(spec.shapes)
-        self.packed.update(name for name, _ in spec.shapes)
         outputs, inputs = sum(shape[0] for _, shape in spec.shapes), math.prod(spec.shapes[0][1][1:])
         if spec.transposed:
             outputs, inputs = inputs, outputs
         if spec.rows:
             outputs = spec.rows[1] - spec.rows[0]
         matrix = Matrix(data=torch.zeros(()).expand(outputs, inputs), num_outputs=outputs, num_inputs=inputs)
+        self.matrices[spec] = matrix
         self.parts.append(matrix)
         return matrix
 
@@ -151,18 +161,16 @@ class Inventory(Stocktaker):
 
 
 class WeightStore:
-    """Loads each tensor once. Matrices keep their stored type unless `matrix_dtype` asks for a 16-bit one.
+    """Loads each tensor once, and converts it before it reads the next.
 
     `ties` maps the name of a matrix that is not stored to the one that stands in for it.
     """
 
-    def __init__(
-        self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, matrix_dtype: torch.dtype | None
-    ) -> None:
+    def __init__(self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, formats: Formats) -> None:
         self.kernels = kernels
         self.ties = ties
         self.read = tensors.read
-        self._matrix_dtype = matrix_dtype
+        self._formats = formats
         self._tensors: dict[str, Tensor] = {}
         self._matrices: dict[MatrixSpec, Matrix] = {}
 
@@ -174,7 +182,7 @@ class WeightStore:
     def matrix(self, spec: MatrixSpec) -> Matrix:
         spec = _untied(spec, self.ties)
         if spec not in self._matrices:
-            self._matrices[spec] = self.pack(assemble(spec, self.read))
+            self._matrices[spec] = self.pack(spec, self.read)
         return self._matrices[spec]
 
     def update(self, module: str, outputs: int, inputs: int) -> None:
@@ -183,5 +191,8 @@ class WeightStore:
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)
 
-    def pack(self, weight: Tensor) -> Matrix:
-        return self.kernels.pack(weight.to(self._matrix_dtype or weight.dtype))
+    def pack(self, spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Matrix:
+        weight = _assemble(spec, read)
+        if quantization := self._formats.quantization_of(spec):
+            return self.kernels.pack(weight, quantization)
+        return self.kernels.pack(weight.to(self._formats.dtype or weight.dtype))

@@ -1,5 +1,7 @@
 """The plugin contract. A plugin imports this and `omnizoo.layers`, and nothing else of the core."""
 
+from PIL.Image import Image
+
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
 from omnizoo.kernels import Activation, Kernels, Matrix, Rotation, Window
@@ -28,7 +30,7 @@ from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
 from omnizoo.plugin.request import Item, Message, Request
 from omnizoo.plugin.rotary import Rotary
 from omnizoo.plugin.tool_format import ToolFormat
-from omnizoo.types import Audio, AudioSize, CheckpointError, Image, ImageSize, InputError, Video, VideoSize
+from omnizoo.types import Audio, AudioSize, CheckpointError, ImageSize, InputError, Video, VideoSize
 
 __all__ = [
     "SPLIT",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from omnizoo.fields import Checked, option
@@ -13,7 +14,7 @@ from omnizoo.layers import Weights
 from omnizoo.media.sampling import Clip, FrameChoice, FrameUse
 from omnizoo.plugin.embeddings import embedding_rows
 from omnizoo.plugin.options import Options
-from omnizoo.types import Audio, AudioSize, Image, ImageSize, Kind, Video, VideoSize
+from omnizoo.types import Audio, AudioSize, ImageSize, Kind, Video, VideoSize
 
 
 @dataclass(frozen=True, kw_only=True)

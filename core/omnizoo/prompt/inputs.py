@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from PIL.Image import Image
+
 from omnizoo.fields import refuse_unknown, require_mapping
 from omnizoo.media.arrays import is_array, is_tensor
 from omnizoo.media.frames import has_timing
 from omnizoo.media.samples import has_rate
 from omnizoo.prompt.tokenizer import require_unicode
 from omnizoo.prompt.tools import ToolSettings
-from omnizoo.types import KINDS, Image, InputError, Kind
+from omnizoo.types import KINDS, InputError, Kind
 
 
 class _PromptExtras(TypedDict, total=False):
