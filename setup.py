@@ -15,16 +15,26 @@ SOURCES = Path("core/omnizoo/kernels/cpu/csrc")
 # With contraction off, only explicit multiply-adds are fused, so results do not depend on inlining.
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
-AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DOMNIZOO_AVX512"]
+VNNI_FLAGS = [*AVX512_FLAGS, "-mavx512vnni", "-DOMNIZOO_VNNI"]
 
 
-def instruction_sets() -> dict[str, list[str]]:
-    """The compiler flags of each instruction set of this architecture."""
-    machine = platform.machine().lower()
+def instruction_sets(machine: str) -> dict[str, list[str]]:
+    """The compiler flags of each instruction set of an architecture."""
     if machine in ("x86_64", "amd64"):
-        return {"portable": [], "avx2": AVX2_FLAGS, "avx512": AVX512_FLAGS}
+        return {
+            "portable": [],
+            "avx2": [*AVX2_FLAGS, "-DOMNIZOO_AVX2"],
+            "avx512": AVX512_FLAGS,
+            "avx512_vnni": VNNI_FLAGS,
+            "avx512_bf16": [*VNNI_FLAGS, "-mavx512bf16", "-DOMNIZOO_BF16"],
+        }
     if machine in ("aarch64", "arm64"):
-        return {"portable": [], "neon": []}
+        return {
+            "portable": [],
+            "neon": ["-DOMNIZOO_NEON"],
+            "neon_dotprod": ["-march=armv8.2-a+dotprod", "-DOMNIZOO_NEON", "-DOMNIZOO_DOTPROD"],
+        }
     return {"portable": []}
 
 
@@ -33,7 +43,6 @@ def kernel_library(instruction_set: str, flags: list[str]) -> Extension:
         f"omnizoo.kernels.cpu.{instruction_set}",
         sources=[(SOURCES / "library.cpp").as_posix()],
         depends=sorted(header.as_posix() for header in SOURCES.glob("*.h")),
-        define_macros=[(f"OMNIZOO_{instruction_set.upper()}", None)],
         extra_compile_args=[*COMMON_FLAGS, *flags],
         extra_link_args=["-pthread"],
         language="c++",
@@ -71,6 +80,6 @@ class BuildKernels(build_ext):
 
 
 setup(
-    ext_modules=[kernel_library(name, flags) for name, flags in instruction_sets().items()],
+    ext_modules=[kernel_library(name, flags) for name, flags in instruction_sets(platform.machine().lower()).items()],
     cmdclass={"build_ext": BuildKernels},
 )

@@ -63,13 +63,20 @@ class Sequences:
 
 
 def random_decoder(
-    kernels, hidden_size=52, mlp_size=70, heads=(6, 2, 20), dtype=torch.bfloat16, biased=True, **options
+    kernels,
+    hidden_size=52,
+    mlp_size=70,
+    heads=(6, 2, 20),
+    dtype=torch.bfloat16,
+    biased=True,
+    quantization=None,
+    **options,
 ):
     """Two layers, with the same weights for every back end."""
     num_heads, num_kv_heads, head_size = heads
 
     def projection(num_outputs, num_inputs):
-        matrix = kernels.pack(random_weight(num_outputs, num_inputs, dtype))
+        matrix = kernels.pack(random_weight(num_outputs, num_inputs, dtype), quantization)
         return Projection(matrix=matrix, bias=torch.randn(num_outputs) if biased else None)
 
     def layer():

@@ -3,6 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from omnizoo.kernels.cpu import CpuKernels
+
 from .helpers import Sequences, assert_close, int32, random_decoder, random_rotation, strided
 
 
@@ -56,6 +58,16 @@ def test_fusing_changes_no_bit(kernels, cache_dtype):
     weights = random_decoder(kernels, branch_scale=0.7)
     decoder, sequences = kernels.fuse_decoder(weights), Sequences(3, 150)
     cache, expected_cache = (sequences.new_cache(kernels, 2, 2, 20, cache_dtype) for _ in range(2))
+    for *inputs, rows in random_steps(sequences, 52, 10):
+        assert_close(decoder(*inputs, cache, rows), decode_op_by_op(kernels, weights, *inputs, expected_cache, rows), 0)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+def test_fusing_changes_no_bit_of_approximate_products(kernels, quantization):
+    kernels = CpuKernels(is_approximate=True)
+    weights = random_decoder(kernels, quantization=quantization)
+    decoder, sequences = kernels.fuse_decoder(weights), Sequences(3, 150)
+    cache, expected_cache = (sequences.new_cache(kernels, 2, 2, 20) for _ in range(2))
     for *inputs, rows in random_steps(sequences, 52, 10):
         assert_close(decoder(*inputs, cache, rows), decode_op_by_op(kernels, weights, *inputs, expected_cache, rows), 0)
 

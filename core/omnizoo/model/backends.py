@@ -22,6 +22,8 @@ class Precision:
     kv_cache: torch.dtype
     matrices: torch.dtype | None
     """None keeps them as stored, which is exact."""
+    is_approximate: bool = False
+    """Whether the native kernels may use the CPU's BF16 dot products."""
 
 
 def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
@@ -31,11 +33,16 @@ def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
         raise unknown_name("device", name, ["auto", "cpu", "cuda"])
     automatic = torch.float32 if kind == "cpu" else stored
     dtype: torch.dtype = automatic if args.dtype == "auto" else getattr(torch, args.dtype)
+    # A checkpoint's 16 bits carry over to the cache. Float16 rounds keys and values eight times finer than bfloat16.
+    is_narrow = args.quantization is not None or stored != torch.float32
+    halves_cache = args.dtype == "auto" and is_narrow and is_native(args.kernels, torch.device(name))
+    arithmetic = stored if args.dtype == "auto" else dtype
     return Precision(
         device=torch.device(name),
         activations=torch.float32 if kind == "cpu" else dtype,
-        kv_cache=dtype,
+        kv_cache=torch.float16 if halves_cache else dtype,
         matrices=None if dtype == torch.float32 else dtype,
+        is_approximate=args.quantization is not None or arithmetic == torch.bfloat16,
     )
 
 
@@ -58,7 +65,7 @@ def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels
         from omnizoo.kernels import cpu
 
         if cpu.available_instruction_sets():
-            return cpu.CpuKernels()
+            return cpu.CpuKernels(precision.is_approximate)
         if name == "cpu":
             raise InputError("The native kernels were not built. Install a C++ compiler, then reinstall omnizoo.")
         _report_missing_build()

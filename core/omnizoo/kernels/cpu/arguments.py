@@ -9,6 +9,7 @@ from torch import Tensor
 
 from omnizoo.kernels.cpu import native
 from omnizoo.kernels.interface import PAGE_SIZE, Activation, Matrix, PagedBatch, RotaryStyle, Rotation, Window
+from omnizoo.kernels.quantization import packed_bytes
 
 Shape = tuple[int | str, ...]
 """For each axis, the size that it must have, or a name for a size that is free."""
@@ -16,9 +17,24 @@ Shape = tuple[int | str, ...]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class PanelMatrix(Matrix):
-    """`data` is `[panels, inputs, PANEL_WIDTH]`. The order within a panel's row depends on the instruction set."""
+    """`data` is `[panels, values]`, bytes if quantised. The order within a panel depends on the instruction set."""
 
     instruction_set: str
+    encoding: str
+    """A key of `native.ENCODINGS`."""
+    source_dtype: torch.dtype
+
+
+def panel_layout(
+    num_outputs: int, num_inputs: int, dtype: torch.dtype, encoding: str
+) -> tuple[tuple[int, int], torch.dtype]:
+    """The shape and the type of a packed matrix's data."""
+    num_panels = -(-num_outputs // native.PANEL_WIDTH)
+    for quantization in ("int8", "int4"):
+        if encoding == quantization:
+            return (num_panels, packed_bytes(native.PANEL_WIDTH, num_inputs, dtype, quantization)), torch.uint8
+    padding = num_inputs % 2 if encoding == "bfloat16_pairs" else 0
+    return (num_panels, (num_inputs + padding) * native.PANEL_WIDTH), dtype
 
 
 def check(name: str, tensor: Tensor, shape: Shape, dtypes: Collection[torch.dtype] = (torch.float32,)) -> None:
@@ -45,10 +61,10 @@ def activation_code(activation: Activation | None) -> int:
     return native.ACTIVATIONS[activation]
 
 
-def describe_heads(num_heads: int, num_kv_heads: int, head_size: int) -> native.Heads:
+def describe_heads(num_heads: int, num_kv_heads: int, head_size: int, is_approximate: bool) -> native.Heads:
     if min(num_heads, num_kv_heads, head_size) < 1 or num_heads % num_kv_heads:
         raise ValueError(f"{num_heads} query heads cannot share {num_kv_heads} KV heads of size {head_size}")
-    return native.Heads(num_heads, num_kv_heads, head_size)
+    return native.Heads(num_heads, num_kv_heads, head_size, is_approximate)
 
 
 class Arguments:
@@ -71,10 +87,15 @@ class Arguments:
     def matrix(self, name: str, matrix: Matrix) -> native.Matrix:
         if not isinstance(matrix, PanelMatrix) or matrix.instruction_set != self._instruction_set:
             raise TypeError(f"{name} must come from `pack` of the cpu kernels for {self._instruction_set}")
-        num_panels = -(-matrix.num_outputs // native.PANEL_WIDTH)
-        check(name, matrix.data, (num_panels, matrix.num_inputs, native.PANEL_WIDTH), native.FORMATS)
-        address = self._hold(matrix.data.contiguous())
-        return native.Matrix(address, native.FORMATS[matrix.data.dtype], matrix.num_outputs, matrix.num_inputs)
+        shape, dtype = panel_layout(matrix.num_outputs, matrix.num_inputs, matrix.source_dtype, matrix.encoding)
+        return native.Matrix(
+            self.address(name, matrix.data, shape, dtype),
+            native.FORMATS[matrix.source_dtype],
+            matrix.num_outputs,
+            matrix.num_inputs,
+            native.ENCODINGS[matrix.encoding],
+            shape[1] * dtype.itemsize,
+        )
 
     def projection(self, name: str, matrix: Matrix, bias: Tensor | None) -> native.Projection:
         described = self.matrix(name, matrix)
@@ -82,13 +103,13 @@ class Arguments:
         return native.Projection(described, bias_address)
 
     def attention_inputs(
-        self, queries: Tensor, keys: Tensor, values: Tensor
+        self, queries: Tensor, keys: Tensor, values: Tensor, is_approximate: bool
     ) -> tuple[native.Heads, native.Rows, native.Rows, native.Rows]:
         query_rows = self.rows("queries", queries, ("tokens", "heads", "head_size"))
         _, num_heads, head_size = queries.shape
         key_rows = self.rows("keys", keys, ("tokens", "kv_heads", head_size))
         value_rows = self.rows("values", values, tuple(keys.shape))
-        return describe_heads(num_heads, keys.shape[1], head_size), query_rows, key_rows, value_rows
+        return describe_heads(num_heads, keys.shape[1], head_size, is_approximate), query_rows, key_rows, value_rows
 
     def rotation(self, rotation: Rotation, num_tokens: int, head_size: int) -> native.Rotation:
         if rotation.style not in get_args(RotaryStyle):

@@ -9,10 +9,10 @@ from omnizoo.kernels.interface import DecoderWeights, LayerWeights, PagedBatch, 
 
 
 class CpuDecoder:
-    def __init__(self, library: native.Library, weights: DecoderWeights) -> None:
+    def __init__(self, library: native.Library, weights: DecoderWeights, is_approximate: bool) -> None:
         self._library = library
         self._held = Arguments(library)
-        self._heads = describe_heads(weights.num_heads, weights.num_kv_heads, weights.head_size)
+        self._heads = describe_heads(weights.num_heads, weights.num_kv_heads, weights.head_size, is_approximate)
         self._num_layers = len(weights.layers)
         self._hidden_size = weights.head.matrix.num_inputs
         self._vocab_size = weights.head.matrix.num_outputs

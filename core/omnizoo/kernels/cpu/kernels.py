@@ -14,6 +14,7 @@ from omnizoo.kernels.cpu.arguments import (
     check,
     has_contiguous_rows,
     new_output,
+    panel_layout,
 )
 from omnizoo.kernels.cpu.decoder import CpuDecoder
 from omnizoo.kernels.interface import (
@@ -23,32 +24,53 @@ from omnizoo.kernels.interface import (
     Kernels,
     Matrix,
     PagedBatch,
+    Quantization,
     Rotation,
     Window,
 )
+from omnizoo.kernels.quantization import check_quantization
+
+# A sum of more int8 products than this could overflow 32 bits.
+_MAX_QUANTIZED_INPUTS = 1 << 17
 
 
 class CpuKernels(Kernels):
-    """Uses the best instruction set that is available, or the one that `OMNIZOO_CPU_ISA` names."""
+    """Uses the best instruction set that is available, or the one that `OMNIZOO_CPU_ISA` names.
+
+    `is_approximate` allows BF16 dot products where the CPU has them: in encoder attention, and for bfloat16 matrices.
+    """
 
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self) -> None:
+    def __init__(self, is_approximate: bool = False) -> None:
+        self.is_approximate = is_approximate
         self.instruction_set = _choose_instruction_set()
         self._library = native.load_library(self.instruction_set)
 
-    def pack(self, weight: Tensor) -> Matrix:
+    def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
         check("weight", weight, ("outputs", "inputs"), native.FORMATS)
         num_outputs, num_inputs = weight.shape
         if weight.numel() == 0:
             raise ValueError(f"weight must not be empty, but has shape {list(weight.shape)}")
         if not has_contiguous_rows(weight):
             weight = weight.contiguous()
-        panels = weight.new_empty(-(-num_outputs // native.PANEL_WIDTH), num_inputs, native.PANEL_WIDTH)
+        if quantization is not None:
+            check_quantization(quantization)
+            if num_inputs > _MAX_QUANTIZED_INPUTS:
+                raise ValueError(f"a quantised matrix takes at most {_MAX_QUANTIZED_INPUTS} inputs, not {num_inputs}")
+        uses_pairs = self.is_approximate and self.instruction_set == "avx512_bf16" and weight.dtype == torch.bfloat16
+        encoding = quantization or ("bfloat16_pairs" if uses_pairs else "widened")
+        shape, dtype = panel_layout(num_outputs, num_inputs, weight.dtype, encoding)
         matrix = PanelMatrix(
-            data=panels, num_outputs=num_outputs, num_inputs=num_inputs, instruction_set=self.instruction_set
+            data=weight.new_empty(shape, dtype=dtype),
+            quantization=quantization,
+            num_outputs=num_outputs,
+            num_inputs=num_inputs,
+            instruction_set=self.instruction_set,
+            encoding=encoding,
+            source_dtype=weight.dtype,
         )
         self._library.pack(weight.data_ptr(), weight.stride(0), Arguments(self._library).matrix("weight", matrix))
         return matrix
@@ -124,7 +146,7 @@ class CpuKernels(Kernels):
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, windows: Sequence[Window]) -> Tensor:
         arguments = Arguments(self._library)
-        inputs = arguments.attention_inputs(queries, keys, values)
+        inputs = arguments.attention_inputs(queries, keys, values, self.is_approximate)
         num_queries, num_heads, head_size = queries.shape
         output = new_output(num_queries, num_heads * head_size)
         self._library.attention(*inputs, *arguments.windows(windows, num_queries, keys.shape[0]), output.data_ptr())
@@ -134,7 +156,7 @@ class CpuKernels(Kernels):
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, cache: Tensor
     ) -> Tensor:
         arguments = Arguments(self._library)
-        heads, *inputs = arguments.attention_inputs(queries, keys, values)
+        heads, *inputs = arguments.attention_inputs(queries, keys, values, self.is_approximate)
         num_tokens, num_heads, head_size = queries.shape
         check("keys", keys, (num_tokens, "kv_heads", head_size))
         output = new_output(num_tokens, num_heads * head_size)
@@ -144,7 +166,7 @@ class CpuKernels(Kernels):
         return output
 
     def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder:
-        return CpuDecoder(self._library, weights)
+        return CpuDecoder(self._library, weights, self.is_approximate)
 
     def release_threads(self) -> None:
         """End the calling thread's idle helpers, before another thread takes over the work. They return when needed.

@@ -11,11 +11,12 @@ import torch  # loaded before our libraries, so that they find its OpenMP runtim
 
 from omnizoo.kernels.interface import Activation
 
-INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")
+INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "neon", "portable")
 """Best first."""
 
 PANEL_WIDTH = 32
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+ENCODINGS = {"widened": 0, "bfloat16_pairs": 1, "int8": 2, "int4": 3}
 ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4, "silu": 5}
 _INVALID_ARGUMENT, _OUT_OF_MEMORY = 1, 2
 _OMP_PAUSE_SOFT = 1
@@ -26,7 +27,14 @@ class Rows(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = (("data", c_void_p), ("format", c_int64), ("num_outputs", c_int64), ("num_inputs", c_int64))
+    _fields_ = (
+        ("data", c_void_p),
+        ("format", c_int64),
+        ("num_outputs", c_int64),
+        ("num_inputs", c_int64),
+        ("encoding", c_int64),
+        ("panel_bytes", c_int64),
+    )
 
 
 class Projection(Structure):
@@ -38,7 +46,7 @@ class Rotation(Structure):
 
 
 class Heads(Structure):
-    _fields_ = (("num_heads", c_int64), ("num_kv_heads", c_int64), ("head_size", c_int64))
+    _fields_ = (("num_heads", c_int64), ("num_kv_heads", c_int64), ("head_size", c_int64), ("is_approximate", c_bool))
 
 
 class KvCache(Structure):

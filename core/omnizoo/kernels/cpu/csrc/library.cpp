@@ -3,7 +3,12 @@
 // Shapes and types are trusted, since the Python side has checked them. Results go to memory that the caller made.
 #include <cstdio>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "decoder.h"
+#include "packing.h"
 #include "windows.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -46,13 +51,20 @@ EXPORT bool omnizoo_cpu_runs(const char* instruction_set) {
   __builtin_cpu_init();
   // Every CPU with AVX2 has F16C, which not every compiler can ask about.
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   if (is("avx2")) return has_avx2;
-  if (is("avx512")) {
-    return has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  }
+  if (is("avx512")) return has_avx512;
+  if (is("avx512_vnni")) return has_vnni;
+  if (is("avx512_bf16")) return has_vnni && __builtin_cpu_supports("avx512bf16");
 #elif defined(__aarch64__)
   if (is("neon")) return true;
+#if defined(__linux__)
+  if (is("neon_dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  if (is("neon_dotprod")) return true;
+#endif
 #endif
   return is("portable");
 }
@@ -60,12 +72,7 @@ EXPORT bool omnizoo_cpu_runs(const char* instruction_set) {
 EXPORT Status omnizoo_pack(Index num_threads, const void* weights, Index row_stride, const Matrix& matrix) {
   return guarded([&] {
     with_format(matrix.format, [&](auto weight) {
-      using Weight = decltype(weight);
-      parallel_for(num_threads, matrix.num_panels(), kPanelWidth * matrix.num_inputs, [&](Index panel) {
-        const Index row = panel * kPanelWidth, num_rows = std::min(kPanelWidth, matrix.num_outputs - row);
-        const Weight* rows = static_cast<const Weight*>(weights) + row * row_stride;
-        pack_panel(rows, row_stride, num_rows, matrix.num_inputs, matrix.panel<Weight>(panel));
-      });
+      pack_matrix(num_threads, static_cast<const decltype(weight)*>(weights), row_stride, matrix);
     });
   });
 }
@@ -75,9 +82,9 @@ EXPORT Status omnizoo_gather(Index num_threads, const Matrix& matrix, const Inde
   return guarded([&] {
     const auto is_inside = [&](Index row) { return row >= 0 && row < matrix.num_outputs; };
     require(std::all_of(rows, rows + num_rows, is_inside), "rows must lie inside the matrix");
-    with_format(matrix.format, [&](auto weight) {
+    with_encoding(matrix, [&](auto codec) {
       parallel_for(num_threads, num_rows, kLanes * matrix.num_inputs, [&](Index i) {
-        unpack_row<decltype(weight)>(matrix, rows[i], output + i * matrix.num_inputs);
+        gather_row(codec, matrix, rows[i], output + i * matrix.num_inputs);
       });
     });
   });

@@ -1,9 +1,9 @@
 // Linear layers: rows are staged once, then the team multiplies them patch by patch.
 #pragma once
 
+#include "encodings.h"
 #include "scratch.h"
 #include "team.h"
-#include "tile.h"
 
 namespace omnizoo {
 
@@ -34,7 +34,10 @@ class Linear {
       : slab_rows_(std::clamp<Index>(kSlabFloats / StagedRows::size(1, max_inputs), kPatchRows, kMaxSlabRows)),
         sums_per_worker_(std::min(max_rows, kPatchRows) * kPatchPanels * kPanelWidth),
         staged_(StagedRows::size(std::min(max_rows, slab_rows_), max_inputs)),
-        sums_(num_threads * sums_per_worker_) {}
+        sums_(num_threads * sums_per_worker_),
+        rotated_stride_(rotated_stride(max_inputs)),
+        rotated_(num_threads * rotated_stride_),
+        row_scales_(new RowScale[std::min(max_rows, slab_rows_)]) {}
 
   // `input(row)` gives a lazy row.
   template <class Input>
@@ -44,7 +47,7 @@ class Linear {
       const Index first_row = slabs.start(slab);
       const StagedRows staged{staged_.data(), slabs.size(slab)};
       worker.for_each(staged.num_rows, [&](Index row) {
-        staged.write(row, projection.matrix.num_inputs, input(first_row + row));
+        stage(worker, staged, row, projection.matrix, input(first_row + row));
       });
       multiply(worker, {staged, first_row, projection, epilogue});
     }
@@ -57,6 +60,7 @@ class Linear {
   static constexpr Index kPatchRows = 144, kPatchPanels = 8;
   // With no more rows than this, memory is the limit, and a patch is a single panel read from front to back.
   static constexpr Index kStreamingRows = 32;
+  static constexpr Index kStreamingLookahead = 16 << 10;  // bytes
   static constexpr Index kPatchesPerWorker = 4;
 
   struct Slab {
@@ -70,6 +74,20 @@ class Linear {
     Index first_row, num_rows, first_panel, num_panels;
   };
 
+  template <class LazyRow>
+  void stage(const Worker& worker, const StagedRows& staged, Index row, const Matrix& matrix, LazyRow values) const {
+    if (matrix.is_quantized()) {
+      float* rotated = rotated_.data() + worker.id() * rotated_stride_;
+      const float largest = write_rotated(rotated, matrix.num_inputs, values);
+      row_scales_[row] = stage_integers(staged, row, rotated, matrix.num_inputs, largest);
+      return;
+    }
+#if defined(OMNIZOO_BF16)
+    if (matrix.encoding == Encoding::kBFloat16Pairs) return BFloat16Pairs::stage(staged, row, matrix.num_inputs, values);
+#endif
+    staged.write(row, matrix.num_inputs, values);
+  }
+
   void multiply(Worker& worker, const Slab& slab) const {
     const Matrix& matrix = slab.projection.matrix;
     const Partition bands(slab.rows.num_rows, kPatchRows);
@@ -78,44 +96,58 @@ class Linear {
     const Partition groups(matrix.num_panels(), is_streaming ? 1 : std::clamp<Index>(fair_panels, 1, kPatchPanels));
     float* sums = sums_.data() + worker.id() * sums_per_worker_;
 
-    with_format(matrix.format, [&](auto weight) {
+    with_encoding(matrix, [&](auto codec) {
       worker.for_each(bands.num_parts * groups.num_parts, [&](Index item) {
         const Index band = item / groups.num_parts, group = item % groups.num_parts;
         const Patch patch{bands.start(band), bands.size(band), groups.start(group), groups.size(group)};
-        multiply_patch<decltype(weight)>(slab, patch, sums);
+        multiply_patch<decltype(codec)>(slab, patch, sums);
       });
     });
   }
 
-  template <class Weight>
-  static void multiply_patch(const Slab& slab, const Patch& patch, float* patch_sums) {
+  template <class Codec>
+  void multiply_patch(const Slab& slab, const Patch& patch, float* patch_sums) const {
     const Matrix& matrix = slab.projection.matrix;
     const Partition tiles(patch.num_rows, kTileRows);
-    const Index lookahead_step = ceil_div(kPanelWidth * sizeof(Weight), tiles.num_parts);
-    const auto block_of = [&](Index panel, Index input) {
-      return matrix.panel<Weight>(patch.first_panel + panel) + input * kPanelWidth;
+    const Index lookahead_step = ceil_div(Codec::kBytesPerWord, tiles.num_parts);
+    const Index num_words = Codec::num_words(matrix.num_inputs);
+    const auto block_of = [&](Index panel, Index word) {
+      return matrix.panel<char>(patch.first_panel + panel) + word * Codec::kBytesPerWord;
     };
 
-    for (Index input = 0; input < matrix.num_inputs; input += kBlockDepth) {
-      const Index depth = std::min(kBlockDepth, matrix.num_inputs - input);
-      const bool is_last_block = input + depth == matrix.num_inputs;
+    for (Index word = 0; word < num_words; word += kBlockDepth) {
+      const Index depth = std::min(kBlockDepth, num_words - word);
+      const bool is_last_block = word + depth == num_words;
       for (Index panel = 0; panel < patch.num_panels; ++panel) {
         // The tiles share the prefetching of the weights that come next, so that memory never stands idle.
-        const Weight* next = patch.num_panels == 1          ? block_of(0, input + kBlockDepth)
-                             : panel + 1 < patch.num_panels ? block_of(panel + 1, input)
-                             : is_last_block                ? block_of(panel + 1, 0)
-                                                            : block_of(0, input + depth);
+        const char* next = patch.num_panels == 1          ? block_of(0, word) + kStreamingLookahead
+                           : panel + 1 < patch.num_panels ? block_of(panel + 1, word)
+                           : is_last_block                ? block_of(panel + 1, 0)
+                                                          : block_of(0, word + depth);
         for (Index tile = 0; tile < tiles.num_parts; ++tile) {
           const Index row = patch.first_row + tiles.start(tile), num_rows = tiles.size(tile);
           const Index column = (patch.first_panel + panel) * kPanelWidth;
           const Rows sums = Rows{patch_sums, kPanelWidth}.from_row(panel * patch.num_rows + tiles.start(tile));
-          const char* share = reinterpret_cast<const char*>(next) + tile * depth * lookahead_step;
-          const Lookahead lookahead{share, lookahead_step};
+          const Lookahead lookahead{next + tile * depth * lookahead_step, lookahead_step};
           if (is_last_block) prefetch_results(slab, row, num_rows, column);
-          multiply_tile<Weight>({slab.rows.at(row, input), block_of(panel, input), depth, sums, input > 0, lookahead},
-                                num_rows);
-          if (is_last_block) finish_tile(slab, row, num_rows, column, sums);
+          Codec::multiply({slab.rows.at(row, word), block_of(panel, word), depth, sums, word > 0, lookahead}, num_rows);
+          if (!is_last_block) continue;
+          if constexpr (Codec::kIsQuantized) {
+            scale_sums(sums, row, num_rows, reinterpret_cast<const float*>(block_of(panel, num_words)));
+          }
+          finish_tile(slab, row, num_rows, column, sums);
         }
+      }
+    }
+  }
+
+  // Turns integer sums into floats, in place.
+  void scale_sums(Rows sums, Index first_row, Index num_rows, const float* column_scales) const {
+    for (Index i = 0; i < num_rows; ++i) {
+      const RowScale row = row_scales_[first_row + i];
+      UNROLLED for (Index column = 0; column < kPanelWidth; column += kLanes) {
+        const Floats sum = __builtin_convertvector(Ints(load_words(sums[i] + column) - row.excess), Floats);
+        store(sums[i] + column, sum * row.scale * load(column_scales + column));
       }
     }
   }
@@ -151,6 +183,9 @@ class Linear {
   const Index sums_per_worker_;
   const Scratch staged_;
   const Scratch sums_;
+  const Index rotated_stride_;
+  const Scratch rotated_;  // a row for each worker
+  const std::unique_ptr<RowScale[]> row_scales_;
 };
 
 }  // namespace omnizoo

@@ -12,17 +12,23 @@ namespace omnizoo {
 constexpr Index kPanelWidth = 32;
 constexpr Index kPairWidth = 2 * kLanes;
 
+// Numbered as in native.py. All but the first are described in encodings.h.
+enum class Encoding : Index { kWidened, kBFloat16Pairs, kInt8, kInt4 };
+
 struct Matrix {
   void* data;
-  Format format;
+  Format format;  // of the weights that were packed
   Index num_outputs;
   Index num_inputs;
+  Encoding encoding;
+  Index panel_bytes;
 
+  bool is_quantized() const { return encoding == Encoding::kInt8 || encoding == Encoding::kInt4; }
   Index num_panels() const { return ceil_div(num_outputs, kPanelWidth); }
 
   template <class Weight>
   Weight* panel(Index index) const {
-    return static_cast<Weight*>(data) + index * num_inputs * kPanelWidth;
+    return reinterpret_cast<Weight*>(static_cast<char*>(data) + index * panel_bytes);
   }
 };
 

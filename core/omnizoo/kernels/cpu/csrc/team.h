@@ -104,10 +104,11 @@ void run_team(Index num_threads, Job job) {
 #endif
 }
 
+constexpr Index kValuesWorthWaking = 1 << 15;
+
 // A team that runs a single loop, each of whose items touches about `item_values` values.
 template <class Body>
 void parallel_for(Index num_threads, Index num_items, Index item_values, Body body) {
-  constexpr Index kValuesWorthWaking = 1 << 15;
   const bool is_small = num_items < 2 || num_items * item_values < kValuesWorthWaking;
   run_team(is_small ? 1 : num_threads, [&](Worker& worker) { worker.for_each(num_items, body); });
 }

@@ -1,4 +1,4 @@
-// One register of floats. Only this file and formats.h differ between instruction sets.
+// One register of floats. This file, formats.h and dots.h hide what differs between instruction sets.
 #pragma once
 
 #include <algorithm>
