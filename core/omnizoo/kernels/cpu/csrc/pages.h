@@ -26,39 +26,44 @@ struct PagedBlock {
   // Pages are scattered, so the processor cannot guess what comes next. Reading keys prefetches their values, and
   // reading values prefetches the upcoming keys, which keeps memory evenly busy.
   void score(const StagedRows& queries, Index first_row, Index num_rows, Index num_keys, Rows scores) const {
-    constexpr Index kVectors = std::min(kMaxVectors, kPageSize / kLanes);
     for_row_groups(num_rows, [&](Index row, auto group_size) {
-      for (Index key = 0; key < num_keys; key += kVectors * kLanes) {
-        const Page& page = pages[key / kPageSize];
+      for_strips(round_up(num_keys, kLanes), [&](Index key, auto num_vectors, Index) {
+        constexpr Index kVectors = decltype(num_vectors)::value;
         for (Index channel = 0; channel < head_size; channel += kBlockDepth) {
-          const Index start = channel * kPageSize + key % kPageSize;
+          const Stored *keys[kVectors], *values[kVectors];
+          UNROLLED for (Index v = 0; v < kVectors; ++v) {
+            const Page& page = pages[(key + v * kLanes) / kPageSize];
+            const Index start = channel * kPageSize + (key + v * kLanes) % kPageSize;
+            keys[v] = page.keys + start;
+            values[v] = page.values + start;
+          }
           Sums<decltype(group_size)::value, kVectors> sums;
-          sums.add(queries.at(first_row + row, channel), std::min(kBlockDepth, head_size - channel), page.keys + start,
-                   kPageSize, page.values + start, kLanes);
+          sums.add(queries.at(first_row + row, channel), std::min(kBlockDepth, head_size - channel),
+                   [&](Index i, Index v) {
+                     prefetch(values[v] + i * kPageSize);
+                     return load(keys[v] + i * kPageSize);
+                   });
           sums.write(scores.from_row(row).from_column(key), channel > 0);
         }
-      }
+      });
     });
   }
 
   void sum_values(Rows weights, Index num_rows, Index num_keys, Rows results) const {
     for_row_groups(num_rows, [&](Index row, auto group_size) {
-      constexpr Index kRows = decltype(group_size)::value;
-      const auto sum_channels = [&](auto sums, Index channel, Index count) {
+      for_strips(head_size, [&](Index channel, auto num_vectors, Index count) {
+        constexpr Index kVectors = decltype(num_vectors)::value;
+        Sums<decltype(group_size)::value, kVectors> sums;
         for (Index key = 0; key < num_keys; key += kPageSize) {
           const Page& page = pages[key / kPageSize];
-          sums.add(weights[row] + key, std::min(kPageSize, num_keys - key), page.values + channel, head_size,
-                   page.upcoming_keys + channel, count);
+          const Stored *values = page.values + channel, *upcoming = page.upcoming_keys + channel * kPageSize;
+          sums.add(weights[row] + key, std::min(kPageSize, num_keys - key), [&](Index i, Index v) {
+            if (v * kLanes * sizeof(Stored) % kCacheLine == 0) prefetch(upcoming + (i * kVectors + v) * kLanes);
+            return load(values + i * head_size + v * kLanes, kVectors > 1 ? kLanes : count);
+          });
         }
         sums.write(results.from_row(row).from_column(channel), false);
-      };
-      Index channel = 0;
-      for (; channel + kMaxVectors * kLanes <= head_size; channel += kMaxVectors * kLanes) {
-        sum_channels(Sums<kRows, kMaxVectors>{}, channel, kLanes);
-      }
-      for (; channel < head_size; channel += kLanes) {
-        sum_channels(Sums<kRows, 1>{}, channel, std::min(kLanes, head_size - channel));
-      }
+      });
     });
   }
 
@@ -75,21 +80,18 @@ struct PagedBlock {
   }
 
  private:
-  static constexpr Index kMaxRows = 4, kMaxVectors = kRegisters / 8;
+  static constexpr Index kMaxRows = 6, kMaxVectors = kRegisters / 8;
 
   template <Index NumRows, Index NumVectors>
   struct Sums {
     Floats vectors[NumRows][NumVectors] = {};
 
-    // Adds staged rows times `depth` stored rows, of whose vectors the first `count` lanes are read.
-    ALWAYS_INLINE void add(const float* inputs, Index depth, const Stored* stored, Index stride, const Stored* upcoming,
-                           Index count) {
-      for (Index i = 0; i < depth; ++i, stored += stride, upcoming += stride) {
+    // Adds staged rows times `depth` stored rows, whose vectors are `read(row, vector)`.
+    template <class Read>
+    ALWAYS_INLINE void add(const float* inputs, Index depth, Read read) {
+      for (Index i = 0; i < depth; ++i) {
         Floats factors[NumVectors];
-        UNROLLED for (Index v = 0; v < NumVectors; ++v) {
-          if (v * kLanes * sizeof(Stored) % kCacheLine == 0) prefetch(upcoming + v * kLanes);
-          factors[v] = load(stored + v * kLanes, count);
-        }
+        UNROLLED for (Index v = 0; v < NumVectors; ++v) factors[v] = read(i, v);
         UNROLLED for (Index row = 0; row < NumRows; ++row) {
           const Floats input = splat(inputs[row * kStagedStride + i]);
           UNROLLED for (Index v = 0; v < NumVectors; ++v) vectors[row][v] = mul_add(input, factors[v], vectors[row][v]);
@@ -107,6 +109,15 @@ struct PagedBlock {
     }
   };
 
+  // Calls `visit(start, num_vectors, count)` for the widest strips that fit. Only a lone vector has `count` < kLanes.
+  template <Index NumVectors = kMaxVectors, class Visit>
+  static ALWAYS_INLINE void for_strips(Index width, Visit visit, Index start = 0) {
+    for (; width - start >= (NumVectors == 1 ? 1 : NumVectors * kLanes); start += NumVectors * kLanes) {
+      visit(start, std::integral_constant<Index, NumVectors>{}, std::min(kLanes, width - start));
+    }
+    if constexpr (NumVectors > 1) for_strips<NumVectors / 2>(width, visit, start);
+  }
+
   // Calls `visit(first_row, size)` with the size as a constant.
   template <class Visit>
   static void for_row_groups(Index num_rows, Visit visit) {
@@ -115,6 +126,8 @@ struct PagedBlock {
         case 1: visit(row, std::integral_constant<Index, 1>{}); break;
         case 2: visit(row, std::integral_constant<Index, 2>{}); break;
         case 3: visit(row, std::integral_constant<Index, 3>{}); break;
+        case 4: visit(row, std::integral_constant<Index, 4>{}); break;
+        case 5: visit(row, std::integral_constant<Index, 5>{}); break;
         default: visit(row, std::integral_constant<Index, kMaxRows>{});
       }
     }
