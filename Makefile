@@ -1,7 +1,7 @@
 # make demo [IMAGE=photo.jpg] [PROMPT='What is this?']   ask a real model about a picture
 # make test [ARGS='-k lora']                             run the tests
 # make lint                                              run ruff, mypy and import-linter
-# make bench [ARGS='--workloads W1 --repeats 5']         measure speed beside transformers
+# make bench [ARGS='--workloads W1 --repeats 5']         measure speed beside other engines
 # make install                                           make .venv; the others do this when it is needed
 
 PYTHON ?= python3

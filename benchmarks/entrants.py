@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from omnizoo.cli.bench import count_cpus
+from omnizoo.cli.bench import count_cpus, cpu_features
 
 FLOAT32, AUTO, INT8 = OURS = ("omnizoo-float32", "omnizoo-auto", "omnizoo-int8")
 BASELINE = "transformers"
@@ -49,8 +49,8 @@ def list_entrants(model: str, peers: Path | None) -> dict[str, Entrant]:
     ]
     if peers:
         entrants += [
-            _llama_cpp(peers, "f16", "F16 text, float32 tower"),
-            _llama_cpp(peers, "q8_0", "Q8_0 text, float32 tower"),
+            _llama_cpp(peers, "f16"),
+            _llama_cpp(peers, "q8_0"),
             _openvino(peers, "16bit", "fp16", {}),
             _openvino(peers, "int8", "int8", {}),
             _openvino(peers, "float32", "fp16", {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}),
@@ -62,15 +62,18 @@ def list_entrants(model: str, peers: Path | None) -> dict[str, Entrant]:
     return {entrant.name: entrant for entrant in entrants}
 
 
-def _llama_cpp(peers: Path, weights: str, precision: str) -> Entrant:
+def _llama_cpp(peers: Path, weights: str) -> Entrant:
+    # The quickest of its towers, which the quantised one is not.
+    is_bfloat16 = "avx512_bf16" in cpu_features() and (peers / "models/mmproj-bf16.gguf").exists()
+    tower = "bf16" if is_bfloat16 else "f32"
     return Entrant(
         name=f"llama.cpp-{weights}",
         module="llama_cpp",
         settings={
             "server": peers / "llama.cpp/bin/llama-server",
             "model": peers / f"models/text-{weights}.gguf",
-            "tower": peers / "models/mmproj-f32.gguf",
-            "precision": precision,
+            "tower": peers / f"models/mmproj-{tower}.gguf",
+            "precision": f"{weights.upper()} text, {tower.upper()} tower",
             "threads": count_cpus(),
         },
         is_quantised=weights != "f16",

@@ -92,7 +92,8 @@ def install_llama_cpp() -> None:
     convert = f"converter/bin/python {source}/convert_hf_to_gguf.py models/hf"
     for weights in ("f16", "q8_0"):
         run_offline(f"{convert} --outtype {weights} --outfile models/text-{weights}.gguf")
-    run_offline(f"{convert} --mmproj --outtype f32 --outfile models/mmproj-f32.gguf")
+    for weights in ("f32", "bf16"):
+        run_offline(f"{convert} --mmproj --outtype {weights} --outfile models/mmproj-{weights}.gguf")
 
 
 # Each with the programs that it needs.

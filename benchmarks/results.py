@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Self
 
+from benchmarks.entrants import OURS
 from benchmarks.process import BenchmarkError
 from benchmarks.workloads import Measure
 
@@ -54,6 +55,7 @@ class Results:
             else:
                 record.samples = (earlier.samples if earlier else {}) | record.samples
                 self.records[name] = record
+        self.records = {name: self.records[name] for name in OURS if name in self.records} | self.records
         for resource, by_method in later.rates.items():
             best = self.rates.setdefault(resource, {})
             best |= {method: max(rate, best.get(method, 0)) for method, rate in by_method.items()}

@@ -5,20 +5,22 @@ from PIL.Image import Image
 
 from benchmarks.calls import Call, Description, Generated
 from omnizoo import LLM, SamplingParams
-from omnizoo.cli.bench import cpu_features
 
 
 class Engine:
     def __init__(self, model: str, dtype: str, quantization: str | None = None) -> None:
         self._llm = LLM(model, dtype=dtype, quantization=quantization, device="cpu")
-        arithmetic = "bfloat16" if dtype == "auto" and "avx512_bf16" in cpu_features() else "float32"
-        self._precision = f"{quantization} products, {arithmetic}" if quantization else arithmetic
+        self._quantization = quantization
 
     def describe(self) -> Description:
+        precision = self._llm._front.setup.precision
+        instructions = getattr(self._llm._front.model.kernels, "instruction_set", self._llm.kernels)
+        arithmetic = "bfloat16" if precision.is_approximate and instructions == "avx512_bf16" else "float32"
+        cache = str(precision.kv_cache).removeprefix("torch.")
         return Description(
             version=f"omnizoo {version('omnizoo')}, torch {torch.__version__}",
-            precision=self._precision,
-            settings=f"{self._llm.kernels} kernels, {torch.get_num_threads()} threads",
+            precision=f"{self._quantization} and {arithmetic}" if self._quantization else arithmetic,
+            settings=f"{instructions} kernels, {cache} KV cache, {torch.get_num_threads()} threads",
         )
 
     def generate(self, call: Call, images: list[Image]) -> Generated:

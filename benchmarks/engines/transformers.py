@@ -37,7 +37,7 @@ class Engine:
             text=call.prompts,
             images=[[image] for image in images] or None,
             return_tensors="pt",
-            **call.processor_options,
+            images_kwargs=dict(call.processor_options),
         )
         clock = _Clock()
         with torch.inference_mode():
