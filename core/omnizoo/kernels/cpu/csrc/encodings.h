@@ -25,7 +25,7 @@ struct PanelRows {
   Index stride, num_rows, num_inputs;
 };
 
-// Floats of working memory that one row takes while it is rotated. The extra line keeps rows from colliding in the cache.
+// Floats that one row takes while it is rotated. The extra line keeps rows from colliding in the cache.
 constexpr Index rotated_stride(Index num_inputs) { return round_up(num_inputs, kRotationBlock) + 16; }
 
 // Weights that are widened to float, and multiplied exactly.
@@ -88,7 +88,9 @@ struct BFloat16Pairs {
   static constexpr Index kBytesPerWord = kWordRowBytes, kStepWords = 1;
 
   static Index num_words(Index num_inputs) { return ceil_div(num_inputs, 2); }
-  ALWAYS_INLINE static Words read(const char* from, Index step, Index) { return load_words(from + step * kWordRowBytes); }
+  ALWAYS_INLINE static Words read(const char* from, Index step, Index) {
+    return load_words(from + step * kWordRowBytes);
+  }
   ALWAYS_INLINE static Words add(Words sums, Words a, Words b) { return add_bfloat16_products(sums, a, b); }
 
   static void multiply(const TileProduct<char>& product, Index num_rows) {
@@ -116,7 +118,7 @@ struct BFloat16Pairs {
         }
         transpose(square);
         char* to = panel + input / 2 * kWordRowBytes + column * kWordBytes;
-        for (Index word = 0; word < num_words(count); ++word) store_words(to + word * kWordRowBytes, Words(square[word]));
+        for (Index i = 0; i < num_words(count); ++i) store_words(to + i * kWordRowBytes, Words(square[i]));
       }
     }
   }
@@ -136,7 +138,9 @@ struct Int8Blocks {
   // Weights are first rounded to whole numbers within kLimit, of which kUnit make one of int8's.
   static constexpr float kLimit = kMaxInt8, kUnit = 1;
 
-  ALWAYS_INLINE static Words quads(const char* from, Index step, Index) { return load_words(from + step * kWordRowBytes); }
+  ALWAYS_INLINE static Words quads(const char* from, Index step, Index) {
+    return load_words(from + step * kWordRowBytes);
+  }
 
   // Each lane of `weights[input]` belongs to one output.
   static void write(const Floats* weights, char* to) {
@@ -245,7 +249,8 @@ struct Quantized {
       float block[kRotationBlock];
       for (Index start = 0; start < kRotationBlock; start += 4) {
         const Index index = (input + start) / 4;
-        const uint32_t quad = Blocks::quads(from, index / Blocks::kStepQuads, index % Blocks::kStepQuads)[column % kLanes];
+        const Words quads = Blocks::quads(from, index / Blocks::kStepQuads, index % Blocks::kStepQuads);
+        const uint32_t quad = quads[column % kLanes];
         for (Index i = 0; i < 4; ++i) block[start + i] = float(quad >> quad_shift(i) & 0xff) - 128;
       }
       rotate_blocks(block, kRotationBlock);

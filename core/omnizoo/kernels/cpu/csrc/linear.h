@@ -83,7 +83,9 @@ class Linear {
       return;
     }
 #if defined(OMNIZOO_BF16)
-    if (matrix.encoding == Encoding::kBFloat16Pairs) return BFloat16Pairs::stage(staged, row, matrix.num_inputs, values);
+    if (matrix.encoding == Encoding::kBFloat16Pairs) {
+      return BFloat16Pairs::stage(staged, row, matrix.num_inputs, values);
+    }
 #endif
     staged.write(row, matrix.num_inputs, values);
   }
