@@ -36,7 +36,7 @@ class EngineArgs(Checked):
     hf_overrides: Any = option(None, "Changes to config.json: a dict, or a function that edits the config.")
     plugin: str | None = option(None, "The plugin to use, where several claim the checkpoint.")
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option("auto", "dummy gives random weights.")
-    dtype: DType = option("auto", "Precision of weights and KV cache. On a CPU auto is float32, and so are all sums.")
+    dtype: DType = option("auto", "Of weights and KV cache. float32 is exact; auto keeps a checkpoint's 16 bits.")
     quantization: Literal["int8", "int4"] | None = option(
         None, "Round the weights as they load: int8 for speed, int4 for the least memory."
     )

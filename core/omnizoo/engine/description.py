@@ -12,7 +12,10 @@ _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 def describe_options(setup: Setup) -> dict[str, dict[str, dict[str, Any]]]:
     """By owner ("prompt", or a kind of media) and name. `value` is the engine's, and `default` the checkpoint's."""
     family = setup.family
-    declared = {"prompt": family.prompt_format.options, **{m.kind: m.options for m in family.modalities}}
+    declared: dict[str, Any] = {
+        "prompt": family.prompt_format.options,
+        **{m.kind: m.options for m in family.modalities},
+    }
     described = {}
     for owner, defaults in declared.items():
         chosen, hints = setup.items.options(defaults, []), hints_of(type(defaults))
