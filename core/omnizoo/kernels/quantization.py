@@ -5,6 +5,7 @@ and spreads outliers, so that one scale serves a whole row. An int4 weight is a 
 whole-numbered step, which makes it an int8 weight that is stored in fewer bits.
 """
 
+import math
 from typing import get_args
 
 import torch
@@ -41,7 +42,7 @@ def rotated(x: Tensor) -> Tensor:
         first, second = x.unflatten(1, (-1, 2, distance)).unbind(2)
         x = torch.stack([first + second, first - second], dim=2).flatten(1)
         distance *= 2
-    return x * ROTATION_BLOCK**-0.5
+    return x / math.sqrt(ROTATION_BLOCK)
 
 
 def round_rows(x: Tensor, limit: int = 127) -> tuple[Tensor, Tensor]:

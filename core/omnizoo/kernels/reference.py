@@ -125,7 +125,7 @@ class ReferenceKernels(Kernels):
 
 
 def _slabs(rows: Tensor) -> Sequence[Tensor]:
-    return rows.split(max(1, _SLAB_VALUES // rows.shape[1]))
+    return torch.split(rows, max(1, _SLAB_VALUES // rows.shape[1]))
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:
