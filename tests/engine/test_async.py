@@ -12,7 +12,7 @@ DELTA = RequestOutputKind.DELTA
 
 @pytest.fixture(scope="module")
 def engine():
-    return AsyncLLM.from_engine_args(AsyncEngineArgs(model=QWEN.model))
+    return AsyncLLM.from_engine_args(AsyncEngineArgs(model=QWEN.model, dtype="float32"))
 
 
 async def collect(stream):
@@ -87,7 +87,7 @@ def test_an_abandoned_request_frees_everything(engine, how):
 
 
 def test_shutdown_fails_streams_instead_of_leaving_them_waiting():
-    engine = AsyncLLM(QWEN.model)
+    engine = AsyncLLM(QWEN.model, dtype="float32")
 
     async def main():
         stream = engine.generate("Go", greedy(None))

@@ -63,7 +63,7 @@ async def behave(engine, name, images, fate, spoiler, params, delay):
 @given(options=engines, crowd=st.lists(clients, min_size=4, max_size=12))
 def test_bad_company_changes_nothing(plain, options, crowd):
     with faulty_plugin() as name:
-        engine = AsyncLLM(QWEN.model, plugin=name, **options)
+        engine = AsyncLLM(QWEN.model, dtype="float32", plugin=name, **options)
 
     async def main():
         results = await asyncio.gather(*(behave(engine, str(n), **client) for n, client in enumerate(crowd)))

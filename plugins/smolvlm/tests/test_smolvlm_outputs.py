@@ -79,18 +79,18 @@ def assert_answers(llm, images, logprobs):
 @pytest.mark.parametrize("kernels", BACK_ENDS)
 def test_other_proportions_match_transformers(tiny, pictures, kernels):
     folder, logprobs = tiny
-    assert_answers(LLM(folder, kernels=kernels), pictures, logprobs)
+    assert_answers(LLM(folder, dtype="float32", kernels=kernels), pictures, logprobs)
 
 
 def test_embeddings_give_the_outputs_of_their_pictures(tiny, pictures):
     folder, logprobs = tiny
     data = embeddings_of(folder, "image", pictures)
     assert data["image_tiles"].tolist() == [[2, 2], [1, 2]]
-    assert_answers(LLM(folder), data, logprobs)
+    assert_answers(LLM(folder, dtype="float32"), data, logprobs)
 
 
 def test_embeddings_that_do_not_fit_are_refused(tiny):
-    llm, rows = LLM(tiny[0]), torch.zeros(7, 32)
+    llm, rows = LLM(tiny[0], dtype="float32"), torch.zeros(7, 32)
     for data, complaint in [
         ([rows], "image_tiles"),
         ({"image_embeds": [rows], "image_tiles": [[1, 1], [1, 1]]}, "1 image.*has 2"),

@@ -60,7 +60,7 @@ def tiny(published, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    return LLM(tiny[0], enable_lora=True)
+    return LLM(tiny[0], dtype="float32", enable_lora=True)
 
 
 def chat(video, text="What happens?", role="user"):
@@ -111,7 +111,11 @@ def test_real_weights_match_transformers(published, tokenizer):
 
 @pytest.mark.parametrize(("kernels", "video_size"), list(zip(BACK_ENDS, [None, 10], strict=True)))
 def test_frames_go_through_video_size(tiny, kernels, video_size):
-    output = ask(LLM(tiny[0], kernels=kernels), FRAMES, {"video_size": video_size and {"longest_edge": video_size}})
+    output = ask(
+        LLM(tiny[0], dtype="float32", kernels=kernels),
+        FRAMES,
+        {"video_size": video_size and {"longest_edge": video_size}},
+    )
     assert logprobs(output) == their_logprobs(tiny[1], output.prompt_token_ids, video_size or 24, 16)
 
 
