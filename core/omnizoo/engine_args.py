@@ -41,7 +41,9 @@ class EngineArgs(Checked):
         None, "Round the weights as they load: int8 for speed, int4 for the least memory."
     )
     device: str = option("auto", "cpu or cuda; auto takes a GPU if there is one.")
-    kernels: str = option("auto", "The back end: cpu, reference, or a plugin's.")
+    kernels: str = option("auto", "The back end: cpu, triton, reference, or a plugin's.")
+    enforce_eager: bool = option(False, "On a GPU, decode without CUDA graphs: a quicker start and slower steps.")
+    tensor_parallel_size: int = option(1, "Share the model among this many GPUs, or processes on a CPU.", minimum=1)
     seed: int | None = option(0, "Seeds requests that have no seed of their own; None differs from run to run.")
     max_model_len: int | None = option(None, "Most tokens in a prompt and its answer. Default: the model's.", minimum=2)
     max_num_seqs: int = option(64, "Most sequences running at once.", minimum=1)
@@ -69,7 +71,6 @@ class EngineArgs(Checked):
     allowed_local_media_path: str | None = option(None, "The folder whose files the server's clients may name.")
     enable_mm_embeds: bool = option(False, "Let the server read embeddings that `torch.save` wrote.")
 
-    tensor_parallel_size: Any = _only(1)
     pipeline_parallel_size: Any = _only(1)
     cpu_offload_gb: Any = _only(0)
     kv_cache_dtype: Any = _only("auto")
@@ -78,7 +79,6 @@ class EngineArgs(Checked):
     tokenizer_mode: Any = _only("auto", "hf", "slow")
 
     trust_remote_code: bool = _without_effect(False)
-    enforce_eager: bool = _without_effect(False)
     disable_log_stats: bool = _without_effect(False)
     disable_custom_all_reduce: bool = _without_effect(False)
     disable_async_output_proc: bool = _without_effect(False)

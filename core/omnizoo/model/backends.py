@@ -1,7 +1,9 @@
 """Choosing the device, the precision and the kernel back end."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -69,12 +71,28 @@ def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels
         if name == "cpu":
             raise InputError("The native kernels were not built. Install a C++ compiler, then reinstall omnizoo.")
         _report_missing_build()
+    if name == "triton" or (name == "auto" and device.type == "cuda"):
+        if find_spec("triton"):
+            return _triton_kernels(precision)
+        if name == "triton":
+            raise InputError('kernels="triton" needs Triton: pip install "omnizoo[gpu]".')
+        logger.warning('Triton is missing, so the slower `reference` back end is in use: pip install "omnizoo[gpu]".')
     if name in ("auto", "reference"):
         return ReferenceKernels(device, precision.activations)
     kernels = plugins.kernels(KernelRequest(name=name, device=device, dtype=precision.activations))
     if kernels is None:
-        raise unknown_name("kernel back end", name, ["auto", "cpu", "reference"])
+        raise unknown_name("kernel back end", name, ["auto", "cpu", "triton", "reference"])
     return kernels
+
+
+def _triton_kernels(precision: Precision) -> Kernels:
+    if precision.device.type == "cpu" and os.environ.get("TRITON_INTERPRET", "").lower() not in ("1", "true", "on"):
+        raise InputError(
+            'kernels="triton" needs a GPU. Leave kernels out, or set TRITON_INTERPRET=1 to check it slowly on a CPU.'
+        )
+    from omnizoo.kernels.triton import TritonKernels
+
+    return TritonKernels(precision.device, precision.activations)
 
 
 @cache
