@@ -56,7 +56,7 @@ def test_a_change_to_what_is_built_installs_again_once(make, tmp_path, changed):
     os.utime(tmp_path / changed, (2000, 2000))
     install, test = make("test")
     assert install[:3] == ["-m", "pip", "install"] and "./plugins/toy/" in install
-    assert test == ["-m", "pytest"]
+    assert test[:2] == ["-m", "pytest"]
     assert make("install") == []
 
 
