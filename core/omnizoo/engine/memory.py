@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import get_args
 
+import torch
+
 from omnizoo.engine.encoding import NUM_WORKERS
 from omnizoo.engine.machine import usable_bytes
 from omnizoo.engine.working_memory import MediaCost, decoder_bytes
@@ -71,13 +73,19 @@ class _Planner:
         self.args = args
         self.on_cpu = precision.device.type == "cpu"
         self.context = spec.context_length
-        self.step_cost = 1024 if self.on_cpu else 4096
-        self.total = int(args.memory or usable_bytes(precision.device, args.gpu_memory_utilization))
+        size = args.tensor_parallel_size
+        shards = [blueprint.shard(rank, size) for rank in range(size)]
+        # Ranks on a CPU share one memory. Each GPU has its own, and the last rank's shard is the largest.
+        self.shards = shards if self.on_cpu else shards[-1:]
+        self.step_cost = (1024 if self.on_cpu else 4096) * size
+        devices = [precision.device] if self.on_cpu else _gpus(precision.device, size)
+        self.total = int(args.memory or min(usable_bytes(device, args.gpu_memory_utilization) for device in devices))
         self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
         self.weight_bytes = self._weight_bytes(args.quantization)
-        self.decoder_bytes = decoder_bytes(spec, args, value_bytes, native)
+        self.decoder_bytes = sum(decoder_bytes(shard.spec, args, value_bytes, native) for shard in self.shards)
         self.row_bytes = spec.hidden_size * value_bytes
-        self.token_bytes = 2 * spec.num_layers * spec.num_kv_heads * spec.head_size * precision.kv_cache.itemsize
+        kv_heads = sum(shard.spec.num_kv_heads for shard in self.shards)
+        self.token_bytes = 2 * spec.num_layers * kv_heads * spec.head_size * precision.kv_cache.itemsize
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()
@@ -151,7 +159,8 @@ class _Planner:
 
     def _weight_bytes(self, quantization: Quantization | None) -> int:
         formats = Formats(self.blueprint.family.decoder, self.precision.matrices, quantization)
-        return self.blueprint.weight_bytes(self.kinds, formats, self.precision.activations)
+        dtype = self.precision.activations
+        return sum(self.blueprint.weight_bytes(self.kinds, formats, dtype, shard) for shard in self.shards)
 
     def _pages_in(self, num_bytes: int) -> int:
         return num_bytes // (self.token_bytes * PAGE_SIZE)
@@ -186,6 +195,10 @@ def parts_of(plan: MemoryPlan) -> dict[str, int]:
         "decoder working memory": plan.decoder_bytes,
         "KV cache": plan.kv_cache_bytes,
     }
+
+
+def _gpus(first: torch.device, count: int) -> list[torch.device]:
+    return [first, *(torch.device(first.type, (first.index or 0) + rank) for rank in range(1, count))]
 
 
 def _spare(plan: MemoryPlan) -> int:

@@ -38,7 +38,7 @@ class Setup:
         self.limits = Limits(args.limit_mm_per_prompt, family, text_only=args.language_model_only)
         settings = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits)
         self.items = ItemReader(family, args.mm_processor_kwargs or {}, self.limits, settings)
-        dummy = args.load_format == "dummy" or not (needs_weights or checkpoint.tensor_shapes)
+        self._dummy = dummy = args.load_format == "dummy" or not (needs_weights or checkpoint.tensor_shapes)
         self.blueprint = Blueprint(family, checkpoint, dummy=dummy)
         self.worst_cases = {
             m.kind: self.limits.settle(m, self.items.options(m.options, []))
@@ -49,6 +49,21 @@ class Setup:
         self.limits.keep_within(self.sizing.max_piece_costs, self.plan.max_model_len)
 
     def load_model(self) -> Model:
+        if (args := self.args).tensor_parallel_size > 1:
+            from omnizoo.parallel.leader import ParallelModel
+            from omnizoo.parallel.messages import Recipe
+
+            recipe = Recipe(
+                checkpoint=self.checkpoint,
+                plugin=args.plugin,
+                dummy=self._dummy,
+                kinds=tuple(self.worst_cases),
+                kernels=args.kernels,
+                precision=self.precision,
+                quantization=args.quantization,
+                size=args.tensor_parallel_size,
+            )
+            return ParallelModel(recipe, self.blueprint, self._plugins)
         kernels = choose_kernels(self.args.kernels, self.precision, self._plugins)
         return Model(self.blueprint, self.worst_cases, kernels, self.precision.matrices, self.args.quantization)
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +40,7 @@ class AdaptedWeights:
 
     def __init__(self, base: WeightStore, files: Files, tensors: TensorFiles, aliases: Mapping[str, str]) -> None:
         self.kernels = base.kernels
+        self.folder = files.folder.resolve()
         self.num_reads = 0
         """Grows whenever a layer takes something of the adapter's."""
         self._base = base
@@ -89,6 +91,9 @@ class AdaptedWeights:
         return self._read(name, shape) if name in self._stored_names else self._base.read(name, shape)
 
     def _read(self, name: str, shape: Shape, *, flatten: bool = False) -> Tensor:
+        return self._base.shard.read(partial(self._read_whole, flatten=flatten), name, shape)
+
+    def _read_whole(self, name: str, shape: Shape, *, flatten: bool) -> Tensor:
         stored = self._stored_names[name]
         tensor = self._files.read(stored)
         tensor = tensor.flatten(1) if flatten and tensor.ndim > 2 else tensor

@@ -14,10 +14,12 @@ import torch
 from omnizoo.checkpoint import Checkpoint, TensorFiles, open_files
 from omnizoo.kernels import Kernels, Quantization, packed_bytes
 from omnizoo.layers import Weights
+from omnizoo.layers.weights import WeightSource
 from omnizoo.model.adapter import AdaptedWeights
 from omnizoo.model.decoder import Decoder
 from omnizoo.model.decoder_weights import DecoderModules
 from omnizoo.model.formats import Formats
+from omnizoo.model.shard import Shard
 from omnizoo.model.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
 from omnizoo.plugin import Encoder, Family
 from omnizoo.types import CheckpointError, InputError, Kind
@@ -57,17 +59,27 @@ class Blueprint:
         if isinstance(self.tensors, StoredTensors):
             self.tensors.check(self.shapes, family.unused_tensors, checkpoint.files.name)
 
-    def weight_bytes(self, kinds: Collection[Kind], formats: Formats, vector_dtype: torch.dtype) -> int:
-        """Of the decoder and the encoders of these kinds."""
-        parts = (self.decoder, *(self.encoders[kind] for kind in kinds))
-        vectors = {name for part in parts for name in part.shapes}
+    def shard(self, rank: int = 0, size: int = 1) -> Shard:
+        return Shard(self.family.decoder, rank, size, {name for part in self.encoders.values() for name in part.shapes})
+
+    def weight_bytes(
+        self, kinds: Collection[Kind], formats: Formats, vector_dtype: torch.dtype, shard: Shard | None = None
+    ) -> int:
+        """Of the decoder, or a shard of it, and the encoders of these kinds."""
+        shard, decoder = shard or self.shard(), self.decoder
+        if shard.size > 1:
+            DecoderModules(Weights(decoder := Inventory(self.ties)), shard.spec)
+        parts = (decoder, *(self.encoders[kind] for kind in kinds))
+        shapes = {name: shape for part in parts for name, shape in part.shapes.items()}
+        vectors = set(shapes)
         total = 0
         for spec, matrix in {spec: matrix for part in parts for spec, matrix in part.matrices.items()}.items():
             names = [name for name, _ in spec.shapes]
             vectors.difference_update(names)
             dtype = formats.dtype or reduce(torch.promote_types, map(self.tensors.dtype, names))
-            total += packed_bytes(matrix.num_outputs, matrix.num_inputs, dtype, formats.quantization_of(spec))
-        return total + sum(math.prod(self.shapes[name]) for name in vectors) * vector_dtype.itemsize
+            outputs = len(shard.tokens) if names[0] in shard.by_vocabulary else matrix.num_outputs
+            total += packed_bytes(outputs, matrix.num_inputs, dtype, formats.quantization_of(spec))
+        return total + sum(math.prod(shapes[name]) for name in vectors) * vector_dtype.itemsize
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
@@ -86,17 +98,18 @@ class Model:
         kernels: Kernels,
         matrix_dtype: torch.dtype | None,
         quantization: Quantization | None = None,
+        shard: Shard | None = None,
     ) -> None:
         self.family = family = blueprint.family
         self.kernels = kernels
         self._tensors = blueprint.tensors
         formats = Formats(family.decoder, matrix_dtype, quantization)
-        self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, formats)
+        self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, formats, shard or blueprint.shard())
         self._factories = {modality.kind: modality.encoder for modality in family.modalities if modality.kind in kinds}
         weights = Weights(self._store)
         built = {factory: factory(weights) for factory in dict.fromkeys(self._factories.values())}
         encoders = {kind: built[factory] for kind, factory in self._factories.items()}
-        self.base = Variant(decoder=DecoderModules(weights, family.decoder), encoders=encoders)
+        self.base = Variant(decoder=self._decoder_modules(self._store), encoders=encoders)
         self.decoder = Decoder(self.base.decoder, kernels)
         self._tensors.close()
         loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
@@ -113,6 +126,12 @@ class Model:
                 raise InputError(f"The adapter {path} cannot be loaded. {error}") from None
             finally:
                 self._tensors.close()
+
+    def close(self) -> None:
+        """Release what outlives the object, once the engine has stopped."""
+
+    def _decoder_modules(self, source: WeightSource) -> DecoderModules:
+        return DecoderModules(Weights(source), self._store.shard.spec)
 
     def _adapted(self, path: str) -> Variant:
         files = open_files(path, "adapter_config.json")
@@ -136,7 +155,7 @@ class Model:
             encoder = factory(weights)
             if adapter.num_reads > reads_before:
                 changed |= {kind: encoder for kind, own in self._factories.items() if own == factory}
-        decoder = DecoderModules(weights, self.family.decoder)
+        decoder = self._decoder_modules(adapter)
         adapter.check_all_applied(self._idle_modules, self.family.unused_tensors)
         return Variant(
             decoder=decoder,

@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -15,6 +16,7 @@ from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers.weights import BlockSize, MatrixSpec, Stocktaker
 from omnizoo.model.formats import Formats
+from omnizoo.model.shard import Shard
 from omnizoo.types import CheckpointError
 
 _MOST_NAMES_SHOWN = 8
@@ -166,10 +168,13 @@ class WeightStore:
     `ties` maps the name of a matrix that is not stored to the one that stands in for it.
     """
 
-    def __init__(self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, formats: Formats) -> None:
+    def __init__(
+        self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, formats: Formats, shard: Shard
+    ) -> None:
         self.kernels = kernels
         self.ties = ties
-        self.read = tensors.read
+        self.shard = shard
+        self.read = partial(shard.read, tensors.read)
         self._formats = formats
         self._tensors: dict[str, Tensor] = {}
         self._matrices: dict[MatrixSpec, Matrix] = {}
