@@ -56,7 +56,7 @@ class PagedBatch:
     """Where a step's tokens lie in their sequences and in the KV cache. All tensors are contiguous int32."""
 
     query_starts: Tensor
-    """`[sequences + 1]`: sequence s feeds rows `query_starts[s]:query_starts[s + 1]`, its newest tokens."""
+    """`[sequences + 1]`: sequence s feeds rows `query_starts[s]:query_starts[s + 1]`, its newest, one or more."""
     lengths: Tensor
     """`[sequences]`: cached tokens plus those being fed."""
     page_table: Tensor

@@ -1,0 +1,101 @@
+"""The Triton back end. Dense products are PyTorch's, which on a GPU means cuBLAS."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnizoo.kernels.interface import (
+    Activation,
+    DecoderWeights,
+    FusedDecoder,
+    Kernels,
+    Matrix,
+    PagedBatch,
+    Quantization,
+    Rotation,
+    Window,
+)
+from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.kernels.triton import heads, quantized
+from omnizoo.kernels.triton.decoder import TritonDecoder
+from omnizoo.kernels.triton.launching import IS_INTERPRETED
+from omnizoo.kernels.triton.paged import attend_to_cache
+from omnizoo.kernels.triton.rows import activate, normalize
+from omnizoo.kernels.triton.tiling import InterpreterTiling, Tiling
+from omnizoo.kernels.triton.windows import attend_in_windows
+from omnizoo.types import InputError
+
+
+class TritonKernels(Kernels):
+    """A decode step can be padded and captured in a CUDA graph.
+
+    Its launches depend on shapes alone, a slot of -1 writes nothing, and a sequence of length 0 attends to zeros.
+    """
+
+    name = "triton"
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, tiling: Tiling | None = None) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        if self.device.type == "cpu" and not IS_INTERPRETED:
+            raise InputError(
+                'kernels="triton" needs a GPU. Leave kernels out, or to check them slowly on the CPU, '
+                "start Python with TRITON_INTERPRET=1."
+            )
+        if IS_INTERPRETED and dtype == torch.bfloat16:
+            raise InputError('Triton\'s interpreter cannot compute in bfloat16. Pass dtype="float32".')
+        self._tiling = tiling or (InterpreterTiling() if IS_INTERPRETED else Tiling())
+        self._dense = ReferenceKernels(self.device, dtype)
+
+    def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
+        return self._dense.pack(weight) if quantization is None else quantized.pack(weight, quantization, self.device)
+
+    def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        if isinstance(matrix, quantized.QuantizedMatrix):
+            return quantized.gather(self._tiling, matrix, rows, self.dtype)
+        return self._dense.gather(matrix, rows)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        if isinstance(matrix, quantized.QuantizedMatrix):
+            return quantized.multiply(self._tiling, x, matrix, bias, activation, residual)
+        # Given the bias, cuBLAS adds it in the same launch.
+        y = F.linear(x, matrix.data, bias) if matrix.data.dtype == x.dtype else self._dense.linear(x, matrix, bias)
+        if activation is not None:
+            return activate(self._tiling, y, activation, residual=residual)
+        return y if residual is None else y.add_(residual)
+
+    def activation(self, x: Tensor, activation: Activation) -> Tensor:
+        return activate(self._tiling, x, activation)
+
+    def gated_activation(self, x: Tensor, activation: Activation) -> Tensor:
+        return activate(self._tiling, x, activation, is_gated=True)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return normalize(self._tiling, x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return normalize(self._tiling, x, weight, bias, eps)
+
+    def rotate_(self, x: Tensor, rotation: Rotation) -> None:
+        heads.rotate_(self._tiling, x, rotation)
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, windows: Sequence[Window]) -> Tensor:
+        return attend_in_windows(self._tiling, queries, keys, values, windows)
+
+    def paged_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, cache: Tensor
+    ) -> Tensor:
+        heads.write_cache(self._tiling, keys, values, batch.slots, cache)
+        return attend_to_cache(self._tiling, queries, batch, cache)
+
+    def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder:
+        return TritonDecoder(self, self._tiling, weights)

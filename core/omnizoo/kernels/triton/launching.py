@@ -1,0 +1,40 @@
+"""Starting a kernel, on a GPU or in Triton's interpreter."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+IS_INTERPRETED: bool = triton.knobs.runtime.interpret
+
+_interpreter_lock = threading.Lock()  # it keeps the running program's state in globals
+
+
+def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """Define a kernel. Triton compiles anew for arguments that are 1 or multiples of 16, except the `varying` ones."""
+    return lambda function: triton.jit(function, do_not_specialize=varying)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: object, **constants: object) -> None:
+    if 0 in grid:
+        return
+    if IS_INTERPRETED:
+        with _interpreter_lock, np.errstate(over="ignore"):
+            kernel[grid](first, *arguments, **constants)
+    else:
+        with torch.cuda.device_of(first):  # Triton uses the thread's current device, wherever the tensors lie
+            kernel[grid](first, *arguments, **constants)
+
+
+def _interpreted_range(*bounds: Any) -> range:
+    # The interpreter's scalars are arrays of one value, which NumPy 2.4 no longer takes for integers.
+    return range(*(bound.handle.data.item() if isinstance(bound, tl.tensor) else bound for bound in bounds))
+
+
+loop = _interpreted_range if IS_INTERPRETED else tl.range
+"""`range`, inside a kernel, for bounds that are known only when it runs."""

@@ -1,0 +1,122 @@
+"""Norms and activations. They compute in float32, whatever they read and write."""
+
+from typing import get_args
+
+import triton.language as tl
+from torch import Tensor
+
+from omnizoo.kernels.interface import Activation
+from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
+
+
+def normalize(tiling: Tiling, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """LayerNorm with a bias, RMSNorm without."""
+    return _launch_norm(tiling, x, None, None, 1.0, weight, bias, eps)
+
+
+def add_and_normalize(
+    tiling: Tiling, x: Tensor, branch: Tensor, scale: float, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """`x + scale * branch`, and its RMSNorm."""
+    total = x.new_empty(x.shape)
+    return total, _launch_norm(tiling, x, branch.contiguous(), total, scale, weight, None, eps)
+
+
+def activate(
+    tiling: Tiling, x: Tensor, activation: Activation, *, is_gated: bool = False, residual: Tensor | None = None
+) -> Tensor:
+    check_activation(activation)
+    count, width = len(x), x.shape[1] // (2 if is_gated else 1)
+    result = x.new_empty(count, width)
+    columns = min(power_of_two(width), 1024)
+    rows = tiling.rows(count, columns)
+    launch(
+        _activate, (count_tiles(count, rows), count_tiles(width, columns)),
+        x, None if residual is None else residual.contiguous(), result, count, x.stride(0),
+        WIDTH=width, ACTIVATION=activation, IS_GATED=is_gated, ROWS=rows, COLUMNS=columns,
+    )  # fmt: skip
+    return result
+
+
+def check_activation(activation: Activation) -> None:
+    if activation not in get_args(Activation):
+        raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(get_args(Activation))}")
+
+
+def _launch_norm(
+    tiling: Tiling,
+    x: Tensor,
+    branch: Tensor | None,
+    total: Tensor | None,
+    scale: float,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+) -> Tensor:
+    count, width = x.shape
+    result = x.new_empty(x.shape)
+    columns = power_of_two(width)
+    rows = tiling.rows(count, columns)
+    launch(
+        _normalize, (count_tiles(count, rows),),
+        x, branch, total, weight, bias, result, count, x.stride(0), float(scale), float(eps),
+        WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=4 if columns <= 1024 else 8,
+    )  # fmt: skip
+    return result
+
+
+@jit("count")
+def _normalize(
+    inputs, branch, total, weight, bias, result, count, stride, scale, eps,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    in_row = column < WIDTH
+    exists = (row < count) & in_row
+    dense = row * WIDTH + column
+    x = tl.load(inputs + row * stride + column, exists, 0.0).to(tl.float32)
+    if branch is not None:
+        rounded = (x + scale * tl.load(branch + dense, exists, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        tl.store(total + dense, rounded, exists)
+        x = rounded.to(tl.float32)
+    if bias is not None:
+        x = tl.where(exists, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
+    x *= tl.load(weight + column, in_row, 0.0).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + column, in_row, 0.0).to(tl.float32)
+    tl.store(result + dense, x, exists)
+
+
+@jit()
+def activated(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        y = tl.maximum(x, 0.0)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is the sigmoid of 2z
+        y = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "quick_gelu":
+        y = x / (1.0 + tl.exp(-1.702 * x))
+    else:
+        y = x / (1.0 + tl.exp(-x))
+    return y
+
+
+@jit("count")
+def _activate(
+    inputs, residual, result, count, stride,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    exists = (row < count) & (column < WIDTH)
+    source = inputs + row * stride + column
+    y = activated(tl.load(source, exists, 0.0).to(tl.float32), ACTIVATION)
+    if IS_GATED:
+        y *= tl.load(source + WIDTH, exists, 0.0).to(tl.float32)
+    if residual is not None:
+        y += tl.load(residual + row * WIDTH + column, exists, 0.0).to(tl.float32)
+    tl.store(result + row * WIDTH + column, y, exists)

@@ -1,0 +1,79 @@
+"""How work is cut into programs. On a GPU a length selects among a few tiles at most, since each is compiled apart."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    """Keys per turn of attention's loop, or a product's outputs."""
+    depth: int = 0
+    """A product's inputs per turn."""
+    warps: int = 4
+    stages: int = 2
+
+
+def power_of_two(size: int) -> int:
+    """The smallest that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def count_tiles(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def dot_side(size: int, most: int = 1 << 30) -> int:
+    """A side of a tile that `tl.dot` accepts."""
+    return min(max(16, power_of_two(size)), most)
+
+
+class Tiling:
+    """For a GPU."""
+
+    busy_programs = 512
+    """Attention splits its keys until it has about this many programs: a few for each multiprocessor."""
+
+    def rows(self, count: int, width: int) -> int:
+        """Rows per program, for kernels that only stream through memory."""
+        return max(1, 1024 // width)
+
+    def window_attention(self, longest: int, head_size: int, dtype: torch.dtype) -> Tile:
+        if dtype.itemsize > 2 or head_size > 128:
+            return Tile(32, 32)
+        return Tile(64, 64) if longest <= 64 else Tile(128, 64, warps=8, stages=3)
+
+    def prefill(self, rows: int, head_size: int, dtype: torch.dtype) -> Tile:
+        return Tile(32, 32) if dtype.itemsize > 2 or head_size > 128 else Tile(128, 64, warps=8, stages=3)
+
+    def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
+        return Tile(dot_side(group), 32 if dtype.itemsize > 2 or head_size > 128 else 64, stages=3)
+
+    def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:
+        if dtype.itemsize > 2:
+            return Tile(16, 64, 64)
+        if tokens <= 16:  # bound by reading the weights: narrow tiles give every multiprocessor some
+            return Tile(16, 64, 128, stages=4) if outputs >= 8192 else Tile(16, 16, 256, warps=2, stages=5)
+        return Tile(64, 32, 128, stages=4) if tokens <= 128 else Tile(128, 128, 64, warps=8, stages=3)
+
+
+class InterpreterTiling(Tiling):
+    """The interpreter pays for each operation of each program, and compiles nothing: tiles are large, and fit."""
+
+    busy_programs = 1
+
+    def rows(self, count: int, width: int) -> int:
+        return min(power_of_two(count), max(1, (1 << 17) // width))
+
+    def window_attention(self, longest: int, head_size: int, dtype: torch.dtype) -> Tile:
+        return Tile(dot_side(longest, 512), dot_side(longest, 512))
+
+    def prefill(self, rows: int, head_size: int, dtype: torch.dtype) -> Tile:
+        return Tile(dot_side(rows + 1, 512), 512)
+
+    def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
+        return Tile(dot_side(group), 1024)
+
+    def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:
+        return Tile(dot_side(tokens, 512), dot_side(outputs, 1024), dot_side(inputs, 256))

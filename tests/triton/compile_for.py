@@ -1,0 +1,114 @@
+"""Compile, with no GPU, what the back end would launch: `compile_for.py CAPABILITY DTYPE quick|all HEAD_SIZE...`.
+
+The tensors have shapes and no values, so reading one back to the host fails. Prints a line of JSON for each variant.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from omnizoo.kernels import DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation, Window
+from omnizoo.kernels.triton import TritonKernels
+
+
+def compile_instead_of_launching(capability):
+    """Returns the variants compiled so far, by hash."""
+    target = GPUTarget("cuda", capability, 32)
+    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    variants, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, **kwargs):
+        kernel = run(self, *args, **kwargs | {"warmup": True})
+        variants[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    return variants
+
+
+def empty(*shape, dtype=None):
+    return torch.empty(shape, dtype=dtype or kernels.dtype, device="meta")
+
+
+def indices(*shape):
+    """Cut from one upload, as a step's are, and so aligned in no particular way."""
+    return empty(shape[0] + torch.Size(shape).numel(), dtype=torch.int32)[shape[0] :].view(shape)
+
+
+def rotation(tokens, pairs, style):
+    return Rotation(cos=(angles := empty(tokens, pairs, dtype=torch.float32)), sin=angles, style=style)
+
+
+def decode(size, tokens, sequences, style="neox", is_fused=True):
+    cache = kernels.allocate_cache(1, 1 << 20, 2, size, kernels.dtype)
+    batch = PagedBatch(
+        query_starts=indices(sequences + 1), lengths=indices(sequences),
+        page_table=indices(sequences, tokens), slots=indices(tokens),
+    )  # fmt: skip
+    if not is_fused:
+        kernels.paged_attention(*empty(tokens, 16, size).split([12, 2, 2], 1), batch, cache[0])
+        return
+
+    def projection(outputs, inputs):
+        return Projection(matrix=kernels.pack(empty(outputs, inputs)))
+
+    layer = LayerWeights(
+        attention_norm=empty(1536), qkv=projection(16 * size, 1536), output=projection(1536, 12 * size),
+        mlp_norm=empty(1536), gate_up=projection(2 * 8960, 1536), down=projection(1536, 8960),
+    )  # fmt: skip
+    weights = DecoderWeights(
+        layers=[layer], final_norm=empty(1536), head=projection(1000, 1536),
+        num_heads=12, num_kv_heads=2, head_size=size, norm_eps=1e-6, activation="silu",
+    )  # fmt: skip
+    angles = rotation(tokens, size // 2, style)
+    kernels.fuse_decoder(weights)(empty(tokens, 1536), angles, batch, cache, indices(sequences))
+
+
+def encode(size, tokens, style="neox"):
+    heads = empty(tokens, 48, size)
+    kernels.rotate_(heads[:, :32], rotation(tokens, size // 2, style))
+    kernels.attention(*heads.chunk(3, 1), [Window(0, tokens, 0, tokens)])
+
+
+def multiply(quantization, tokens, outputs=1536, activation=None):
+    matrix = kernels.pack(empty(outputs, 1536), quantization)
+    kernels.linear(empty(tokens, 1536), matrix, empty(outputs), activation, empty(tokens, outputs))
+    kernels.gather(matrix, empty(tokens, dtype=torch.int64))
+
+
+def run_everything(sizes, is_quick, one, few, many):
+    """With three lengths, which select different tiles."""
+    for size in sizes:
+        encode(size, many)
+        decode(size, one, one)
+        if not is_quick:
+            decode(size, many, one)
+            decode(size, many, many, "interleaved")
+            decode(size, one, one, is_fused=False)
+            encode(size, few, "interleaved")
+    multiply("int4", one)
+    if not is_quick:
+        kernels.layer_norm(empty(many, 1152), empty(1152), empty(1152), 1e-6)
+        for activation in ("gelu", "gelu_tanh", "quick_gelu", "relu"):
+            kernels.linear(empty(many, 1152), kernels.pack(empty(4304, 1152)), None, activation, empty(many, 4304))
+        for quantization in ("int8", "int4"):
+            multiply(quantization, one, 17920, "gelu")
+            for tokens in (one, few, many):
+                multiply(quantization, tokens)
+
+
+if __name__ == "__main__":
+    capability, dtype, extent, *sizes = sys.argv[1:]
+    variants = compile_instead_of_launching(int(capability))
+    kernels = TritonKernels("meta", getattr(torch, dtype))
+    run_everything(list(map(int, sizes)), extent == "quick", 1, 32, 512)
+    known = set(variants)
+    for lengths in [(3, 33, 301), (16, 63, 1025)]:
+        run_everything(list(map(int, sizes)), extent == "quick", *lengths)
+    for key, kernel in variants.items():
+        facts = {"name": kernel.name, "shared": kernel.metadata.shared, "uses_tf32": ".tf32" in kernel.asm["ptx"]}
+        print(json.dumps(facts | {"is_for_a_new_length": key not in known}))

@@ -1,0 +1,54 @@
+"""The kernels run on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+
+# Without the package, this folder would pass for it.
+collect_ignore_glob = [] if (spec := find_spec("triton")) and spec.origin else ["test_*.py"]
+
+# The largest error, as a share of the largest value: a few roundings to the type.
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class Trial:
+    """The back end with a GPU's tiles, beside `reference` in float32 on the CPU."""
+
+    def __init__(self, dtype):
+        from omnizoo.kernels.reference import ReferenceKernels
+        from omnizoo.kernels.triton import TritonKernels
+        from omnizoo.kernels.triton.tiling import Tiling
+
+        self.dtype, self.device = dtype, DEVICE
+        self.tiling = Tiling()
+        if DEVICE == "cpu":
+            self.tiling.busy_programs = 24  # still splits, without hundreds of programs to interpret
+        self.kernels = TritonKernels(DEVICE, dtype, self.tiling)
+        self.reference = ReferenceKernels()
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape):
+        """Float32 values that the type holds exactly."""
+        return torch.randn(shape, generator=self._generator).to(self.dtype).float()
+
+    def put(self, x):
+        """A copy for the back end, with the same strides, and NaN in the gaps."""
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        memory = torch.full((max(extent, 0),), torch.nan, dtype=self.dtype, device=DEVICE)
+        return memory.as_strided(x.shape, x.stride()).copy_(x)
+
+    def check(self, got, wanted):
+        assert got.dtype == self.dtype
+        limit = TOLERANCES[self.dtype] * wanted.abs().max().item()
+        torch.testing.assert_close(got.float().cpu(), wanted, rtol=0, atol=limit)
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"] if DEVICE == "cuda" else ["float32", "float16"])
+def trial(request):
+    return Trial(getattr(torch, request.param))

@@ -1,0 +1,133 @@
+"""Paged attention and the fused decoder, over caches whose unwritten slots hold NaN."""
+
+import mmap
+from dataclasses import replace
+from itertools import accumulate
+
+import pytest
+import torch
+
+from omnizoo.kernels import PAGE_SIZE, DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation
+
+PAGES = 40
+
+
+def paged_batch(spans, device="cpu", first_page=0):
+    """For each sequence's (cached, fed) tokens. Its pages run backwards, between those of the others."""
+    table = [[first_page + page for page in range(PAGES - 1 - s, -1, -4)] for s in range(len(spans))]
+    fields = {
+        "query_starts": list(accumulate((fed for _, fed in spans), initial=0)),
+        "lengths": [cached + fed for cached, fed in spans],
+        "page_table": table,
+        "slots": [
+            pages[token // PAGE_SIZE] * PAGE_SIZE + token % PAGE_SIZE
+            for pages, (cached, fed) in zip(table, spans, strict=True)
+            for token in range(cached, cached + fed)
+        ],
+    }
+    return PagedBatch(**{name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in fields.items()})
+
+
+def new_cache(kernels, kv_heads, size, layers=1):
+    return kernels.allocate_cache(layers, PAGES, kv_heads, size, kernels.dtype).fill_(torch.nan)
+
+
+def check_steps(trial, steps, heads, kv_heads, size, cache=None, first_page=0):
+    cache = new_cache(trial.kernels, kv_heads, size)[0] if cache is None else cache
+    reference_cache = new_cache(trial.reference, kv_heads, size)[0]
+    for spans in steps:
+        qkv = trial.random(sum(fed for _, fed in spans), heads + 2 * kv_heads, size).split([heads, *[kv_heads] * 2], 1)
+        got = trial.kernels.paged_attention(*map(trial.put, qkv), paged_batch(spans, trial.device, first_page), cache)
+        trial.check(got, trial.reference.paged_attention(*qkv, paged_batch(spans), reference_cache))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(7, 1, 128), (2, 2, 96), (4, 2, 72), (20, 1, 16)])
+@pytest.mark.parametrize("programs", [1, 8], ids=["whole", "split"])
+def test_prefill_then_mixed_steps_then_decode(trial, heads, kv_heads, size, programs):
+    trial.tiling.busy_programs = programs
+    steps = [[(0, 17), (0, 2)], [(17, 3), (2, 1)], [(20, 1), (3, 1)]]
+    check_steps(trial, steps, heads, kv_heads, size)
+
+
+def test_a_context_of_several_blocks_and_splits(trial):
+    check_steps(trial, [[(0, 139)], [(139, 1)]], 1, 1, 64)
+    trial.tiling.busy_programs = 2
+    check_steps(trial, [[(0, 70)], [(70, 1)]], 1, 1, 16)
+
+
+@pytest.mark.parametrize("programs", [1, 8], ids=["whole", "split"])
+def test_padding_writes_nothing_and_gets_zeros(trial, programs):
+    trial.tiling.busy_programs = programs
+    batch = paged_batch([(0, 1), (0, 1)], trial.device)
+    batch.slots[1], batch.lengths[1] = -1, 0
+    queries, keys, values = trial.put(trial.random(3, 2, 1, 16))
+    cache = new_cache(trial.kernels, 1, 16, layers=2)
+    got = trial.kernels.paged_attention(queries, keys, values, batch, cache[1])
+    assert got.tolist() == [values[0, 0].tolist(), [0] * 16]
+    assert cache.isfinite().sum() == 2 * 16
+
+
+def test_pages_beyond_32_bits(trial):
+    first_page = 2**31 // (PAGE_SIZE * 64)
+    shape = (2, first_page + PAGES, 1, PAGE_SIZE * 64)
+    size = torch.Size(shape).numel() * trial.dtype.itemsize
+    try:
+        if trial.device == "cuda":
+            cache = torch.empty(shape, dtype=trial.dtype, device="cuda")
+        else:  # only the pages that are touched take memory
+            cache = torch.frombuffer(mmap.mmap(-1, size), dtype=trial.dtype).view(shape)
+    except (OSError, torch.OutOfMemoryError):
+        pytest.skip(f"no room for a cache of {size >> 30} GiB")
+    check_steps(trial, [[(0, 18)], [(18, 1)]], 2, 1, 64, cache, first_page)
+
+
+def decoder_weights(kernels, put, tensors):
+    def projection(weight, bias=None):
+        return Projection(matrix=kernels.pack(weight.to(kernels.dtype)), bias=bias if bias is None else put(bias))
+
+    layers = [
+        LayerWeights(
+            attention_norm=put(norms[0]), qkv=projection(qkv, bias), output=projection(output),
+            mlp_norm=put(norms[1]), gate_up=projection(gate_up), down=projection(down),
+        )
+        for norms, qkv, bias, output, gate_up, down in tensors["layers"]
+    ]  # fmt: skip
+    return DecoderWeights(
+        layers=layers, final_norm=put(tensors["norm"]), head=projection(tensors["head"]),
+        num_heads=2, num_kv_heads=1, head_size=24, norm_eps=1e-5, activation="silu", branch_scale=0.5,
+    )  # fmt: skip
+
+
+def run_by_operation(kernels, weights, x, rotation, batch, cache, rows):
+    def project(x, projection):
+        return kernels.linear(x, projection.matrix, projection.bias)
+
+    for layer, pages in zip(weights.layers, cache, strict=True):
+        heads = project(kernels.rms_norm(x, layer.attention_norm, 1e-5), layer.qkv).view(len(x), 4, 24)
+        kernels.rotate_(heads[:, :3], rotation)
+        x = x + 0.5 * project(kernels.paged_attention(*heads.split([2, 1, 1], 1), batch, pages), layer.output)
+        y = project(kernels.rms_norm(x, layer.mlp_norm, 1e-5), layer.gate_up)
+        x = x + 0.5 * project(kernels.gated_activation(y, "silu"), layer.down)
+    hidden = kernels.rms_norm(x[rows], weights.final_norm, 1e-5)
+    return hidden, project(hidden, weights.head)
+
+
+@pytest.mark.parametrize(("style", "pairs"), [("neox", 12), ("neox", 5), ("interleaved", 6)])
+def test_the_fused_decoder(trial, style, pairs):
+    trial.tiling.busy_programs = 1
+    shapes = [(96, 40), (96,), (40, 48), (112, 40), (40, 56)]
+    layers = [[trial.random(2, 40), *(trial.random(*shape) / 8 for shape in shapes)] for _ in range(2)]
+    tensors = {"layers": layers, "norm": trial.random(40), "head": trial.random(50, 40)}
+    fused = trial.kernels.fuse_decoder(decoder_weights(trial.kernels, trial.put, tensors))
+    weights = decoder_weights(trial.reference, torch.clone, tensors)
+    cache, reference_cache = (new_cache(kernels, 1, 24, layers=2) for kernels in (trial.kernels, trial.reference))
+    for spans, wanted_rows in [([(0, 5), (0, 2)], [4, 6]), ([(5, 1), (2, 1)], [1])]:
+        x = trial.random(sum(fed for _, fed in spans), 40)
+        angles, rows = trial.random(len(x), pairs), torch.tensor(wanted_rows, dtype=torch.int32)
+        rotation = Rotation(cos=angles.cos(), sin=angles.sin(), style=style)
+        placed = replace(rotation, cos=rotation.cos.to(trial.device), sin=rotation.sin.to(trial.device))
+        embeddings = trial.put(x)
+        got = fused(embeddings, placed, paged_batch(spans, trial.device), cache, rows.to(trial.device))
+        wanted = run_by_operation(trial.reference, weights, x, rotation, paged_batch(spans), reference_cache, rows)
+        for ours, theirs in zip((*got, embeddings), (*wanted, x), strict=True):
+            trial.check(ours, theirs)

@@ -1,0 +1,32 @@
+"""Compiling for real chips needs no GPU. OMNIZOO_TEST_TRITON=all takes every kernel, at every published head size."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
+HEAD_SIZES = "64 72 80 96 112 128"
+JOBS = [(90, "bfloat16", "quick", "80")]
+if os.environ.get("OMNIZOO_TEST_TRITON") == "all":
+    JOBS = [(80, "bfloat16", "all", HEAD_SIZES), (90, "bfloat16", "all", HEAD_SIZES), (90, "float32", "all", "128")]
+
+
+def run_uninterpreted(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(("capability", "dtype", "extent", "sizes"), JOBS)
+def test_kernels_compile_once_and_fit(capability, dtype, extent, sizes):
+    done = run_uninterpreted(Path(__file__).with_name("compile_for.py"), str(capability), dtype, extent, *sizes.split())
+    assert done.returncode == 0, done.stderr
+    variants = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {"_attend_in_windows", "_decode", "_multiply"} <= {variant["name"] for variant in variants}
+    for variant in variants:
+        assert variant["shared"] <= SHARED_BYTES[capability], variant
+        assert not variant["uses_tf32"], variant
+        assert not variant["is_for_a_new_length"], variant
