@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, Store
 
 _PATIENCE = timedelta(minutes=10)
 
@@ -25,7 +26,7 @@ class Collectives:
     def join(self) -> None:
         """Meet the other ranks through a file, in a new group. All ranks call this at once."""
         self._num_meetings += 1
-        store = dist.FileStore(os.path.join(self._folder, str(self._num_meetings)), self._size)
+        store = FileStore(os.path.join(self._folder, str(self._num_meetings)), self._size)
         store.set_timeout(_PATIENCE)
         self._group = (_gloo if self._device.type == "cpu" else _nccl)(store, self._rank, self._size)
         self.sum_(torch.zeros(1, device=self._device))  # NCCL connects on first use
@@ -60,7 +61,7 @@ class Collectives:
             raise PeerError(f"The ranks lost touch: {error}") from None
 
 
-def _gloo(store: dist.Store, rank: int, size: int) -> Any:
+def _gloo(store: Store, rank: int, size: int) -> Any:
     backend: Any = dist.ProcessGroupGloo
     options = backend._Options()  # the only way to name an address without changing the environment
     options._devices = [backend.create_device(hostname="127.0.0.1")]
@@ -68,7 +69,7 @@ def _gloo(store: dist.Store, rank: int, size: int) -> Any:
     return backend(store, rank, size, options)
 
 
-def _nccl(store: dist.Store, rank: int, size: int) -> Any:
+def _nccl(store: Store, rank: int, size: int) -> Any:
     os.environ["NCCL_SOCKET_IFNAME"] = "=" + next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # on an error, end the group but not the process
     backend: Any = dist.ProcessGroupNCCL
