@@ -11,8 +11,10 @@ from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from omnizoo.engine.answer import Answer
+from omnizoo.engine.confirmation import confirm_plan
 from omnizoo.engine.cpus import settle_thread_count
 from omnizoo.engine.detokenizer import Detokenizer
+from omnizoo.engine.device import made_current
 from omnizoo.engine.engine import Engine
 from omnizoo.engine.request import Request
 from omnizoo.engine.setup import Setup
@@ -44,9 +46,16 @@ class Frontend:
         self.setup = setup = Setup(args)
         self.builder = setup.builder
         self.default_params = setup.default_params
-        self.model = setup.load_model()
-        self.model.kernels.release_threads()
-        self.thread = EngineThread(setup, self.model)
+        self.model = model = setup.load_model()
+        try:
+            with made_current(model.kernels.device):
+                if model.kernels.device.type == "cuda":
+                    setup.plan = confirm_plan(setup, model)
+                model.kernels.release_threads()
+                self.thread = EngineThread(setup, model)
+        except BaseException:
+            model.close()
+            raise
         self.shutdown = weakref.finalize(self, self.thread.stop)
         self._numbers = itertools.count()
         self._compiler: Compiler | None = None
@@ -111,7 +120,8 @@ class Frontend:
             raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
         if not self.setup.args.enable_lora:
             raise InputError("This request names an adapter. Start the engine with enable_lora=True.")
-        return self.model.adapted(lora_request.lora_path)
+        with made_current(self.model.kernels.device):
+            return self.model.adapted(lora_request.lora_path)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
         if is_conversation(prompt_or_messages):

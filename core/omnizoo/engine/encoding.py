@@ -6,8 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
+from omnizoo.engine.device import out_of_memory
 from omnizoo.engine.encoder_cache import EncoderCache, Entry
 from omnizoo.kernels import Kernels
 from omnizoo.plugin import Piece
@@ -130,7 +131,7 @@ class Encoding:
                 raise EngineError(f"the plugin's encode() gives {len(outputs)} outputs for {len(pieces)} pieces.")
         except Exception as error:
             if len(tasks) == 1:
-                tasks[0].error = error
+                tasks[0].error = _without_tensors(error)
                 return
         else:
             for (task, _), output in zip(batch, outputs, strict=True):
@@ -151,7 +152,11 @@ class Encoding:
             self._cache.complete(task.entry, rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows)
             del self._tasks[task.entry]
         except Exception as error:
-            task.error = error
+            task.error = _without_tensors(error)
+
+
+def _without_tensors(error: Exception) -> Exception:
+    return out_of_memory("encoder") if isinstance(error, OutOfMemoryError) else error
 
 
 def _labelled(error: Exception, label: str) -> Exception:

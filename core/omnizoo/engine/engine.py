@@ -6,16 +6,18 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from torch import Tensor
+import torch
 
+from omnizoo.engine.batch_sampler import BatchSampler
 from omnizoo.engine.detokenizer import TokenTexts
+from omnizoo.engine.device import out_of_memory
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.encoding import Encoding
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.request import Request
 from omnizoo.engine.row_orders import RowOrder, RowOrders
 from omnizoo.engine.runner import Runner
-from omnizoo.engine.sampler import choose_token, likeliest_tokens, report_logprobs
+from omnizoo.engine.sampler import RowSampler
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
 from omnizoo.engine.setup import Setup
@@ -36,7 +38,7 @@ class Engine:
         self._scheduler = Scheduler(
             self.pool, self.media, args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching
         )
-        self._runner = Runner(model, self.media, self.pool.num_pages, setup.precision.kv_cache)
+        self._runner = Runner(setup, model, self.media, self.pool.num_pages)
         self._token_texts = TokenTexts(setup.tokenizer)
         self._seeds = random.Random(args.seed)
         self._arrivals = itertools.count()
@@ -99,20 +101,19 @@ class Engine:
 
     def _run(self, chunks: list[Chunk]) -> None:
         try:
-            logits = self._runner.run(chunks)
-            likeliest = likeliest_tokens(logits)
+            sampler = self._runner.run(chunks)
         except Exception as error:
             if len(chunks) == 1:
                 self._fail(chunks[0].sequence.request, _as_request_error(error))
                 return
         else:
-            self._update(chunks, logits, likeliest)
+            self._update(chunks, sampler)
             return
         for chunk in chunks:  # each alone, to find the one at fault; writing keys and values twice does no harm
             if chunk.sequence.request in self._requests:
                 self._run([chunk])
 
-    def _update(self, chunks: list[Chunk], logits: Tensor, likeliest: list[int | None]) -> None:
+    def _update(self, chunks: list[Chunk], sampler: RowSampler | BatchSampler) -> None:
         changed: dict[Request, None] = {}
         row = 0
         for chunk in chunks:
@@ -121,9 +122,9 @@ class Engine:
             for index in range(chunk.first_logits, chunk.stop):
                 try:
                     if index + 1 < len(sequence.token_ids):
-                        self._score_prompt(request, logits[row], sequence.token_ids[index + 1])
+                        self._score_prompt(request, sampler, row, sequence.token_ids[index + 1])
                     else:
-                        self._append(sequence, logits[row], likeliest[row])
+                        self._append(sequence, sampler, row)
                         changed[request] = None
                 except Exception as error:
                     request.error, changed[request] = _as_request_error(error), None
@@ -131,15 +132,15 @@ class Engine:
         for request in changed:
             self._report(request)
 
-    def _score_prompt(self, request: Request, logits: Tensor, token: int) -> None:
+    def _score_prompt(self, request: Request, sampler: RowSampler | BatchSampler, row: int, token: int) -> None:
         texts = self._token_texts if request.params.detokenize else None
-        request.prompt_logprobs.append(report_logprobs(logits, token, request.params.prompt_logprobs or 0, texts))
+        request.prompt_logprobs.append(sampler.logprobs(row, token, request.params.prompt_logprobs or 0, texts))
 
-    def _append(self, sequence: Sequence, logits: Tensor, likeliest: int | None) -> None:
+    def _append(self, sequence: Sequence, sampler: RowSampler | BatchSampler, row: int) -> None:
         request, params = sequence.request, sequence.request.params
-        token = choose_token(logits, likeliest, sequence)
+        token = sampler.token(row, sequence)
         texts = self._token_texts if params.detokenize else None
-        logprobs = None if params.logprobs is None else report_logprobs(logits, token, params.logprobs, texts)
+        logprobs = None if params.logprobs is None else sampler.logprobs(row, token, params.logprobs, texts)
         sequence.token_ids.append(token)
         sequence.answer.append(token, logprobs)
         self._counts["generation_tokens"] += 1
@@ -164,6 +165,8 @@ class Engine:
 def _as_request_error(error: Exception) -> Exception:
     if isinstance(error, InputError | EngineError):
         return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return out_of_memory("decoder")
     wrapped = EngineError(f"The decoder failed with {type(error).__name__}: {error}")
     wrapped.__cause__ = error
     return wrapped

@@ -1,6 +1,5 @@
-"""From a step's chunks to tensors, through the decoder, to logits."""
+"""From a step's chunks to tensors, through the decoder, to the sampler."""
 
-from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
@@ -8,28 +7,56 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
+from omnizoo.engine.batch_sampler import BatchSampler, Draws
+from omnizoo.engine.device_steps import DeviceSteps, bucket_sizes
 from omnizoo.engine.encoder_cache import EncoderCache
+from omnizoo.engine.sampler import RowSampler
 from omnizoo.engine.scheduler import Chunk
+from omnizoo.engine.setup import Setup
+from omnizoo.engine.step_inputs import StepInputs, page_table
 from omnizoo.kernels import PAGE_SIZE, PagedBatch
 from omnizoo.model.decoder import Group, Step
 from omnizoo.model.model import Model
 
 
+def graph_buckets(setup: Setup, model: Model) -> list[int]:
+    """The batch sizes that decode in CUDA graphs. Only the Triton back end decodes without reading values back."""
+    args, kernels = setup.args, model.kernels
+    if args.enforce_eager or args.tensor_parallel_size > 1 or (kernels.name, kernels.device.type) != ("triton", "cuda"):
+        return []
+    return bucket_sizes(min(args.max_num_seqs, args.max_num_batched_tokens))
+
+
 class Runner:
-    def __init__(self, model: Model, media: EncoderCache, num_pages: int, cache_dtype: torch.dtype) -> None:
+    def __init__(self, setup: Setup, model: Model, media: EncoderCache, num_pages: int) -> None:
         spec = model.family.decoder
         self._decoder = model.decoder
-        self._device = None if model.kernels.device.type == "cpu" else model.kernels.device
         self._pages: list[list[int]] = []
         self._table = torch.empty(0)
         self._media = media
         self._num_axes = spec.rotary.num_axes
+        self._vocab_size = spec.vocab_size
         self._cache = model.kernels.allocate_cache(
-            spec.num_layers, num_pages, spec.num_kv_heads, spec.head_size, cache_dtype
+            spec.num_layers, num_pages, spec.num_kv_heads, spec.head_size, setup.precision.kv_cache
         )
+        self._draws = Draws()
+        self._device_steps = None
+        if model.kernels.device.type != "cpu":
+            with torch.inference_mode():
+                buckets = graph_buckets(setup, model)
+                self._device_steps = DeviceSteps(model, self._cache, buckets, setup.plan.max_model_len)
 
-    def run(self, chunks: Sequence[Chunk]) -> Tensor:
-        """The wanted logits of each chunk in turn. Chunks that share an adapter should lie together."""
+    def run(self, chunks: list[Chunk]) -> RowSampler | BatchSampler:
+        """Its rows are the wanted logits of each chunk in turn. Chunks that share an adapter should lie together."""
+        inputs = self._gather(chunks)
+        if self._device_steps is None:
+            return RowSampler(self._decoder(self._step_on_cpu(inputs), self._cache))
+        sampler = BatchSampler(chunks, self._vocab_size, self._draws)
+        sampler.choose(*self._device_steps.run(inputs, sampler.arrays))
+        return sampler
+
+    def _gather(self, chunks: list[Chunk]) -> StepInputs:
+        token_ids: list[int] = []
         positions: list[int] = []
         long_rotary: list[bool] = []
         slots: list[int] = []
@@ -38,7 +65,6 @@ class Runner:
         groups, query_starts = [], [0]
         for variant, members in groupby(chunks, key=lambda chunk: chunk.sequence.request.variant):
             first_token, first_output = len(slots), len(output_rows)
-            token_ids: list[int] = []
             for chunk in members:
                 sequence, start, stop, first_logits = chunk
                 offset, pages = len(slots) - start, sequence.pages
@@ -51,21 +77,40 @@ class Runner:
                     media_rows += self._media_rows(chunk, offset)
                 query_starts.append(len(slots))
             tokens, outputs = slice(first_token, len(slots)), slice(first_output, len(output_rows))
-            groups.append(Group(variant.decoder, self._upload(token_ids, np.int64), tokens, outputs))
-        step = Step(
-            media_rows=media_rows,
+            groups.append((variant.decoder, tokens, outputs))
+        return StepInputs(
+            token_ids=token_ids,
             positions=positions,
             long_rotary=long_rotary,
-            batch=PagedBatch(
-                query_starts=self._upload(query_starts),
-                lengths=self._upload([chunk.stop for chunk in chunks]),
-                page_table=self._page_table(chunks),
-                slots=self._upload(slots),
-            ),
-            output_rows=self._upload(output_rows),
+            slots=slots,
+            query_starts=query_starts,
+            lengths=[chunk.stop for chunk in chunks],
+            pages=[chunk.sequence.pages for chunk in chunks],
+            output_rows=output_rows,
+            media_rows=media_rows,
             groups=groups,
         )
-        return self._decoder(step, self._cache)
+
+    def _step_on_cpu(self, inputs: StepInputs) -> Step:
+        if inputs.pages != self._pages:  # decoding changes them only once in a page's worth of steps
+            self._table = torch.from_numpy(page_table(inputs.pages))
+            self._pages = [own.copy() for own in inputs.pages]
+        return Step(
+            media_rows=inputs.media_rows,
+            positions=inputs.positions,
+            long_rotary=inputs.long_rotary,
+            batch=PagedBatch(
+                query_starts=_tensor(inputs.query_starts),
+                lengths=_tensor(inputs.lengths),
+                page_table=self._table,
+                slots=_tensor(inputs.slots),
+            ),
+            output_rows=_tensor(inputs.output_rows),
+            groups=[
+                Group(modules, _tensor(inputs.token_ids[tokens], np.int64), tokens, outputs)
+                for modules, tokens, outputs in inputs.groups
+            ],
+        )
 
     def _media_rows(self, chunk: Chunk, offset: int) -> list[tuple[int, Tensor]]:
         found = []
@@ -82,15 +127,6 @@ class Runner:
         shift = prompt.next_position - length
         return known + [i + shift for i in range(max(start, length), stop) for _ in range(self._num_axes)]
 
-    def _page_table(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Decoding changes it only once in a page's worth of steps."""
-        pages = [chunk.sequence.pages for chunk in chunks]
-        if pages != self._pages:
-            width = max(map(len, pages))
-            self._table = self._upload([own + [0] * (width - len(own)) for own in pages])
-            self._pages = [own.copy() for own in pages]
-        return self._table
 
-    def _upload(self, values: ArrayLike, dtype: DTypeLike = np.int32) -> Tensor:
-        tensor = torch.from_numpy(np.array(values, dtype))
-        return tensor if self._device is None else tensor.to(self._device)
+def _tensor(values: ArrayLike, dtype: DTypeLike = np.int32) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype))

@@ -1,4 +1,4 @@
-"""Choosing a token from logits, and reporting log-probabilities."""
+"""Choosing a token from logits, and reporting log-probabilities, row by row on the CPU."""
 
 import math
 from collections import Counter
@@ -12,37 +12,63 @@ from omnizoo.outputs import Logprob, Logprobs
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import EngineError, InputError
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _NUCLEUS_GUESS = 256
 """Sorting a vocabulary is slow, and top-p is nearly always met within this many tokens."""
 
 
+class RowSampler:
+    """One step's. `BatchSampler` gives the same answers on a GPU."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+        self._likeliest = likeliest_tokens(logits)
+
+    def token(self, row: int, sequence: Sequence) -> int:
+        return choose_token(self._logits[row], self._likeliest[row], sequence)
+
+    def logprobs(self, row: int, token: int, count: int, texts: Mapping[int, str] | None) -> Logprobs:
+        """Of this token, and of the `count` likeliest."""
+        logprobs = self._logits[row].log_softmax(0)
+        values, tokens = logprobs.topk(len(logprobs) if count < 0 else min(count, len(logprobs)))
+        own = float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1
+        return as_logprobs({token: own}, tokens.tolist(), values.tolist(), texts)
+
+
+def broken_logits() -> Exception:
+    return EngineError('The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".')
+
+
+def nothing_left() -> Exception:
+    return InputError("The sampling options leave no token to choose. Loosen them.")
+
+
+def nothing_continues() -> Exception:
+    return InputError("No token can continue the structured answer. Remove bad_words or stop_token_ids.")
+
+
 def likeliest_tokens(logits: Tensor) -> list[int | None]:
     """For each row; None where it holds NaN or infinity."""
-    if logits.is_cpu:  # NumPy's argmax is vectorised and PyTorch's is not. Both find a NaN first.
-        rows = logits.numpy()
-        pairs = [(token, rows.item(row, token)) for row, token in enumerate(rows.argmax(1).tolist())]
-    else:
-        values, tokens = logits.max(dim=1)
-        pairs = torch.stack([tokens, values], dim=1).tolist()
-    return [int(token) if math.isfinite(value) else None for token, value in pairs]
+    rows = logits.numpy()  # NumPy's argmax is vectorised and PyTorch's is not. Both find a NaN first.
+    tokens = rows.argmax(1).tolist()
+    return [token if math.isfinite(rows.item(row, token)) else None for row, token in enumerate(tokens)]
 
 
 def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> int:
     """Randomness comes from the sequence alone, so its batch-mates cannot change the choice."""
     if likeliest is None:
-        raise EngineError('The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".')
+        raise broken_logits()
     params = sequence.request.params
     if (adjusted := _adjusted(logits, sequence)) is not logits:
         logits, (likeliest,) = adjusted, likeliest_tokens(adjusted[None])
         if likeliest is None:
-            raise InputError("The sampling options leave no token to choose. Loosen them.")
+            raise nothing_left()
     if constraint := sequence.answer.constraint:
-        allowed = torch.from_numpy(constraint.allowed(sequence.answer.stop_ids)).to(logits.device)
+        allowed = torch.from_numpy(constraint.allowed(sequence.answer.stop_ids))
         logits = torch.where(allowed, logits, -math.inf)
         if (likeliest := likeliest_tokens(logits[None])[0]) is None:
-            raise InputError("No token can continue the structured answer. Remove bad_words or stop_token_ids.")
-    if params.temperature < _GREEDY_BELOW:
+            raise nothing_continues()
+    if params.temperature < GREEDY_BELOW:
         return likeliest
     weights = (logits - logits[likeliest]).div_(params.temperature).exp_()  # the likeliest weighs 1
     weights, tokens = _truncated(weights, params)
@@ -51,36 +77,45 @@ def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> i
     return int(index if tokens is None else tokens[index])
 
 
-def report_logprobs(logits: Tensor, token: int, count: int, texts: Mapping[int, str] | None) -> Logprobs:
-    """Of this token, and of the `count` likeliest."""
-    logprobs = logits.log_softmax(0)
-    values, tokens = logprobs.topk(len(logprobs) if count < 0 else min(count, len(logprobs)))
-    ranked = {token: (float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1)}
-    ranked.update(zip(tokens.tolist(), zip(values.tolist(), range(1, len(values) + 1), strict=True), strict=True))
+def as_logprobs(
+    ranked: dict[int, tuple[float, int]], best_tokens: list[int], values: list[float], texts: Mapping[int, str] | None
+) -> Logprobs:
+    """`ranked` has the value and rank of the token that comes first."""
+    ranked.update(zip(best_tokens, zip(values, range(1, len(values) + 1), strict=True), strict=True))
     return {t: Logprob(value, rank, None if texts is None else texts[t]) for t, (value, rank) in ranked.items()}
 
 
-def _adjusted(logits: Tensor, sequence: Sequence) -> Tensor:
-    """With biases, penalties and bans. The same tensor where there are none."""
-    params, answer = sequence.request.params, sequence.answer
+def banned_tokens(sequence: Sequence) -> list[int]:
+    answer = sequence.answer
     banned = [
         word[-1]
         for word in sequence.request.banned_sequences
         if answer.token_ids[-len(word) + 1 :] == word[:-1] or len(word) == 1
     ]
-    if len(answer.token_ids) < params.min_tokens:
+    if len(answer.token_ids) < sequence.request.params.min_tokens:
         banned += answer.stop_ids
-    additions: dict[int, float] = {}
-    if params.presence_penalty or params.frequency_penalty:
-        counts = Counter(answer.token_ids)
-        additions = {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
+    return banned
+
+
+def penalties(sequence: Sequence) -> dict[int, float]:
+    """What the presence and frequency penalties add to each token."""
+    params = sequence.request.params
+    if not (params.presence_penalty or params.frequency_penalty):
+        return {}
+    counts = Counter(sequence.answer.token_ids)
+    return {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
+
+
+def _adjusted(logits: Tensor, sequence: Sequence) -> Tensor:
+    """With biases, penalties and bans. The same tensor where there are none."""
+    params, banned, additions = sequence.request.params, banned_tokens(sequence), penalties(sequence)
     if not (banned or additions or params.logit_bias or params.allowed_token_ids or params.repetition_penalty != 1):
         return logits
     logits = logits.clone()
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
     if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(sequence.token_ids)), device=logits.device)
+        seen = torch.tensor(list(set(sequence.token_ids)))
         values = logits[seen]
         logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
     if additions:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from omnizoo.engine.device import made_current
 from omnizoo.engine.engine import Engine
 from omnizoo.engine.setup import Setup
 from omnizoo.log import logger
@@ -23,6 +24,7 @@ class EngineThread:
         """Why it takes no more work."""
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._lock = threading.RLock()
+        self._device, self._close_model = model.kernels.device, model.close
         inbox = self._inbox
         engine = Engine(setup, model, wake=lambda: inbox.put(None))
         self._thread = threading.Thread(target=self._serve, args=(engine,), name="omnizoo-engine", daemon=True)
@@ -60,7 +62,7 @@ class EngineThread:
     def _serve(self, engine: Engine) -> None:
         reason = EngineError("The engine stopped.")
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), made_current(self._device):
                 while not self.stopped:
                     self._read_inbox(engine, wait=not engine.step())
         except BaseException as error:
@@ -72,6 +74,7 @@ class EngineThread:
             self._read_inbox(engine, wait=False)
         finally:
             engine.close(reason)
+            self._close_model()
 
     def _read_inbox(self, engine: Engine, wait: bool) -> None:
         for _ in range(max(wait, self._inbox.qsize())):

@@ -33,6 +33,8 @@ def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
         raise unknown_name("device", name, ["auto", "cpu", "cuda"])
+    if name == "cuda" and torch.cuda.is_available():  # each thread has a current GPU of its own
+        name = f"cuda:{torch.cuda.current_device()}"
     automatic = torch.float32 if kind == "cpu" else stored
     dtype: torch.dtype = automatic if args.dtype == "auto" else getattr(torch, args.dtype)
     # A checkpoint's 16 bits carry over to the cache. Float16 rounds keys and values eight times finer than bfloat16.

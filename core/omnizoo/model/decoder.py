@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from omnizoo.kernels import Kernels, PagedBatch, Rotation
 from omnizoo.layers import RMSNorm, StackedLinear
 from omnizoo.model.decoder_weights import DecoderModules
 from omnizoo.model.rotations import Rotations
+
+_BIASES: WeakKeyDictionary[StackedLinear, bytes] = WeakKeyDictionary()
 
 
 class Group(NamedTuple):
@@ -34,6 +37,8 @@ class Step:
     output_rows: Tensor
     """The tokens whose logits are wanted."""
     groups: Sequence[Group]
+    rotation: Rotation | None = None
+    """The angles of `positions` and `long_rotary`, if they are already on the device."""
 
 
 class Decoder:
@@ -49,7 +54,7 @@ class Decoder:
         x = _join([group.modules.embedding(group.token_ids) for group in step.groups])
         for start, rows in step.media_rows:
             x[start : start + len(rows)] = rows
-        rotation = self._rotations(step.positions, step.long_rotary)
+        rotation = step.rotation or self._rotations(step.positions, step.long_rotary)
         if self._fused and all(group.modules is self._base for group in step.groups):
             _, logits = self._fused(x, rotation, step.batch, cache, step.output_rows)
         else:
@@ -85,7 +90,7 @@ def _normalize(x: Tensor, norms: Sequence[RMSNorm], rows: Sequence[slice]) -> Te
 def _project(x: Tensor, linears: Sequence[StackedLinear], rows: Sequence[slice]) -> Tensor:
     """Read the base weights once for all adapters, unless one has replaced them."""
     first = linears[0]
-    if not all(linear.matrix is first.matrix and _same_values(linear.bias, first.bias) for linear in linears):
+    if not all(linear.matrix is first.matrix and _same_bias(linear, first) for linear in linears):
         return _apart(x, linears, rows)
     y = first.kernels.linear(x, first.matrix, first.bias)
     for linear, own in zip(linears, rows, strict=True):
@@ -93,8 +98,15 @@ def _project(x: Tensor, linears: Sequence[StackedLinear], rows: Sequence[slice])
     return y
 
 
-def _same_values(a: Tensor | None, b: Tensor | None) -> bool:
-    return a is b or (a is not None and b is not None and torch.equal(a, b))
+def _same_bias(a: StackedLinear, b: StackedLinear) -> bool:
+    return a.bias is b.bias or _bias_bytes(a) == _bias_bytes(b)
+
+
+def _bias_bytes(linear: StackedLinear) -> bytes:
+    """Read once, since a GPU would be waited for in every layer of every step."""
+    if linear not in _BIASES:
+        _BIASES[linear] = b"" if linear.bias is None else linear.bias.float().cpu().numpy().tobytes()
+    return _BIASES[linear]
 
 
 def _apart(x: Tensor, modules: Sequence[Callable[[Tensor], Tensor]], rows: Sequence[slice]) -> Tensor:

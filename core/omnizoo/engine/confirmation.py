@@ -1,0 +1,117 @@
+"""Confirming the memory plan on a GPU, by running the costliest inputs before the KV cache takes the rest."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import islice, pairwise
+
+import numpy as np
+import PIL.Image
+import torch
+
+from omnizoo.engine.batch_sampler import choose_tokens, costliest_arrays
+from omnizoo.engine.device_steps import DeviceSteps
+from omnizoo.engine.memory import GIB, MemoryPlan, parts_of
+from omnizoo.engine.runner import graph_buckets
+from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
+from omnizoo.engine.setup import Setup
+from omnizoo.engine.step_inputs import StepInputs
+from omnizoo.kernels import PAGE_SIZE
+from omnizoo.model.model import Model
+from omnizoo.plugin import AnyModality, Budget
+from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
+
+_REMEDIES = (
+    "Lower max_model_len, max_num_seqs or max_num_batched_tokens, declare smaller sizes in limit_mm_per_prompt, "
+    "or free some of the GPU's memory."
+)
+_GRAPH_BYTES_PER_LOGIT = 12  # the head's output, its float32 copy, and the place where graphs leave it
+
+
+def confirm_plan(setup: Setup, model: Model) -> MemoryPlan:
+    """The plan with the working memory that was measured, where that is more. The KV cache gives way."""
+    plan, device = setup.plan, model.kernels.device
+    dummies = [
+        partial(_encode_dummy, setup, model, modality, size)
+        for modality in setup.family.modalities
+        if modality.kind in setup.worst_cases
+        for size in setup.worst_cases[modality.kind].layouts
+    ]
+    encoder_bytes = max((_peak_bytes(dummy, device) for dummy in dummies), default=0)
+    decoder_bytes = _peak_bytes(partial(_decode_dummy, setup, model), device)
+    graph_logits = max(graph_buckets(setup, model), default=0) * setup.family.decoder.vocab_size
+    torch.cuda.empty_cache()
+    plan = replace(
+        plan,
+        encoder_bytes=max(plan.encoder_bytes, encoder_bytes),
+        decoder_bytes=max(plan.decoder_bytes, decoder_bytes + graph_logits * _GRAPH_BYTES_PER_LOGIT),
+    )
+    if (excess := sum(parts_of(plan).values()) - plan.total_bytes) <= 0:
+        return plan
+    token_bytes = plan.kv_cache_bytes // plan.kv_cache_tokens
+    tokens = (plan.kv_cache_bytes - excess) // token_bytes // PAGE_SIZE * PAGE_SIZE
+    if setup.args.kv_cache_memory_bytes or tokens < plan.max_model_len:
+        remedies = "Lower kv_cache_memory_bytes." if setup.args.kv_cache_memory_bytes else _REMEDIES
+        raise InputError(f"The largest inputs take {excess / GIB:.3g} GiB more than the plan has room for. {remedies}")
+    return replace(plan, kv_cache_tokens=tokens, kv_cache_bytes=tokens * token_bytes)
+
+
+def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    try:
+        with torch.inference_mode():
+            run()
+    except torch.OutOfMemoryError:
+        raise InputError(f"The GPU runs out of memory on the largest inputs. {_REMEDIES}") from None
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _encode_dummy(setup: Setup, model: Model, modality: AnyModality, size: Size) -> None:
+    """A step's worth of this size's costliest piece."""
+    layout, kernels = setup.worst_cases[modality.kind].layouts[size], model.kernels
+    if max(layout.piece_costs) > (most := setup.sizing.max_piece_costs[modality.kind]):  # too long for the context
+        layout = modality.layout(size, setup.items.options(modality.options, []), Budget(max_piece_cost=most))
+    if (cost := max(layout.piece_costs)) > most:
+        return  # every request for it is refused
+    pieces = modality.preprocess(_blank(modality, size), layout)
+    piece = next(islice(pieces, layout.piece_costs.index(cost), None))
+    count = max(setup.sizing.encoder_step_cost // cost, 1)
+    batch = [replace(piece, values=piece.values.to(kernels.device, kernels.dtype)) for _ in range(count)]
+    model.base.encoders[modality.kind].encode(batch)
+
+
+def _blank(modality: AnyModality, size: Size) -> PIL.Image.Image | Video | Audio:
+    if isinstance(size, ImageSize):
+        return PIL.Image.new("RGB", (size.width, size.height))
+    if isinstance(size, AudioSize):
+        return Audio(np.zeros(size.num_samples, np.float32), getattr(modality, "sample_rate"))  # noqa: B009 (audio's)
+    return Video(np.zeros((size.num_frames, size.height, size.width, 3), np.uint8), size.timestamps, size.duration)
+
+
+def _decode_dummy(setup: Setup, model: Model) -> None:
+    """The most tokens in the most sequences, with the most logits, sampled in the dearest way."""
+    args, spec = setup.args, setup.family.decoder
+    num_sequences = min(args.max_num_seqs, args.max_num_batched_tokens)
+    num_tokens = min(args.max_num_batched_tokens, num_sequences * setup.plan.max_model_len)
+    num_rows = min(num_sequences + SCORED_TOKENS_PER_STEP, num_tokens)
+    starts = [num_tokens * index // num_sequences for index in range(num_sequences + 1)]
+    lengths = [stop - start for start, stop in pairwise(starts)]
+    pages = list(range(-(-max(lengths) // PAGE_SIZE)))  # shared by all, since the values do not matter
+    inputs = StepInputs(
+        token_ids=[0] * num_tokens,
+        positions=[0] * num_tokens * spec.rotary.num_axes,
+        long_rotary=[False] * num_tokens,
+        slots=[slot for length in lengths for slot in range(length)],
+        query_starts=starts,
+        lengths=lengths,
+        pages=[pages] * num_sequences,
+        output_rows=list(range(num_rows)),
+        media_rows=[],
+        groups=[(model.base.decoder, slice(0, num_tokens), slice(0, num_rows))],
+    )
+    cache = model.kernels.allocate_cache(
+        spec.num_layers, len(pages), spec.num_kv_heads, spec.head_size, setup.precision.kv_cache
+    )
+    logits, placed = DeviceSteps(model, cache).run(inputs, costliest_arrays(num_sequences, num_rows, spec.vocab_size))
+    choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)

@@ -1,0 +1,51 @@
+"""Working with a GPU: making it current, moving a step's arrays in one transfer each way, and running out of memory."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from omnizoo.types import EngineError
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+_ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is aligned differently
+
+
+def made_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Kernels launch on the calling thread's current GPU, wherever their tensors lie."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """In one copy, which the host does not wait for."""
+    starts = list(accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()), initial=0))
+    # PyTorch reuses pinned memory only once the copy from it is done.
+    staging = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    staged = staging.numpy()
+    for array, start in zip(arrays.values(), starts, strict=False):
+        staged[start : start + array.nbytes] = array.ravel().view(np.uint8)
+    placed = staging.to(device, non_blocking=True)
+    return {
+        name: placed[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
+        for (name, array), start in zip(arrays.items(), starts, strict=False)
+    }
+
+
+def download(tensors: Mapping[str, Tensor]) -> Arrays:
+    """With one wait. All arrive as float64, which holds token ids and float32 values exactly."""
+    joined = torch.cat([tensor.flatten().double() for tensor in tensors.values()]).cpu().numpy()
+    parts = np.split(joined, list(accumulate(tensor.numel() for tensor in tensors.values())))
+    return {name: part.reshape(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts, strict=False)}
+
+
+def out_of_memory(where: str) -> EngineError:
+    """Give it no cause: the frames of PyTorch's error would keep their tensors on the GPU."""
+    return EngineError(
+        f"The GPU ran out of memory in the {where}. Try again, make the request smaller, or start the engine with "
+        "a lower gpu_memory_utilization, which leaves more outside the KV cache."
+    )
