@@ -1,0 +1,159 @@
+"""A pretended GPU. Its tensors hold real values on the CPU, but follow CUDA's rules, and their traffic is counted.
+
+PyTorch's own fake tensors have no values, so an engine could not choose a token with them.
+"""
+
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from omnizoo.engine import device_steps
+from omnizoo.engine.thread import EngineThread
+from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.model import backends
+
+DEVICE = torch.device("cuda:1")  # not the one that a new thread starts on
+_READS = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "equal", "nonzero", "unique"}
+
+
+class OnDevice(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device, is_cuda, is_cpu = DEVICE, True, False
+
+
+class _Rules(TorchFunctionMode):
+    def __init__(self, gpu):
+        super().__init__()
+        self.gpu = gpu
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        was_there = is_there = any(isinstance(tensor, OnDevice) for tensor in tensors)
+        kwargs.pop("pin_memory", None)
+        target = "cpu" if name == "cpu" else kwargs.get("device")
+        if name == "to" and len(args) > 1 and isinstance(args[1], str | torch.device):
+            target, args = args[1], (args[0], "cpu", *args[2:])
+        if kwargs.get("device") is not None:
+            kwargs["device"] = "cpu"
+        if target is not None:
+            is_there = torch.device(target).type == "cuda"
+            assert not is_there or torch.device(target) == DEVICE, f"{name} on {target}"
+        elif name == "numpy" and was_there:
+            assert kwargs.get("force"), "NumPy cannot read a GPU's tensor"
+        elif was_there and any(not isinstance(tensor, OnDevice) and tensor.dim() for tensor in tensors):
+            assert name in ("copy_", "__setitem__", "__getitem__"), f"{name} mixes devices"
+            assert isinstance(args[0], OnDevice), f"{name} on the host with a GPU's tensor"
+            self.gpu.count("uploads", "waits")
+        if was_there and (name in _READS or name == "numpy" or not is_there):
+            self.gpu.count("waits")
+        if is_there and (name in ("tensor", "as_tensor", "new_tensor") or (name == "to" and not was_there)):
+            self.gpu.count("uploads", *([] if kwargs.get("non_blocking") else ["waits"]))
+        result = function(*args, **kwargs)
+        if is_there != was_there and any(result is tensor for tensor in tensors):
+            result = result.clone()
+        for leaf in tree_leaves(result) if is_there else ():
+            if isinstance(leaf, Tensor):
+                leaf.__class__ = OnDevice
+        return result
+
+
+class _Kernels(ReferenceKernels):
+    """The reference, with what the Triton back end promises: padding is ignored, and nothing is read back."""
+
+    name = "triton"
+
+    def __init__(self, gpu, dtype):
+        super().__init__(DEVICE, dtype)
+        self.gpu = gpu
+
+    def linear(self, x, *args, **kwargs):
+        assert self.gpu.thread.current == DEVICE, "a kernel was launched on another GPU"
+        self.gpu.before_product(x)
+        return super().linear(x, *args, **kwargs)
+
+    def paged_attention(self, queries, keys, values, batch, cache):
+        assert all(t.is_cuda and t.is_contiguous() and t.dtype == torch.int32 for t in vars(batch).values())
+        traffic = self.gpu.traffic.copy()
+        count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
+        assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
+        real = replace(
+            batch,
+            query_starts=batch.query_starts[: count + 1],
+            lengths=batch.lengths[:count],
+            slots=batch.slots[:tokens],
+        )
+        result = queries.new_zeros(queries.shape).flatten(1)
+        if tokens:
+            result[:tokens] = super().paged_attention(queries[:tokens], keys[:tokens], values[:tokens], real, cache)
+        self.gpu.traffic = traffic
+        return result
+
+
+class _Thread(threading.local):
+    current = torch.device("cuda:0")
+
+
+class PretendedGpu:
+    def __init__(self):
+        self.traffic = Counter()
+        self.replayed = []
+        """The batch size of each graph that ran."""
+        self.peak_bytes = 0
+        """What every measurement of working memory finds."""
+        self.before_product = lambda x: None
+        self.thread = _Thread()
+
+    def count(self, *events):
+        self.traffic.update(events)
+
+    @contextmanager
+    def installed(self, patch):
+        answers = {
+            "is_available": lambda: True,
+            "device_count": lambda: 2,
+            "current_device": lambda: DEVICE.index,
+            "device": self._made_current,
+            "mem_get_info": lambda device: (8 << 30, 8 << 30),
+            "reset_peak_memory_stats": lambda device: None,
+            "memory_allocated": lambda device: 0,
+            "max_memory_allocated": lambda device: self.peak_bytes,
+        }
+        for name, answer in answers.items():
+            patch.setattr(torch.cuda, name, answer)
+        patch.setattr(backends, "_triton_kernels", lambda precision: _Kernels(self, precision.activations))
+        patch.setattr(device_steps, "capture", lambda functions: [self._captured(f) for f in functions])
+        serve = EngineThread._serve
+
+        def serve_by_the_rules(thread, engine):
+            with _Rules(self):
+                serve(thread, engine)
+
+        patch.setattr(EngineThread, "_serve", serve_by_the_rules)
+        with _Rules(self):
+            yield self
+
+    @contextmanager
+    def _made_current(self, device):
+        before, self.thread.current = self.thread.current, device
+        try:
+            yield
+        finally:
+            self.thread.current = before
+
+    def _captured(self, function):
+        traffic = self.traffic.copy()
+        function()
+        assert self.traffic == traffic, "a graph can neither upload nor wait"
+
+        def replay():
+            self.replayed += function.args
+            function()
+
+        return replay
