@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -38,6 +39,7 @@ class _Team:
     def __init__(self, recipe: Recipe) -> None:
         self._all_threads = torch.get_num_threads()
         self._own_threads = max(self._all_threads // recipe.size, 1)
+        self._on_cpu = recipe.precision.device.type == "cpu"
         self._settled = threading.local()
         self.workers = Workers(recipe.size, recipe.precision.device, self._own_threads)
         self.numbers = itertools.count(1)
@@ -66,6 +68,7 @@ class _Team:
             try:
                 own = Reply(decoder(step, cache))
             except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # the step's tensors are free before it is tried again
                 own = Reply(error=error)
                 workers.interrupt()
                 workers.collectives.leave()
@@ -127,7 +130,7 @@ class _Team:
 
     def _share_threads(self) -> None:
         """Lower the calling thread's count alone. PyTorch also makes it the default of new threads, which is undone."""
-        if not vars(self._settled) and torch.get_num_threads() != self._own_threads:
+        if self._on_cpu and not vars(self._settled) and torch.get_num_threads() != self._own_threads:
             torch.set_num_threads(self._own_threads)
             undo = threading.Thread(target=torch.set_num_threads, args=(self._all_threads,))
             undo.start()
