@@ -1,1 +1,1 @@
-"""Batch jobs: `inputs` reads `Job`s, `answering` turns them into `Result`s, and `output` writes those and resumes."""
+"""Batch jobs: `inputs` reads `Job`s, `answering` or `on_ray` makes `Result`s, and `output` writes and resumes."""

@@ -27,6 +27,11 @@ class Answerer:
         if question and question.schema is not None:
             changes["structured_outputs"] = {"json": question.schema}
         self._params = replace(llm.get_default_sampling_params(), **changes)
+        if question and self._params.structure:  # one that cannot be enforced would fail every row
+            from omnizoo.engine.structure.compiler import Compiler
+
+            setup = llm._front.setup
+            Compiler(setup.family, setup.tokenizer).constraints(self._params, None)
 
     async def answer_all(self, jobs: Iterable[Job], at_once: int) -> AsyncGenerator[Result, None]:
         """Results as they finish. Raises only if the engine stops, which is no fault of any job."""

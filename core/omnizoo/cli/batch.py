@@ -3,17 +3,18 @@
 import argparse
 import asyncio
 import sys
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from omnizoo.cli import console, flags
+from omnizoo.cli import cluster, console, flags
+from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
 
 if TYPE_CHECKING:
     from omnizoo.batch.output import Output
-    from omnizoo.batch.records import Question, Result
+    from omnizoo.batch.records import Job, Question, Result
 
 _SOME_ROWS_FAILED = 3
 # A row holds the text of one answer and nothing else. Its --seed is the engine's.
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schema", metavar="FILE", help="A JSON schema for the answers, or its file. Each field gets a column.")
     add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
     add("--redo-changed", action="store_true", help="Replace the rows of inputs that have changed since.")
+    cluster.add_flags(parser)
     flags.add_sampling_flags(parser, leave_out=_NOT_FOR_BATCH)
     flags.add_engine_flags(parser)
 
@@ -44,6 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     from omnizoo.batch.settings import describe_settings
 
     engine_args, sampling = flags.read_engine_args(arguments), flags.read_sampling_changes(arguments)
+    cluster.check_flags(arguments)
     question, path = _read_question(arguments), Path(arguments.output).expanduser()
     schema = question.schema if question else None
     if schema is not None and "structured_outputs" in sampling:
@@ -57,23 +60,39 @@ def run(arguments: argparse.Namespace) -> int:
         if not output.tally.total:
             raise InputError(f"There is nothing to answer in {arguments.input!r}.")
         if output.tally.left:
-            from omnizoo.async_llm import AsyncLLM
-            from omnizoo.batch.answering import Answerer
-
-            llm = AsyncLLM.from_engine_args(engine_args)
             try:
-                answerer = Answerer(llm, engine_args.model, sampling, question)
-                # Twice what can run, so that the next are ready when a place falls free.
-                asyncio.run(
-                    _write_all(answerer.answer_all(output.remaining(jobs), 2 * engine_args.max_num_seqs), output)
-                )
+                with _answering(arguments, engine_args, sampling, question, output.remaining(jobs)) as results:
+                    asyncio.run(_write_all(results, output))
             except KeyboardInterrupt:
                 console.note(f"Stopped with {output.tally.left:,} left. Run the same command to carry on.")
                 raise
-            finally:
-                llm.shutdown()
         output.finish()
     return _report(output, path)
+
+
+@contextmanager
+def _answering(
+    arguments: argparse.Namespace,
+    args: EngineArgs,
+    sampling: dict[str, Any],
+    question: "Question | None",
+    jobs: "Iterable[Job]",
+) -> "Iterator[AsyncGenerator[Result, None]]":
+    if arguments.ray is not None:
+        with cluster.connect(arguments, args) as replicas:
+            from omnizoo.batch.on_ray import answer_on_ray
+
+            yield answer_on_ray(jobs, sampling, question, **replicas.keywords)
+        return
+    from omnizoo.async_llm import AsyncLLM
+    from omnizoo.batch.answering import Answerer
+
+    llm = AsyncLLM.from_engine_args(args)
+    try:
+        # Twice what can run, so that the next are ready when a place falls free.
+        yield Answerer(llm, args.model, sampling, question).answer_all(jobs, 2 * args.max_num_seqs)
+    finally:
+        llm.shutdown()
 
 
 def _read_question(arguments: argparse.Namespace) -> "Question | None":

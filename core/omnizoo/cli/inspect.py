@@ -33,7 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
     report = {
         "family": family.name,
         "device": str(setup.precision.device),
-        "dtype": str(setup.precision.kv_cache).removeprefix("torch."),
+        "dtype": args.dtype,
+        "kv_cache_dtype": str(setup.precision.kv_cache).removeprefix("torch."),
         "quantization": args.quantization,
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
         "options": describe_options(setup),
@@ -77,7 +78,8 @@ def _cost(setup: "Setup", kind: Kind, file: str) -> dict[str, Any]:
 
 def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
     quantised = f", with {report['quantization']} weights" if report["quantization"] else ""
-    yield f"{report['family']} on {report['device']}, in {report['dtype']}{quantised}"
+    yield f"{report['family']} on {report['device']}, dtype {report['dtype']}{quantised}"
+    yield f"KV cache in {report['kv_cache_dtype']}"
     yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
     yield "\nOptions (mm_processor_kwargs)"
     for owner, options in report["options"].items():

@@ -4,15 +4,20 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from omnizoo.cli import flags, values
+from omnizoo.cli import cluster, flags, values
+from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import fields_of, hints_of
 from omnizoo.log import logger
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import InputError
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 _KEY_VARIABLES = ("OMNIZOO_API_KEY", "VLLM_API_KEY")
 _LISTS = [name for name, hint in hints_of(ServerSettings).items() if hint == list[str] | None]
@@ -52,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **how)
     for name, how in _WITHOUT_EFFECT.items():
         group.add_argument(_flag(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
+    cluster.add_flags(parser)
     flags.add_engine_flags(parser)
 
 
@@ -83,14 +89,24 @@ def run(arguments: argparse.Namespace) -> int:
     if keys := [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)]:
         given.setdefault("api_key", keys[:1])
     settings, args = ServerSettings(**given), flags.read_engine_args(arguments)
+    cluster.check_flags(arguments)
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise InputError("The server needs more packages: pip install 'omnizoo[serve]'")
     if idle := [name for name in _WITHOUT_EFFECT if name in arguments]:
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
     from omnizoo.serve.server import serve
 
-    serve(args, settings)
+    serve(args, settings, None if arguments.ray is None else _app_on_ray(arguments, args, settings))
     return 0
+
+
+@contextmanager
+def _app_on_ray(arguments: argparse.Namespace, args: EngineArgs, settings: ServerSettings) -> "Iterator[FastAPI]":
+    with cluster.connect(arguments, args) as replicas:
+        from omnizoo.serve.on_ray import replicated_app
+
+        with replicated_app(settings, **replicas.keywords) as app:
+            yield app
 
 
 def _flag(name: str) -> str:

@@ -26,7 +26,13 @@ _MOST_CHOICES = 1024
 
 
 def build_app(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard) -> FastAPI:
-    routes = _Routes(llm, settings, guard)
+    app = build_routes(llm, settings, guard)
+    add_guards(app, settings)
+    return app
+
+
+def build_routes(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard, engine_number: int = 0) -> FastAPI:
+    routes = _Routes(llm, settings, guard, Metrics(llm.names[0], engine_number))
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.complete)
@@ -39,11 +45,14 @@ def build_app(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard) -> Fa
     app.get("/version")(routes.version)
     app.get("/metrics")(routes.metrics)
     add_page(app, llm)
+    return app
+
+
+def add_guards(app: FastAPI, settings: ServerSettings) -> None:
     app.add_middleware(Gate, settings=settings, is_open=_needs_no_key)
     if settings.allowed_origins:
         origins = settings.allowed_origins
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
-    return app
 
 
 def _needs_no_key(path: str) -> bool:
@@ -56,10 +65,9 @@ async def _no_route(request: Request, error: HTTPException) -> Response:
 
 
 class _Routes:
-    def __init__(self, llm: ServedLLM, settings: ServerSettings, guard: MediaGuard) -> None:
-        self._llm, self._settings, self._guard = llm, settings, guard
+    def __init__(self, llm: ServedLLM, settings: ServerSettings, guard: MediaGuard, metrics: Metrics) -> None:
+        self._llm, self._settings, self._guard, self._metrics = llm, settings, guard, metrics
         self._defaults = llm.get_default_sampling_params()
-        self._metrics = Metrics(llm.names[0])
 
     async def chat(self, request: Request) -> Response:
         return await self._answer(await self._read(request.state.body, is_chat=True))

@@ -34,6 +34,26 @@ def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
     return status, body
 
 
+async def explained(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Run the app. What it raises before its response begins becomes the response."""
+    started = False
+
+    async def noting_send(message: Message) -> None:
+        nonlocal started
+        started = True
+        await send(message)
+
+    try:
+        await app(scope, receive, noting_send)
+    except ClientDisconnect:
+        pass
+    except Exception as error:
+        if started:
+            raise
+        status, body = explain(error, scope.get("state", {}).get("body"))
+        await json_response(body, status)(scope, receive, send)
+
+
 class Gate:
     """A POST's route finds the parsed JSON in `request.state.body`, and is cancelled when its client leaves."""
 
@@ -43,27 +63,15 @@ class Gate:
         self._num_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
+        await explained(self._admit, scope, receive, send)
 
-        async def noting_send(message: Message) -> None:
-            nonlocal started
-            started = True
-            await send(message)
-
-        try:
-            headers, is_post = Headers(scope=scope), scope["method"] == "POST"
-            if is_post or not self._is_open(scope["path"].removeprefix(scope.get("root_path", ""))):
-                self._require_key(headers)
-            if is_post:
-                self._require_origin(headers)
-            await (self._post if is_post else self._app)(scope, receive, noting_send)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            if started:
-                raise
-            status, body = explain(error, scope.get("state", {}).get("body"))
-            await json_response(body, status)(scope, receive, send)
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, is_post = Headers(scope=scope), scope["method"] == "POST"
+        if is_post or not self._is_open(scope["path"].removeprefix(scope.get("root_path", ""))):
+            self._require_key(headers)
+        if is_post:
+            self._require_origin(headers)
+        await (self._post if is_post else self._app)(scope, receive, send)
 
     def _require_key(self, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")

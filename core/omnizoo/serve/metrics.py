@@ -26,8 +26,8 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str) -> None:
-        self._labels = (model_name, "0")
+    def __init__(self, model_name: str, engine_number: int) -> None:
+        self._labels = (model_name, str(engine_number))
         self._of_engine: Sequence[Metric] = ()
         self._registry = registry = CollectorRegistry()
         registry.register(self)

@@ -4,9 +4,12 @@ import asyncio
 import ipaddress
 import signal
 import socket
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 
 import uvicorn
+from fastapi import FastAPI
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.log import logger
@@ -22,35 +25,48 @@ _PREPARING_THREADS = 32
 _KEEP_ALIVE_SECONDS = 75
 
 
-def serve(args: EngineArgs, settings: ServerSettings) -> None:
+def serve(
+    args: EngineArgs, settings: ServerSettings, opened_app: AbstractContextManager[FastAPI] | None = None
+) -> None:
+    """Without `opened_app`, the engine runs in this process."""
+    # The port comes first, so that a taken one is not found only after a long load.
+    with _bind(settings) as listener, opened_app or _local_app(args, settings) as app:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level=settings.uvicorn_log_level,
+            root_path=settings.root_path or "",
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.shutdown_timeout,
+        )
+        config.load()
+        server = uvicorn.Server(config)
+        # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        listener.listen(config.backlog)
+        _announce(listener, (settings.served_model_name or [args.model])[0], settings)
+        asyncio.run(_run(server, listener))
+
+
+def widen_thread_pool() -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS, "omnizoo-prepare"))
+
+
+@contextmanager
+def _local_app(args: EngineArgs, settings: ServerSettings) -> Iterator[FastAPI]:
     guard = MediaGuard(settings, args.allowed_local_media_path)
-    with _bind(settings) as listener:  # first, so that a taken port is not found only after a long load
-        llm = ServedLLM(args, settings)
-        try:
-            config = uvicorn.Config(
-                build_app(llm, settings, guard),
-                lifespan="off",
-                ws="none",
-                log_level=settings.uvicorn_log_level,
-                root_path=settings.root_path or "",
-                ssl_certfile=settings.ssl_certfile,
-                ssl_keyfile=settings.ssl_keyfile,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=settings.shutdown_timeout,
-            )
-            config.load()
-            server = uvicorn.Server(config)
-            # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
-            signal.signal(signal.SIGTERM, server.handle_exit)
-            listener.listen(config.backlog)
-            _announce(listener, llm.names[0], settings)
-            asyncio.run(_run(server, listener))
-        finally:
-            llm.shutdown()
+    llm = ServedLLM(args, settings)
+    try:
+        yield build_app(llm, settings, guard)
+    finally:
+        llm.shutdown()
 
 
 async def _run(server: uvicorn.Server, listener: socket.socket) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS, "omnizoo-prepare"))
+    widen_thread_pool()
     await server.serve([listener])
 
 

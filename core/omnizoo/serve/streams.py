@@ -77,7 +77,11 @@ class EventStream(Response):
                 ending = self._reply.last_chunks()
             except Exception as error:
                 ending = [explain(error, scope["state"]["body"])[1]]
-        await send({"type": "http.response.body", "body": _events(ending) + b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": last_events(ending)})
+
+
+def last_events(bodies: Sequence[Any]) -> bytes:
+    return _events(bodies) + b"data: [DONE]\n\n"
 
 
 def _events(bodies: Sequence[Any]) -> bytes:

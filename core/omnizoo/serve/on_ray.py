@@ -1,0 +1,149 @@
+"""The server on Ray Serve. Importing this imports Ray.
+
+This process keeps the port and the gate, and Ray routes what passes to the replicas. Ray's own HTTP proxy is not
+used: it reads a whole body before any guard could refuse it, and knows a conversation only by a header.
+"""
+
+import asyncio
+import hashlib
+import json
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+from starlette.types import Receive, Scope, Send
+
+from omnizoo.engine_args import EngineArgs
+from omnizoo.log import logger
+from omnizoo.protocol import RequestError, media_parts
+from omnizoo.serve.app import add_guards
+from omnizoo.serve.gate import explain, json_response
+from omnizoo.serve.replica import Replica
+from omnizoo.serve.settings import ServerSettings
+from omnizoo.serve.streams import last_events
+from omnizoo.types import EngineError, InputError
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_FORWARDED = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "state")
+_POLL_SECONDS = 10
+
+
+@contextmanager
+def replicated_app(
+    settings: ServerSettings,
+    *,
+    at_once: int,
+    count: int,
+    resources: dict[str, Any],
+    take_share: Callable[[], EngineArgs],
+) -> Iterator[FastAPI]:
+    """Each of `count` replicas holds `at_once` requests, and calls `take_share` for its options."""
+    name, quiet = f"omnizoo-{uuid.uuid4().hex[:8]}", {"log_level": "WARNING", "enable_access_log": False}
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=count,
+        ray_actor_options=resources,
+        max_ongoing_requests=at_once,
+        max_constructor_retry_count=2,
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),  # type: ignore[arg-type]
+        graceful_shutdown_wait_loop_s=0.1,  # this process has drained by then
+        user_config={},
+        logging_config=quiet,
+    )
+    serve.start(proxy_location="Disabled", logging_config=quiet)  # a Serve that already runs keeps its own settings
+    try:
+        try:
+            # Without a route, no proxy that the cluster may have offers a way round the gate.
+            handle = serve.run(
+                deployment.bind(take_share, replace(settings, api_key=None)), name=name, route_prefix=None
+            )
+        except RuntimeError as error:
+            raise EngineError(f"A replica could not start. {str(error).strip().splitlines()[-1]}") from None
+        app, front = FastAPI(openapi_url=None), _Front(handle)
+        app.api_route("/health", methods=["GET", "HEAD"])(front.health)
+        app.get("/ping")(front.health)
+        app.get("/metrics")(front.metrics)
+        app.mount("", front.forward)
+        add_guards(app, settings)
+        yield app
+    finally:
+        serve.delete(name)
+
+
+class _Front:
+    def __init__(self, handle: "DeploymentHandle[Any]") -> None:
+        self._handle = handle
+
+    async def health(self) -> Response:
+        if not await self._from_each("/health"):
+            raise RequestError("No replica is running. Ray's log says why.", None, 503)
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(_Merged(await self._from_each("/metrics"))), media_type=CONTENT_TYPE_LATEST)
+
+    async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = scope.get("state", {}).get("body")
+        session = await asyncio.to_thread(_session, body)
+        handle = self._handle.options(method_name="stream", stream=True, session_id=session)
+        messages: Any = handle.remote({key: scope[key] for key in _FORWARDED if key in scope} | {"headers": []})
+        is_streaming = False
+        try:
+            async for message in messages:
+                await send(message)
+                is_streaming = message["type"] == "http.response.start" or message.get("more_body", False)
+        except RayError as error:
+            logger.error("A replica failed: %s", error)
+            failure = RequestError("The replica that had this request stopped. Send it again.", None, 503)
+            if not is_streaming:
+                raise failure from None
+            await send({"type": "http.response.body", "body": last_events([explain(failure, body)[1]])})
+        except BaseException:
+            messages.cancel()
+            raise
+
+    async def _from_each(self, path: str) -> list[bytes]:
+        """The bodies of the replicas that answer, busy or not."""
+        scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
+        try:
+            async with asyncio.timeout(_POLL_SECONDS):
+                replies = await self._handle.broadcast("get", scope).results_async(return_exceptions=True)
+        except (TimeoutError, RayError):
+            return []
+        return [reply[1] for reply in replies if isinstance(reply, tuple) and reply[0] == 200]
+
+
+def _session(body: Any) -> str:
+    """The same for every turn of a conversation: its first image, video or sound. Empty leaves the choice to Ray."""
+    try:
+        parts = media_parts(body.get("messages")) if isinstance(body, dict) else []
+    except InputError:  # the replica will say so
+        return ""
+    if not parts:
+        return ""
+    return hashlib.sha256(json.dumps(parts[0].media.uuid or parts[0].media.payload, default=str).encode()).hexdigest()
+
+
+class _Merged(Collector):
+    """Several replicas' metrics, whose samples differ in the label `engine`."""
+
+    def __init__(self, pages: list[bytes]) -> None:
+        self._pages = pages
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for page in self._pages:
+            for family in text_string_to_metric_families(page.decode()):
+                if merged.setdefault(family.name, family) is not family:
+                    merged[family.name].samples += family.samples
+        return merged.values()

@@ -1,0 +1,70 @@
+"""One engine with the routes, as a Ray Serve replica. Its requests have passed the gate in `on_ray`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from importlib import import_module
+from typing import Any
+
+from ray import serve
+from ray.util import get_node_ip_address
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omnizoo.engine_args import EngineArgs
+from omnizoo.serve.app import build_routes
+from omnizoo.serve.gate import explained
+from omnizoo.serve.media import MediaGuard
+from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.server import widen_thread_pool
+from omnizoo.serve.settings import ServerSettings
+from omnizoo.types import EngineError
+
+
+class Replica:
+    def __init__(self, take_share: Callable[[], EngineArgs], settings: ServerSettings) -> None:
+        _keep_to_node_address()
+        args = take_share()
+        guard = MediaGuard(settings, args.allowed_local_media_path)
+        self._llm = ServedLLM(args, settings)
+        self._app = build_routes(self._llm, settings, guard, engine_number=serve.get_replica_context().rank.rank)
+        self._app.add_middleware(_Explaining)
+
+    async def reconfigure(self, _: Any) -> None:
+        """Ray calls it once the replica is made, in the loop that will run the requests."""
+        widen_thread_pool()
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this raises."""
+        if self._llm.errored:
+            raise EngineError("The engine has stopped.")
+
+    async def stream(self, scope: Scope) -> AsyncIterator[Message]:
+        """The response, as ASGI's messages. Cancelling it aborts the request."""
+        messages: asyncio.Queue[Message | None] = asyncio.Queue()
+        route = asyncio.ensure_future(self._app(scope, asyncio.Future, messages.put))
+        route.add_done_callback(lambda _: messages.put_nowait(None))
+        try:
+            while message := await messages.get():
+                yield message
+            route.result()
+        finally:
+            route.cancel()
+
+    async def get(self, scope: Scope) -> tuple[int, bytes]:
+        start, *rest = [message async for message in self.stream(scope)]
+        return start["status"], b"".join(message["body"] for message in rest)
+
+
+def _keep_to_node_address() -> None:
+    """Ray gives each replica a gRPC port on every interface, even in an instance on loopback, and has no setting."""
+    internals: Any = import_module("ray.serve._private.replica")
+    add_port, host = internals.add_port_to_grpc_server, get_node_ip_address()
+    host = f"[{host}]" if ":" in host else host
+    internals.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
+
+
+class _Explaining:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await explained(self._app, scope, receive, send)

@@ -1,0 +1,136 @@
+"""What a user does with `--ray`. conftest.py runs one of these inside a network namespace."""
+
+import base64
+import io
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx2 as httpx
+import psutil
+from PIL import Image
+
+sys.path.append(str(Path(__file__).parents[1]))  # last, so that no folder of tests hides a package
+
+from conformance import pack
+
+MODEL = [str(pack("qwen2-vl").model), "--dtype", "float32"]
+ON_RAY = ["--ray", "--replicas", "2"]
+
+
+def start(*words):
+    return psutil.Popen([sys.executable, "-m", "omnizoo", *words], stderr=open("log", "a"), stdout=subprocess.DEVNULL)
+
+
+def until(condition, command):
+    while not (found := condition()):
+        assert command.poll() is None, "the command ended early"
+        time.sleep(0.05)
+    return found
+
+
+def processes(pattern):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            found += [process] * bool(re.search(pattern, " ".join(process.cmdline())))
+    return found
+
+
+def assert_private():
+    listening = [entry.laddr.ip for entry in psutil.net_connections() if entry.status == "LISTEN"]
+    assert listening and set(listening) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+    assert processes("raylet") and not processes(r"dashboard/dashboard\.py|ProxyActor")
+
+
+def picture(number):
+    Image.new("RGB", (168, 168), (number * 37 % 256, number * 91 % 256, number)).save(data := io.BytesIO(), "png")
+    return data.getvalue()
+
+
+def batch():
+    from omnizoo.cli import main
+
+    Path("in").mkdir()
+    for number in range(80):
+        Path(f"in/{number:02}.png").write_bytes(picture(number))
+    Path("in/damaged.png").write_bytes(b"no picture")
+    words = ["batch", *MODEL, "-i", "in", "--prompt", "What?", "--temperature", "0", "--max-tokens", "8"]
+    out = Path("ray.jsonl")
+    assert main([*words, "-o", "alone.jsonl"]) == 3
+    expected = Path("alone.jsonl").read_text().splitlines()
+    # An interrupted job: five rows, one marked to show that it is not redone, and a torn one.
+    expected[0] = json.dumps(json.loads(expected[0]) | {"answer": "kept"})
+    out.write_text("\n".join([*expected[:5], expected[5][:20]]))
+    Path("ray.jsonl.job").write_bytes(Path("alone.jsonl.job").read_bytes())
+
+    command = start(*words, "-o", str(out), "--max-num-seqs", "2", *ON_RAY)
+    until(lambda: out.read_text().count("\n") > 8, command)
+    until(lambda: processes(r"^ray::.*_Replica.*\.submit"), command)[0].kill()
+    assert out.read_text().count("\n") < len(expected)
+    assert_private()
+    assert command.wait() == 3
+
+    def rows(lines):
+        return sorted(map(json.loads, lines), key=lambda row: row["source"])
+
+    assert rows(out.read_text().splitlines()) == rows(expected)
+
+
+def serve():
+    flags = ["--port", "0", "--api-key", "secret", "--max-body-bytes", "50000", "--max-model-len", "30000"]
+    command = start("serve", *MODEL, *flags, *ON_RAY)
+    url = until(lambda: re.search(r"Serving .* at (\S+)", Path("log").read_text()), command)[1]
+    client = httpx.Client(base_url=url, headers={"Authorization": "Bearer secret"}, timeout=60, trust_env=False)
+    chat = "/v1/chat/completions"
+    assert_private()
+
+    def asking(source, *later, **more):
+        parts = [{"type": "image_url", "image_url": {"url": source}}, {"type": "text", "text": "What?"}]
+        return {"messages": [{"role": "user", "content": parts}, *later], "temperature": 0, "max_tokens": 4, **more}
+
+    def image(number):
+        return f"data:image/png;base64,{base64.b64encode(picture(number)).decode()}"
+
+    def counts(reason):
+        pattern = rf'request_success_total{{engine="(\d)",finished_reason="{reason}".*}} (\S+)'
+        return {engine: float(count) for engine, count in re.findall(pattern, client.get("/metrics").text)}
+
+    assert client.get("/health", headers={"Authorization": ""}).status_code == 200
+    assert client.post(chat, json=asking(image(0)), headers={"Authorization": "Bearer no"}).status_code == 401
+    assert client.post(chat, content=b" " * 50001).status_code == 413
+    assert client.get("/nowhere").status_code == 404
+    assert "--allowed-local-media-path" in client.post(chat, json=asking(str(Path("log").absolute()))).text
+    assert "<html" in client.get("/").text
+    assert client.get("/info").json()["memory"]["total_bytes"] < psutil.virtual_memory().total / 2
+
+    later = [{"role": "assistant", "content": "A square."}, {"role": "user", "content": "Which colour?"}]
+    for number in range(24):  # all on one replica once in eight million runs
+        first = client.post(chat, json=asking(image(number), ignore_eos=True)).json()
+        second = client.post(chat, json=asking(image(number), *later, ignore_eos=True)).json()
+        cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in (first, second)]
+        assert cached[1] > first["usage"]["prompt_tokens"] - 16 > cached[0], (number, cached, first)  # pages of 16
+    assert counts("length").keys() == {"0", "1"} and sum(counts("length").values()) == 48
+
+    *events, done = client.post(chat, json=asking(image(23), ignore_eos=True, stream=True)).text.split("\n\n")[:-1]
+    pieces = [json.loads(event[6:])["choices"][0]["delta"].get("content") or "" for event in events]
+    assert "".join(pieces) == first["choices"][0]["message"]["content"] and done == "data: [DONE]"
+
+    endless = asking(image(0), stream=True, ignore_eos=True, max_tokens=29000)
+    with client.stream("POST", chat, json=endless) as response:
+        assert next(response.iter_lines()).startswith("data: ")
+    assert sum(until(lambda: counts("abort"), command).values()) == 1
+
+    command.send_signal(signal.SIGTERM)
+    assert command.wait() == 0
+    assert not processes("raylet|gcs_server")
+
+
+if __name__ == "__main__":
+    assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
+    {"batch": batch, "serve": serve}[sys.argv[1]]()
