@@ -1,0 +1,70 @@
+"""The tiny packs on the Triton back end. check.py runs this file; the ordinary test run does not collect it."""
+
+import gc
+
+import pytest
+import torch
+
+from conformance import pack
+from engine.support import QWEN, assert_same, greedy
+from families.conftest import TINY_PACKS
+from families.support import cheapest_with_each_kind
+from omnizoo.engine import device_steps
+from omnizoo.engine.runner import Runner
+
+_running = {}
+
+
+def engine(name, **options):
+    """One at a time, since each plans with most of the GPU."""
+    if (key := (name, *options.items())) not in _running:
+        while _running:
+            _running.popitem()[1].shutdown()
+        gc.collect()
+        torch.cuda.empty_cache()
+        _running[key] = pack(name).llm(kernels="triton", max_num_seqs=6, **options)
+    return _running[key]
+
+
+def cases():
+    return [pytest.param(name, case, id=f"{name}/{case}") for name in TINY_PACKS for case in pack(name).cases.values()]
+
+
+@pytest.mark.parametrize(("name", "case"), cases())
+def test_a_case_in_graphs(name, case):
+    case.check(case.run(engine(name)))
+
+
+@pytest.mark.parametrize("name", TINY_PACKS)
+def test_the_smallest_case_without_graphs(name):
+    cheapest = cheapest_with_each_kind(pack(name))
+    case = cheapest.get("image") or cheapest["audio"]
+    case.check(case.run(engine(name, enforce_eager=True)))
+
+
+def take_the_path_of_graphs(patch):
+    """For a rehearsal: the real kernels get padded batches, and only the recording is left out."""
+    start = Runner.__init__
+
+    def start_with_buckets(runner, setup, model, *others):
+        start(runner, setup, model, *others)
+        buckets = device_steps.bucket_sizes(setup.args.max_num_seqs)
+        runner._device_steps = device_steps.DeviceSteps(model, runner._cache, buckets, setup.plan.max_model_len)
+
+    patch.setattr(device_steps, "capture", list)
+    patch.setattr(Runner, "__init__", start_with_buckets)
+
+
+def test_a_shrinking_batch_samples_as_on_the_cpu(monkeypatch):
+    prompts = [{"prompt_token_ids": list(range(n, 9 * n + 9))} for n in range(6)]
+    params = [
+        greedy(2 + n, temperature=n % 3, top_p=1 - n // 3 / 5, top_k=20 * (n % 2), seed=n, repetition_penalty=1.2)
+        for n in range(6)
+    ]
+    wanted = QWEN.llm(device="cpu", kernels="reference").generate(prompts, params, use_tqdm=False)
+    if not torch.cuda.is_available():
+        take_the_path_of_graphs(monkeypatch)
+    for got, expected in zip(
+        engine("qwen2-vl", max_model_len=256).generate(prompts, params, use_tqdm=False), wanted, strict=True
+    ):
+        assert_same(got, expected)
