@@ -116,7 +116,7 @@ class AsyncLLM:
     @property
     def errored(self) -> bool:
         """Whether the engine has stopped, so that every request fails."""
-        return self._front.thread.stopped is not None
+        return self._front.thread.stopped is not None or self._front.model.is_lost
 
     def get_tokenizer(self) -> Any:
         return self._front.transformers_tokenizer

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ from safetensors.torch import save_file
 
 import omnizoo
 from conformance import TOLERANCE, image, pack
-from omnizoo import EngineError, InputError, LoRARequest, SamplingParams
+from omnizoo import AsyncLLM, EngineError, InputError, LoRARequest, SamplingParams
 from omnizoo.plugin import register_plugin
 from parallel import probe
 
@@ -159,6 +160,19 @@ def test_a_killed_worker_stops_its_engine_and_no_other(pair, single, tmp_path):
             with pytest.raises(EngineError, match=r"worker of rank 1 .* killed by signal 9"):
                 answer(llm, prompt)
     assert_same(answer(pair.llm), answer(single))
+
+
+def test_an_idle_engine_reports_a_killed_worker():
+    before = children()
+    engine = AsyncLLM(QWEN.model, tensor_parallel_size=2, language_model_only=True)
+    (worker,) = children() - before
+    assert not engine.errored
+    os.kill(int(worker), signal.SIGKILL)
+    deadline = time.monotonic() + 60
+    while not engine.errored and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert engine.errored
+    engine.shutdown()
 
 
 def test_a_size_that_does_not_divide_is_refused():

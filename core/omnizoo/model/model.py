@@ -127,6 +127,11 @@ class Model:
             finally:
                 self._tensors.close()
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether a part that lives in another process is gone."""
+        return False
+
     def close(self) -> None:
         """Release what outlives the object, once the engine has stopped."""
 

@@ -25,7 +25,7 @@ from omnizoo.parallel.messages import Command, Recipe, Reply, dumps, parts_of
 from omnizoo.parallel.rank import RankKernels, RankModel
 from omnizoo.parallel.workers import Workers, order
 from omnizoo.plugin import Encoder, Features, Piece
-from omnizoo.plugin.discovery import Plugins, _registered
+from omnizoo.plugin.discovery import Plugins
 from omnizoo.types import EngineError, InputError
 
 
@@ -181,7 +181,7 @@ class ParallelModel(RankModel):
         self._team = team = _Team(recipe)
         self._asking = ThreadPoolExecutor(1, thread_name_prefix="omnizoo-adapters")
         try:
-            message = order("load", recipe, {name: _pickled(plugin) for name, plugin in _registered.items()})
+            message = order("load", recipe, {name: _pickled(plugin) for name, plugin in plugins.registered.items()})
             for line in team.workers.lines:
                 line.send(message)
             kernels = _LeadingKernels(own, shard, team)
@@ -193,6 +193,10 @@ class ParallelModel(RankModel):
             raise
         self.base = self._shared(self.base, 0)
         self.decoder = cast(Decoder, _LeadingDecoder(self.decoder, team))
+
+    @property
+    def is_lost(self) -> bool:
+        return self._team.workers.end is not None
 
     def close(self) -> None:
         self._team.workers.close()

@@ -42,7 +42,8 @@ class Plugins:
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("omnizoo")
         self._manager.add_hookspecs(hooks)
-        self.found = [self._load(name, "registered", plugin) for name, plugin in _registered.items()]
+        self.registered = dict(_registered)
+        self.found = [self._load(name, "registered", plugin) for name, plugin in self.registered.items()]
         for entry in sorted(metadata.entry_points(group="omnizoo"), key=lambda entry: entry.name):
             if entry.name not in _registered:
                 origin = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.value
