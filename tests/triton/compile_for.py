@@ -8,8 +8,8 @@ import sys
 from types import SimpleNamespace
 
 import torch
-import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction, driver
 
 from omnizoo.kernels import DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation, Window
 from omnizoo.kernels.triton import TritonKernels
@@ -18,15 +18,15 @@ from omnizoo.kernels.triton import TritonKernels
 def compile_instead_of_launching(capability):
     """Returns the variants compiled so far, by hash."""
     target = GPUTarget("cuda", capability, 32)
-    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
-    triton.runtime.driver.set_active(driver)
-    variants, run = {}, triton.JITFunction.run
+    stand_in = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    driver.set_active(stand_in)
+    variants, run = {}, JITFunction.run
 
     def compile_only(self, *args, **kwargs):
         kernel = run(self, *args, **kwargs | {"warmup": True})
         variants[kernel.hash] = kernel
 
-    triton.JITFunction.run = compile_only
+    JITFunction.run = compile_only
     return variants
 
 

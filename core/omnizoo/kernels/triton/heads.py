@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Rotary positions, and writing the KV cache. A page holds `[kv_heads, PAGE_SIZE, head_size]`."""
 
 import triton.language as tl

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Causal attention over the KV cache. Launches depend on shapes alone: the host never reads a length.
 
 A tile's rows are the query heads that share a KV head, token after token, so they read its keys once. When a decode

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Weight-only products. The weights are those of `quantization.py`; tokens are rotated to match, but not rounded.
 
 Weights are widened in registers. They are whole numbers below 128, which every activation type holds exactly.

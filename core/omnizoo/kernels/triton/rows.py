@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Norms and activations. They compute in float32, whatever they read and write."""
 
 from typing import get_args

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Attention for one tile of queries, over one block of keys at a time, with a running softmax.
 
 A tile's sides are powers of two. So that a head of 72 or 80 channels costs 80 and not 128, it is held as a FRONT of 64

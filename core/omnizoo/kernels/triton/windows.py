@@ -1,3 +1,4 @@
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Unmasked attention inside windows of any lengths, in one launch."""
 
 from collections.abc import Sequence
