@@ -16,13 +16,13 @@ _running = {}
 
 
 def engine(name, **options):
-    """One at a time, since each plans with most of the GPU."""
+    """One at a time, so that they need not all fit."""
     if (key := (name, *options.items())) not in _running:
         while _running:
             _running.popitem()[1].shutdown()
         gc.collect()
         torch.cuda.empty_cache()
-        _running[key] = pack(name).llm(kernels="triton", max_num_seqs=6, **options)
+        _running[key] = pack(name).llm(kernels="triton", max_num_seqs=6, memory="8GiB", **options)
     return _running[key]
 
 
