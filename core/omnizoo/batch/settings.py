@@ -20,6 +20,7 @@ _FREE_TO_CHANGE = {
     "download_dir",
     "enable_lora",
     "enable_prefix_caching",
+    "enforce_eager",
     "gpu_memory_utilization",
     "hf_token",
     "kernels",
@@ -30,6 +31,7 @@ _FREE_TO_CHANGE = {
     "media_limits",
     "memory",
     "mm_processor_cache_gb",
+    "tensor_parallel_size",
 }
 
 
