@@ -7,6 +7,7 @@ used: it reads a whole body before any guard could refuse it, and knows a conver
 import asyncio
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -68,7 +69,11 @@ def replicated_app(
                 deployment.bind(take_share, replace(settings, api_key=None)), name=name, route_prefix=None
             )
         except RuntimeError as error:
-            raise EngineError(f"A replica could not start. {str(error).strip().splitlines()[-1]}") from None
+            # The status ends with the replica's own traceback, whose last lines say what is wrong.
+            known = serve.status().applications.get(name)
+            said = " ".join(status.message for status in known.deployments.values()) if known else ""
+            reason = re.split(r"\nomnizoo\.[\w.]+: ", said or str(error))[-1].strip()
+            raise EngineError(f"A replica could not start: {reason}") from None
         app, front = FastAPI(openapi_url=None), _Front(handle)
         app.api_route("/health", methods=["GET", "HEAD"])(front.health)
         app.get("/ping")(front.health)
