@@ -1,6 +1,7 @@
 """All that follows from the engine's options and the checkpoint before any weights are loaded."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ class Setup:
         self.checkpoint = checkpoint = _open_checkpoint(args, needs_weights)
         self.family = family = self._plugins.family(checkpoint, args.plugin)
         self.precision = choose_precision(args, stored_dtype(checkpoint))
+        if family.decoder_module is not None:
+            self.args = args = _for_own_decoder(args, family.name, on_gpu=self.precision.device.type == "cuda")
         self.limits = Limits(args.limit_mm_per_prompt, family, text_only=args.language_model_only)
         settings = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits)
         self.items = ItemReader(family, args.mm_processor_kwargs or {}, self.limits, settings)
@@ -123,6 +126,19 @@ def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
         weight_files=_WEIGHT_FILES.get(args.load_format) or sum(_WEIGHT_FILES.values(), ()),
         needs_weights=needs_weights and args.load_format != "dummy",
     )
+
+
+def _for_own_decoder(args: EngineArgs, name: str, *, on_gpu: bool) -> EngineArgs:
+    """The core can neither cut a plugin's module into shards, nor know that it is safe to capture."""
+    if args.tensor_parallel_size > 1:
+        raise InputError(
+            f"{name} has a decoder module of its own, which tensor parallelism cannot split. "
+            "Pass tensor_parallel_size=1."
+        )
+    if not on_gpu or args.enforce_eager:
+        return args
+    logger.info("%s has a decoder module of its own, so it decodes without CUDA graphs.", name)
+    return replace(args, enforce_eager=True)
 
 
 def _refuse_quantised(name: str, config: Mapping[str, Any]) -> None:

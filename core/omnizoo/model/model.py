@@ -16,12 +16,13 @@ from omnizoo.kernels import Kernels, Quantization, packed_bytes
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
 from omnizoo.model.adapter import AdaptedWeights
+from omnizoo.model.custom_decoder import CustomDecoder, CustomModules
 from omnizoo.model.decoder import Decoder
 from omnizoo.model.decoder_weights import DecoderModules
 from omnizoo.model.formats import Formats
 from omnizoo.model.shard import Shard
 from omnizoo.model.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
-from omnizoo.plugin import Encoder, Family
+from omnizoo.plugin import DecoderSpec, Encoder, Family
 from omnizoo.types import CheckpointError, InputError, Kind
 
 _ADAPTERS_KEPT = 16
@@ -50,7 +51,7 @@ class Blueprint:
         head, embedding = f"{family.decoder.names.head}.weight", f"{family.decoder.names.embedding}.weight"
         self.ties = {head: embedding} if family.decoder.tied and not self.tensors.has(head) else {}
         self.decoder = Inventory(self.ties)
-        DecoderModules(Weights(self.decoder), family.decoder)
+        _build_decoder(family, Weights(self.decoder), family.decoder)
         self.encoders: dict[Kind, Inventory] = {}
         for modality in family.modalities:
             self.encoders[modality.kind] = Inventory(self.ties)
@@ -82,6 +83,12 @@ class Blueprint:
         return total + sum(math.prod(shapes[name]) for name in vectors) * vector_dtype.itemsize
 
 
+def _build_decoder(family: Family, weights: Weights, spec: DecoderSpec) -> DecoderModules:
+    if family.decoder_module is None:
+        return DecoderModules(weights, spec)
+    return CustomModules(weights, spec, family.decoder_module(weights))
+
+
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:
     """The type that the config says the weights have."""
     name = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
@@ -110,7 +117,8 @@ class Model:
         built = {factory: factory(weights) for factory in dict.fromkeys(self._factories.values())}
         encoders = {kind: built[factory] for kind, factory in self._factories.items()}
         self.base = Variant(decoder=self._decoder_modules(self._store), encoders=encoders)
-        self.decoder = Decoder(self.base.decoder, kernels)
+        is_custom = family.decoder_module is not None
+        self.decoder = CustomDecoder(family.decoder, kernels) if is_custom else Decoder(self.base.decoder, kernels)
         self._tensors.close()
         loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
         self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
@@ -136,7 +144,7 @@ class Model:
         """Release what outlives the object, once the engine has stopped."""
 
     def _decoder_modules(self, source: WeightSource) -> DecoderModules:
-        return DecoderModules(Weights(source), self._store.shard.spec)
+        return _build_decoder(self.family, Weights(source), self._store.shard.spec)
 
     def _adapted(self, path: str) -> Variant:
         files = open_files(path, "adapter_config.json")

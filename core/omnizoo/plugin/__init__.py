@@ -4,9 +4,11 @@ from PIL.Image import Image
 
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
-from omnizoo.kernels import Activation, Kernels, Matrix, Rotation, Window
+from omnizoo.kernels import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
+from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.media.sampling import Clip, FrameChoice, FrameUse, SampledSize
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
+from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin
 from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
 from omnizoo.plugin.family import Family
@@ -33,6 +35,7 @@ from omnizoo.plugin.tool_format import ToolFormat
 from omnizoo.types import Audio, AudioSize, CheckpointError, ImageSize, InputError, Video, VideoSize
 
 __all__ = [
+    "PAGE_SIZE",
     "SPLIT",
     "Activation",
     "AnyModality",
@@ -43,8 +46,10 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Clip",
+    "DecoderModule",
     "DecoderNames",
     "DecoderSpec",
+    "DecoderStep",
     "Embedded",
     "Encoder",
     "Family",
@@ -63,9 +68,12 @@ __all__ = [
     "Matrix",
     "Message",
     "Options",
+    "PagedBatch",
     "Piece",
     "PluginInfo",
     "PromptFormat",
+    "Quantization",
+    "ReferenceKernels",
     "Request",
     "Rotary",
     "Rotation",

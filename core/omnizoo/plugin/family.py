@@ -1,10 +1,12 @@
 """A model family: everything that a plugin says about one checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from omnizoo.layers import Weights
 from omnizoo.plugin.decoder import DecoderSpec
+from omnizoo.plugin.decoder_module import DecoderModule
 from omnizoo.plugin.modality import AnyModality
 from omnizoo.plugin.prompt_format import PromptFormat
 
@@ -25,3 +27,5 @@ class Family:
     """Glob patterns of tensors that may be stored but play no part. Any other unread tensor is an error."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""
+    decoder_module: Callable[[Weights], DecoderModule] | None = None
+    """Builds the layers and the head where `decoder` cannot describe them; that still gives the sizes. Provisional."""
