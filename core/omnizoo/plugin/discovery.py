@@ -52,13 +52,15 @@ class Plugins:
     def family(self, checkpoint: Checkpoint, plugin: str | None = None) -> Family:
         usable = [found.name for found in self.found if found.fault is None]
         if plugin is not None and plugin not in usable:
+            if skipped := next((found for found in self.found if found.name == plugin), None):
+                raise InputError(f"The plugin {plugin} was skipped: {skipped.fault}")
             raise unknown_name("plugin", plugin, usable)
         claims: dict[str, Family] = {}
         faults: list[CheckpointError] = []
         for name, hook in self._hooks("omnizoo_family", usable if plugin is None else [plugin]):
             try:
                 claims.update((name, family) for family in hook(checkpoint=checkpoint))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 faults.append(_as_checkpoint_error(name, checkpoint, error))
         if len(claims) > 1:
             raise CheckpointError(
@@ -84,21 +86,15 @@ class Plugins:
         try:
             plugin = source.load() if isinstance(source, metadata.EntryPoint) else source
             # Ask for the contract first: a newer plugin's hooks would otherwise look misspelt.
-            info: hooks.PluginInfo = getattr(plugin, "omnizoo_plugin")()  # noqa: B009 (absent from a broken plugin)
-            (major, minor), (our_major, our_minor) = info.contract, hooks.CONTRACT
-            if major != our_major or minor > our_minor:
-                outdated = "omnizoo" if (major, minor) > hooks.CONTRACT else "the plugin"
-                offered = f"{our_major}.{our_minor}"
-                fault = f"it needs contract {major}.{minor} and this core offers {offered}: upgrade {outdated}"
-            else:
-                pending = pluggy.PluginManager("omnizoo")
-                pending.add_hookspecs(hooks)
-                pending.register(plugin, name)
-                pending.check_pending()
+            info = _describe(plugin)
+            fault = _contract_fault(info) or _hook_fault(plugin, name)
+            if fault is None:
                 self._manager.register(plugin, name)
                 return FoundPlugin(name=name, origin=origin, models=info.models)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             fault = f"{type(error).__name__}: {error}"
+            if isinstance(error, ImportError) and error.name in ("omnizoo.plugin", "omnizoo.layers"):
+                fault += ". If the name is spelt right, it belongs to a newer contract: upgrade omnizoo"
         logger.warning("Skipping the plugin %s (%s): %s", name, origin, fault)
         return FoundPlugin(name=name, origin=origin, fault=fault)
 
@@ -121,7 +117,43 @@ class Plugins:
         return "\n".join(lines)
 
 
-def _as_checkpoint_error(plugin: str, checkpoint: Checkpoint, error: Exception) -> CheckpointError:
+def _describe(plugin: object) -> hooks.PluginInfo:
+    if not hasattr(plugin, "omnizoo_plugin"):
+        raise AttributeError("it lacks the hook omnizoo_plugin, which every plugin needs")
+    info = plugin.omnizoo_plugin()
+    if not isinstance(info, hooks.PluginInfo):
+        raise TypeError(f"omnizoo_plugin must return a PluginInfo, not {info!r}")
+    if not isinstance(info.contract, tuple | list) or [type(number) for number in info.contract] != [int, int]:
+        raise TypeError(f"PluginInfo.contract must be two integers, such as {hooks.CONTRACT}, not {info.contract!r}")
+    if isinstance(info.models, str):
+        raise TypeError(f"PluginInfo.models must be a tuple of names, such as {(info.models,)!r}")
+    return info
+
+
+def _contract_fault(info: hooks.PluginInfo) -> str | None:
+    (major, minor), (our_major, our_minor) = info.contract, hooks.CONTRACT
+    if major == our_major and minor <= our_minor:
+        return None
+    outdated = "omnizoo" if (major, minor) > hooks.CONTRACT else "the plugin"
+    return f"it needs contract {major}.{minor} and this core offers {our_major}.{our_minor}: upgrade {outdated}"
+
+
+def _hook_fault(plugin: object, name: str) -> str | None:
+    """Finds the hooks that would never be called. Raises for one with an argument that it will not be given."""
+    trial = pluggy.PluginManager("omnizoo")
+    trial.add_hookspecs(hooks)
+    known = set(vars(trial.hook))
+    trial.register(plugin, name)
+    for hook, caller in vars(trial.hook).items():
+        implementations = caller.get_hookimpls()
+        if hook not in known and not all(implementation.optionalhook for implementation in implementations):
+            return str(unknown_name("hook", hook, known))
+        if hook in known and hasattr(plugin, hook) and not implementations:
+            return f"its {hook} lacks the decorator @hookimpl"
+    return None
+
+
+def _as_checkpoint_error(plugin: str, checkpoint: Checkpoint, error: BaseException) -> CheckpointError:
     if isinstance(error, CheckpointError):
         return error
     if isinstance(error, KeyError):
