@@ -9,6 +9,7 @@ from omnizoo.plugin.decoder import DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule
 from omnizoo.plugin.modality import AnyModality
 from omnizoo.plugin.prompt_format import PromptFormat
+from omnizoo.types import CheckpointError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,3 +30,7 @@ class Family:
     """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""
     decoder_module: Callable[[Weights], DecoderModule] | None = None
     """Builds the layers and the head where `decoder` cannot describe them; that still gives the sizes. Provisional."""
+
+    def __post_init__(self) -> None:
+        if self.decoder_module is not None and self.decoder.feature_levels:
+            raise CheckpointError(f"{self.name} has a decoder module of its own, which cannot take feature_levels.")
