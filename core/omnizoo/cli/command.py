@@ -6,10 +6,18 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from omnizoo.cli import batch, bench, chat, console, inspect, plugins, serve
+from omnizoo.cli import batch, bench, chat, console, inspect, plugin, plugins, serve
 from omnizoo.cli.parser import Parser
 
-_SUBCOMMANDS = {"chat": chat, "serve": serve, "batch": batch, "bench": bench, "inspect": inspect, "plugins": plugins}
+_SUBCOMMANDS = {
+    "chat": chat,
+    "serve": serve,
+    "batch": batch,
+    "bench": bench,
+    "inspect": inspect,
+    "plugins": plugins,
+    "plugin": plugin,
+}
 
 # The last two are what shells report for SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141

@@ -28,10 +28,15 @@ def add_sampling_flags(parser: argparse.ArgumentParser, leave_out: Collection[st
 
 
 def read_engine_args(arguments: argparse.Namespace) -> EngineArgs:
+    return EngineArgs(**read_engine_options(arguments))
+
+
+def read_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Only those that were given."""
     options = _given(arguments, EngineArgs)
     if arguments.model is not None and options.setdefault("model", arguments.model) != arguments.model:
         raise InputError(f"Two models were named, {arguments.model!r} and {options['model']!r}. Leave one out.")
-    return EngineArgs(**options)
+    return options
 
 
 def read_sampling_changes(arguments: argparse.Namespace) -> dict[str, Any]:
