@@ -89,6 +89,7 @@ def decoder_weights(kernels, put, tensors):
         LayerWeights(
             attention_norm=put(norms[0]), qkv=projection(qkv, bias), output=projection(output),
             mlp_norm=put(norms[1]), gate_up=projection(gate_up), down=projection(down),
+            head_norms=tuple(map(put, tensors["head_norms"])) or None,
         )
         for norms, qkv, bias, output, gate_up, down in tensors["layers"]
     ]  # fmt: skip
@@ -104,6 +105,8 @@ def run_by_operation(kernels, weights, x, rotation, batch, cache, rows):
 
     for layer, pages in zip(weights.layers, cache, strict=True):
         heads = project(kernels.rms_norm(x, layer.attention_norm, 1e-5), layer.qkv).view(len(x), 4, 24)
+        for head, norm in enumerate(layer.head_norms[:1] + layer.head_norms if layer.head_norms else ()):
+            heads[:, head] = kernels.rms_norm(heads[:, head], norm, 1e-5)
         kernels.rotate_(heads[:, :3], rotation)
         x = x + 0.5 * project(kernels.paged_attention(*heads.split([2, 1, 1], 1), batch, pages), layer.output)
         y = project(kernels.rms_norm(x, layer.mlp_norm, 1e-5), layer.gate_up)
@@ -118,6 +121,7 @@ def test_the_fused_decoder(trial, style, pairs):
     shapes = [(96, 40), (96,), (40, 48), (112, 40), (40, 56)]
     layers = [[trial.random(2, 40), *(trial.random(*shape) / 8 for shape in shapes)] for _ in range(2)]
     tensors = {"layers": layers, "norm": trial.random(40), "head": trial.random(50, 40)}
+    tensors["head_norms"] = [1 + trial.random(24) / 4 for _ in range(2)] if style == "neox" else []
     fused = trial.kernels.fuse_decoder(decoder_weights(trial.kernels, trial.put, tensors))
     weights = decoder_weights(trial.reference, torch.clone, tensors)
     cache, reference_cache = (new_cache(kernels, 1, 24, layers=2) for kernels in (trial.kernels, trial.reference))

@@ -49,12 +49,12 @@ class _Task:
 
 class Encoding:
     def __init__(
-        self, cache: EncoderCache, kernels: Kernels, hidden_size: int, step_cost: int, wake: Callable[[], None]
+        self, cache: EncoderCache, kernels: Kernels, feature_size: int, step_cost: int, wake: Callable[[], None]
     ) -> None:
         """A step encodes pieces up to `step_cost`, or one that costs more. `wake` is called when pieces are ready."""
         self._cache = cache
         self._kernels = kernels
-        self._hidden_size = hidden_size
+        self._feature_size = feature_size
         self._step_cost = step_cost
         self._wake = wake
         self._tasks: dict[Entry, _Task] = {}
@@ -144,7 +144,7 @@ class Encoding:
         layout = task.item.layout
         try:
             rows = task.entry.encoder.assemble(task.outputs, layout).rows
-            if list(rows.shape) != (expected := [layout.num_rows, self._hidden_size]):
+            if list(rows.shape) != (expected := [layout.num_rows, self._feature_size]):
                 raise EngineError(
                     f"the plugin's encoder gives rows of shape {list(rows.shape)}, but layout() {expected}."
                 )

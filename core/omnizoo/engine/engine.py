@@ -31,10 +31,10 @@ class Engine:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
         args, plan, spec = setup.args, setup.plan, setup.family.decoder
         self.pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, setup.sizing.warm_kv_tokens // PAGE_SIZE)
-        row_bytes = spec.hidden_size * model.kernels.dtype.itemsize
+        row_bytes = spec.feature_size * model.kernels.dtype.itemsize
         self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, setup.sizing.idle_feature_bytes)
         self.row_orders = RowOrders(self.media)
-        self._encoding = Encoding(self.media, model.kernels, spec.hidden_size, setup.sizing.encoder_step_cost, wake)
+        self._encoding = Encoding(self.media, model.kernels, spec.feature_size, setup.sizing.encoder_step_cost, wake)
         self._scheduler = Scheduler(
             self.pool, self.media, args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching
         )

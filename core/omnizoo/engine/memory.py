@@ -83,7 +83,7 @@ class _Planner:
         self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
         self.weight_bytes = self._weight_bytes(args.quantization)
         self.decoder_bytes = sum(decoder_bytes(shard.spec, args, value_bytes, native) for shard in self.shards)
-        self.row_bytes = spec.hidden_size * value_bytes
+        self.row_bytes = spec.feature_size * value_bytes
         kv_heads = sum(shard.spec.num_kv_heads for shard in self.shards)
         self.token_bytes = 2 * spec.num_layers * kv_heads * spec.head_size * precision.kv_cache.itemsize
         self.media = {

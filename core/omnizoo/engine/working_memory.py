@@ -67,6 +67,7 @@ class MediaCost:
 def decoder_bytes(spec: DecoderSpec, args: EngineArgs, value_bytes: int, native: bool) -> int:
     heads = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
     values = 4 * spec.hidden_size + heads + (3 if native else 4) * spec.mlp_size
+    values += spec.feature_levels * spec.hidden_size + (2 * heads if spec.qk_norm else 0)
     logits = (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * spec.vocab_size * _FLOAT_BYTES
     copies = 1 if args.tensor_parallel_size == 1 else 3  # a rank's own, everyone's as gathered, and those joined
     return args.max_num_batched_tokens * values * value_bytes + copies * logits

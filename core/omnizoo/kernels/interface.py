@@ -81,6 +81,8 @@ class LayerWeights:
     gate_up: Projection
     """Rows: the gate, then the values that it gates."""
     down: Projection
+    head_norms: tuple[Tensor, Tensor] | None = None
+    """`[head_size]` weights of the RMS norms that each query head and each key head passes before it rotates."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

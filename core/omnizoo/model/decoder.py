@@ -28,7 +28,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Step:
     media_rows: Sequence[tuple[int, Tensor]]
-    """Features that replace the embeddings from the given token on."""
+    """Features that replace the embeddings from the given token on; any further levels join after their layers."""
     positions: Sequence[int]
     """Each token's axes in turn."""
     long_rotary: Sequence[bool]
@@ -53,9 +53,10 @@ class Decoder:
         """Float32 logits for the step's output rows. Keys and values go into `cache`."""
         x = _join([group.modules.embedding(group.token_ids) for group in step.groups])
         for start, rows in step.media_rows:
-            x[start : start + len(rows)] = rows
+            x[start : start + len(rows)] = rows[:, : self.spec.hidden_size]
         rotation = step.rotation or self._rotations(step.positions, step.long_rotary)
-        if self._fused and all(group.modules is self._base for group in step.groups):
+        adds_levels = self.spec.feature_levels and step.media_rows
+        if self._fused and not adds_levels and all(group.modules is self._base for group in step.groups):
             _, logits = self._fused(x, rotation, step.batch, cache, step.output_rows)
         else:
             logits = self._run_by_operation(x, rotation, step, cache)
@@ -69,13 +70,19 @@ class Decoder:
         for index, layers in enumerate(zip(*(group.modules.layers for group in step.groups), strict=True)):
             y = _normalize(x, [layer.attention_norm for layer in layers], rows)
             heads = _project(y, [layer.qkv for layer in layers], rows).view(len(x), -1, spec.head_size)
-            kernels.rotate_(heads[:, : spec.num_heads + spec.num_kv_heads], rotation)
             queries, keys, values = heads.split(head_counts, dim=1)
+            if spec.qk_norm:
+                _normalize_heads_(queries, [layer.head_norms[0] for layer in layers], rows)
+                _normalize_heads_(keys, [layer.head_norms[1] for layer in layers], rows)
+            kernels.rotate_(heads[:, : spec.num_heads + spec.num_kv_heads], rotation)
             y = kernels.paged_attention(queries, keys, values, step.batch, cache[index])
             x.add_(_project(y, [layer.output for layer in layers], rows), alpha=spec.branch_scale)
             y = _normalize(x, [layer.mlp_norm for layer in layers], rows)
             y = kernels.gated_activation(_project(y, [layer.gate_up for layer in layers], rows), spec.activation)
             x.add_(_project(y, [layer.down for layer in layers], rows), alpha=spec.branch_scale)
+            if index < spec.feature_levels:
+                for start, features in step.media_rows:
+                    x[start : start + len(features)] += features.split(spec.hidden_size, dim=1)[1 + index].to(x)
         rows = [group.outputs for group in step.groups]
         x = _normalize(x[step.output_rows], [group.modules.final_norm for group in step.groups], rows)
         return _project(x, [group.modules.head for group in step.groups], rows)
@@ -85,6 +92,11 @@ def _normalize(x: Tensor, norms: Sequence[RMSNorm], rows: Sequence[slice]) -> Te
     if all(norm.weight is norms[0].weight for norm in norms):
         return norms[0](x)
     return _apart(x, norms, rows)
+
+
+def _normalize_heads_(heads: Tensor, norms: Sequence[RMSNorm], rows: Sequence[slice]) -> None:
+    for norm, own in zip(norms, rows, strict=True):
+        heads[own] = norm(heads[own].flatten(0, 1)).unflatten(0, (-1, heads.shape[1]))
 
 
 def _project(x: Tensor, linears: Sequence[StackedLinear], rows: Sequence[slice]) -> Tensor:

@@ -31,6 +31,8 @@ class DecoderLayer:
         self.mlp_norm = RMSNorm(weights / names.mlp_norm, hidden, spec.norm_eps)
         self.gate_up = _stacked(weights, hidden, names.gate_up, [spec.mlp_size] * 2, spec.mlp_bias)
         self.down = Linear(weights / names.down, spec.mlp_size, hidden, bias=spec.mlp_bias)
+        head_norms = (names.query_norm, names.key_norm) if spec.qk_norm else ()
+        self.head_norms = [RMSNorm(weights / name, spec.head_size, spec.norm_eps) for name in head_norms]
 
 
 class DecoderModules:
@@ -52,6 +54,7 @@ class DecoderModules:
                 mlp_norm=layer.mlp_norm.weight,
                 gate_up=_projection(layer.gate_up),
                 down=_projection(layer.down),
+                head_norms=(layer.head_norms[0].weight, layer.head_norms[1].weight) if self.spec.qk_norm else None,
             )
             for layer in self.layers
         ]

@@ -26,6 +26,8 @@ class DecoderNames:
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     """Two modules, or one fused with the gate first."""
     down: str = "mlp.down_proj"
+    query_norm: str = "self_attn.q_norm"
+    key_norm: str = "self_attn.k_norm"
 
     @classmethod
     def under(cls, body: str, *, head: str) -> "DecoderNames":
@@ -58,9 +60,20 @@ class DecoderSpec:
     branch_scale: float = 1.0
     """Multiplies attention's and the MLP's output before each joins the residual stream."""
     logit_scale: float = 1.0
+    qk_norm: bool = False
+    """Each query head and each key head passes an RMSNorm before it rotates."""
+    feature_levels: int = 0
+    """Further blocks of `hidden_size` columns in a row of media. The n-th is added to the n-th layer's output."""
     names: DecoderNames = DecoderNames()
 
+    @property
+    def feature_size(self) -> int:
+        """The width of a row of media: what replaces the token's embedding, then each of the `feature_levels`."""
+        return self.hidden_size * (1 + self.feature_levels)
+
     def __post_init__(self) -> None:
+        if not 0 <= self.feature_levels <= self.num_layers:
+            raise CheckpointError(f"{self.num_layers} layers cannot take {self.feature_levels} levels of features.")
         if self.num_heads % self.num_kv_heads:
             raise CheckpointError(f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly.")
         if (channels := 2 * len(self.rotary.inverse_frequencies)) > self.head_size:

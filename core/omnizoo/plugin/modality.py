@@ -78,7 +78,7 @@ class Piece:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Features:
     rows: Tensor
-    """`[layout.num_rows, hidden_size]`."""
+    """`[layout.num_rows, decoder.feature_size]`, which is `hidden_size` unless the decoder has `feature_levels`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

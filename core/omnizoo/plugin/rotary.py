@@ -61,8 +61,15 @@ class Rotary:
                 "longrope. To run within the unscaled context, remove it from the config with hf_overrides."
             )
         if sections := rope.get("mrope_section"):
-            rotary = replace(rotary, axes=tuple(axis for axis, count in enumerate(sections) for _ in range(count)))
+            axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+            rotary = replace(rotary, axes=_in_turns(sections, len(periods)) if rope.get("mrope_interleaved") else axes)
         return rotary
+
+
+def _in_turns(sections: list[int], num_pairs: int) -> tuple[int, ...]:
+    """The axes take the pairs in turn. Once an axis has had its share, its turns go to the first."""
+    turns = (divmod(pair, len(sections)) for pair in range(num_pairs))
+    return tuple(axis if taken < sections[axis] else 0 for taken, axis in turns)
 
 
 def _periods(channels: int, base: float) -> Tensor:

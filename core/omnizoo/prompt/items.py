@@ -195,7 +195,7 @@ class ItemReader:
     def _embedded(self, modality: AnyModality, data: Any, options: Options, first: int) -> list[MediaItem]:
         items = []
         for index, item in enumerate(modality.from_embeddings(data, options), first):
-            rows, expected = item.features.rows, [item.layout.num_rows, self._family.decoder.hidden_size]
+            rows, expected = item.features.rows, [item.layout.num_rows, self._family.decoder.feature_size]
             if list(rows.shape) != expected:
                 raise InputError(
                     f"the embeddings of item {index} have the shape {list(rows.shape)}, but this model needs "

@@ -56,6 +56,9 @@ class CpuDecoder:
         hidden_size, mlp_size = self._hidden_size, layer.down.matrix.num_inputs
         query_width = self._heads.num_heads * self._heads.head_size
         kv_width = self._heads.num_kv_heads * self._heads.head_size
+        head_shape = (self._heads.head_size,)
+        head_norms = [self._held.address(f"{name}.head_norms", norm, head_shape) for norm in layer.head_norms or ()]
+        query_norm, key_norm = head_norms or (None, None)
         return native.LayerWeights(
             attention_norm=self._held.address(f"{name}.attention_norm", layer.attention_norm, (hidden_size,)),
             qkv=self._describe_projection(f"{name}.qkv", layer.qkv, query_width + 2 * kv_width, hidden_size),
@@ -63,6 +66,8 @@ class CpuDecoder:
             mlp_norm=self._held.address(f"{name}.mlp_norm", layer.mlp_norm, (hidden_size,)),
             gate_up=self._describe_projection(f"{name}.gate_up", layer.gate_up, 2 * mlp_size, hidden_size),
             down=self._describe_projection(f"{name}.down", layer.down, hidden_size, mlp_size),
+            query_norm=query_norm,
+            key_norm=key_norm,
         )
 
     def _describe_projection(

@@ -73,6 +73,8 @@ class LayerWeights(Structure):
         ("mlp_norm", c_void_p),
         ("gate_up", Projection),
         ("down", Projection),
+        ("query_norm", c_void_p),
+        ("key_norm", c_void_p),
     )
 
 

@@ -27,7 +27,8 @@ class TritonDecoder:
         for index, layer in enumerate(weights.layers):
             pages = cache[index]
             qkv = self._project(y, layer.qkv).unflatten(1, (-1, weights.head_size))
-            y = attend_to_cache(tiling, rotate_and_write(tiling, qkv, rotation, batch.slots, pages), batch, pages)
+            queries = rotate_and_write(tiling, qkv, rotation, batch.slots, pages, layer.head_norms, eps)
+            y = attend_to_cache(tiling, queries, batch, pages)
             x, y = add_and_normalize(tiling, x, self._project(y, layer.output), scale, layer.mlp_norm, eps)
             y = kernels.gated_activation(self._project(y, layer.gate_up), weights.activation)
             x, y = add_and_normalize(tiling, x, self._project(y, layer.down), scale, norms[index + 1], eps)

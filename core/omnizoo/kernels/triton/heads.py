@@ -39,8 +39,19 @@ def write_cache(tiling: Tiling, keys: Tensor, values: Tensor, slots: Tensor, cac
     )  # fmt: skip
 
 
-def rotate_and_write(tiling: Tiling, qkv: Tensor, rotation: Rotation, slots: Tensor, cache: Tensor) -> Tensor:
-    """Both in one launch, for contiguous `[tokens, heads + 2 * kv_heads, head_size]`. Returns the queries."""
+def rotate_and_write(
+    tiling: Tiling,
+    qkv: Tensor,
+    rotation: Rotation,
+    slots: Tensor,
+    cache: Tensor,
+    norms: tuple[Tensor, Tensor] | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    """Both in one launch, for contiguous `[tokens, heads + 2 * kv_heads, head_size]`. Returns the queries.
+
+    `norms` are the weights of RMS norms that query heads and key heads pass first.
+    """
     tokens, all_heads, size = qkv.shape
     kv_heads = cache.shape[2]
     queries = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size)
@@ -48,6 +59,7 @@ def rotate_and_write(tiling: Tiling, qkv: Tensor, rotation: Rotation, slots: Ten
     launch(
         _rotate_and_write, (count_tiles(tokens * all_heads, rows),),
         qkv, rotation.cos.contiguous(), rotation.sin.contiguous(), slots, queries, cache, tokens, cache.stride(0),
+        *(norms or (qkv, qkv)), eps, IS_NORMED=norms is not None,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, SIZE=size, PAIRS=rotation.cos.shape[1],
         IS_NEOX=rotation.style == "neox", ROWS=rows, COLUMNS=power_of_two(size),
     )  # fmt: skip
@@ -58,6 +70,12 @@ def rotate_and_write(tiling: Tiling, qkv: Tensor, rotation: Rotation, slots: Ten
 def cache_offset(page, place, head, KV_HEADS: tl.constexpr, SIZE: tl.constexpr):
     """Where a head's channels begin. One layer's keys may number more than 32 bits can count."""
     return ((page.to(tl.int64) * KV_HEADS + head) * PAGE + place) * SIZE
+
+
+@jit()
+def _norm_weights(query_norm, key_norm, is_query, channel, SIZE: tl.constexpr):
+    of_queries = tl.load(query_norm + channel, channel < SIZE, 0.0).to(tl.float32)
+    return tl.where(is_query, of_queries, tl.load(key_norm + channel, channel < SIZE, 0.0).to(tl.float32))
 
 
 @jit("cosines", "sines", "tokens")
@@ -100,6 +118,7 @@ def _write(
 @jit("cosines", "sines", "slots", "tokens")
 def _rotate_and_write(
     qkv, cosines, sines, slots, queries, cache, tokens, values_offset,
+    query_norm, key_norm, eps, IS_NORMED: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, IS_NEOX: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -121,8 +140,13 @@ def _rotate_and_write(
     cos = tl.load(cosines + token * PAIRS + pair, turns, 1.0)
     sin = tl.load(sines + token * PAIRS + pair, turns, 0.0)
     source = qkv + row.to(tl.int64) * SIZE
-    x = tl.load(source + channel, exists, 0.0).to(tl.float32) * cos
-    x += tl.load(source + partner, turns, 0.0).to(tl.float32) * tl.where(is_first, -sin, sin)
+    x = tl.load(source + channel, exists, 0.0).to(tl.float32)
+    other = tl.load(source + partner, turns, 0.0).to(tl.float32)
+    if IS_NORMED:
+        scale = 1.0 / tl.sqrt(tl.sum(x * x, 1)[:, None] / SIZE + eps)
+        x = tl.where(is_value, x, x * scale * _norm_weights(query_norm, key_norm, head < HEADS, channel, SIZE))
+        other *= scale * _norm_weights(query_norm, key_norm, head < HEADS, partner, SIZE)
+    x = x * cos + other * tl.where(is_first, -sin, sin)
     tl.store(queries + (token * HEADS + head) * SIZE + channel, x, exists & (head < HEADS))
 
     slot = tl.load(slots + token, (token < tokens) & (head >= HEADS), -1)

@@ -13,6 +13,8 @@ struct LayerWeights {
   const float* mlp_norm;
   Projection gate_up;
   Projection down;
+  const float* query_norm;  // may be null, like key_norm
+  const float* key_norm;
 };
 
 struct DecoderWeights {
@@ -84,6 +86,12 @@ class DecoderStep {
   NormedInput normed(const float* weight) const { return {stream_, hidden_size_, weight, weights_.norm_eps}; }
   Epilogue add_to_stream() const { return {stream_, Activation::kNone, stream_, weights_.branch_scale}; }
 
+  void normalize_and_rotate(float* head, const float* norm, Index token) const {
+    const Index size = weights_.heads.head_size;
+    if (norm) write_row(head, size, rms_normed(head, size, norm, weights_.norm_eps));
+    rotate_head(head, rotation_, token);
+  }
+
   void add_attention(Worker& worker, const LayerWeights& layer, const CacheLayer& cache) const {
     const Heads& heads = weights_.heads;
     const Rows queries = branch_, keys = queries.from_column(query_width_), values = keys.from_column(kv_width_);
@@ -93,10 +101,10 @@ class DecoderStep {
     worker.for_each(batch_.num_tokens * heads.num_kv_heads, [&](Index item) {
       const Index token = item / heads.num_kv_heads, kv_head = item % heads.num_kv_heads;
       for (Index head = kv_head * heads.group_size(); head < (kv_head + 1) * heads.group_size(); ++head) {
-        rotate_head(queries[token] + head * heads.head_size, rotation_, token);
+        normalize_and_rotate(queries[token] + head * heads.head_size, layer.query_norm, token);
       }
       float* key = keys[token] + kv_head * heads.head_size;
-      rotate_head(key, rotation_, token);
+      normalize_and_rotate(key, layer.key_norm, token);
       cache.write(token, kv_head, key, values[token] + kv_head * heads.head_size);
     });
     attention_.run(worker, queries, cache, attended);
