@@ -1,0 +1,132 @@
+"""Video: each pair of frames is a grid of tokens, after its time in words."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL.Image import fromarray
+
+from omnizoo.plugin import (
+    Budget,
+    Clip,
+    Embedded,
+    FrameChoice,
+    FrameUse,
+    InputError,
+    Limit,
+    Piece,
+    Rows,
+    SampledSize,
+    Video,
+    VideoModality,
+    VideoSize,
+    option,
+)
+from omnizoo_qwen3_vl.geometry import AreaOptions, Sizing
+from omnizoo_qwen3_vl.grids import GridLayout, Grids
+
+_ASSUMED_FPS = 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoOptions(AreaOptions):
+    fps: float | None = option(
+        None,
+        "Frames to take for each second of a file; the rate of given frames without timing.",
+        above=0,
+        per_item=True,
+    )
+    num_frames: int | None = option(None, "Frames to take from a file, in place of fps.", minimum=1, per_item=True)
+    cap_pixels_per_frame: bool = option(False, "Keep each frame within 768 tokens, however few there are.")
+
+
+class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
+    kind = "video"
+    defaults = VideoOptions(min_pixels=4096, max_pixels=25165824)
+
+    def choose_frames(self, clip: Clip, options: VideoOptions) -> FrameChoice:
+        if options.num_frames and options.fps:
+            raise InputError("fps and num_frames both say how many frames to take. Give one of them.")
+        by_rate = int(clip.duration * (options.fps or self.processor.get("fps", 2)))
+        bounded = min(max(by_rate, self.processor.get("min_frames", 4)), self.processor.get("max_frames", 768))
+        return FrameChoice(count=options.num_frames or bounded)
+
+    def frame_use(self, layout: GridLayout) -> FrameUse:
+        count, unit = layout.steps * self.vision.frames_per_step, self.vision.token_side
+        return FrameUse(count=count, width=layout.across * unit, height=layout.down * unit, resample=self.resample)
+
+    def layout(self, size: VideoSize, options: VideoOptions, budget: Budget) -> GridLayout:
+        sizing = self._sizing(size.num_frames, options)
+        steps = sizing.frames // self.vision.frames_per_step
+        layout = self._within(budget, size, steps, *sizing.grid(size.height, size.width))
+        times = np.array(size.timestamps or np.arange(size.num_frames) / (options.fps or _ASSUMED_FPS))
+        by_step = times[self._frames_by_step(size.num_frames, layout)]
+        seconds = (by_step[:, 0] + by_step[:, -1]) / 2
+        return replace(layout, seconds=tuple(seconds.tolist()), warnings=(*layout.warnings, *_remarks(size, options)))
+
+    def replace(self, layout: GridLayout, index: int) -> list[str | Rows]:
+        return [part for time in layout.seconds for part in (f"<{time:.1f} seconds>", *self._step(layout))]
+
+    def preprocess(self, item: Video, layout: GridLayout) -> Iterator[Piece]:
+        for step in self._frames_by_step(len(item.frames), layout):
+            yield self._piece([fromarray(item.frames[index]) for index in step], layout)
+
+    def dummy(self, limit: Limit, options: VideoOptions) -> list[VideoSize]:
+        """Frames share one area, so a short video has the largest piece, and any length may have the most rows."""
+        step = self.vision.frames_per_step
+        longest = limit.num_frames or step
+        sizes = []
+        for count in (min(step, longest), longest):
+            height, width = self._sizing(count, options).costliest(limit)
+            sizes.append(VideoSize(width=width, height=height, num_frames=count))
+        between = [replace(size, num_frames=count) for size in sizes for count in range(step, longest, step)]
+        fullest = max([*sizes, *between], key=lambda size: self.layout(size, options, Budget()).num_rows)
+        return list(dict.fromkeys([sizes[0], fullest]))
+
+    def from_embeddings(self, data: Any, options: VideoOptions) -> list[Embedded]:
+        items: list[Any] = self._embedded(data, "timestamps")
+        steps = [item.layout.steps for item in items]
+        try:
+            times = [torch.as_tensor(entry, dtype=torch.float64).flatten() for entry in data.get("timestamps")]
+        except (TypeError, ValueError, RuntimeError):
+            times = []
+        if sum(map(len, times)) != sum(steps) or not torch.cat(times).isfinite().all():
+            raise InputError(f"timestamps must hold the seconds of each time step of each video: {steps} numbers.")
+        return [
+            replace(item, layout=replace(item.layout, seconds=tuple(seconds.tolist())))
+            for item, seconds in zip(items, torch.cat(times).split(steps), strict=True)
+        ]
+
+    def to_embeddings(self, items: Sequence[Embedded]) -> dict[str, Any]:
+        layouts: list[Any] = [item.layout for item in items]
+        times = [torch.tensor(layout.seconds, dtype=torch.float64) for layout in layouts]
+        return super().to_embeddings(items) | {"timestamps": times}
+
+    def _sizing(self, count: int, options: VideoOptions) -> Sizing:
+        unit, most = self.vision.token_side, options.max_pixels
+        if options.cap_pixels_per_frame:
+            cap = self.processor.get("max_video_tokens", 768) * unit**2
+            most = count * max(min(cap, most // count), int(options.min_pixels * 1.05), 1)
+        return Sizing(
+            unit=unit, least=options.min_pixels, most=most, frames=count + -count % self.vision.frames_per_step
+        )
+
+    def _frames_by_step(self, given: int, layout: GridLayout) -> NDArray[np.int64]:
+        """Too many frames are thinned evenly, and the last one fills an incomplete step."""
+        wanted = layout.steps * self.vision.frames_per_step
+        numbers = np.linspace(0, max(given, wanted) - 1, wanted).round().astype(np.int64)
+        return np.minimum(numbers, given - 1).reshape(layout.steps, -1)
+
+
+def _remarks(size: VideoSize, options: VideoOptions) -> Iterator[str]:
+    if isinstance(size, SampledSize):
+        return
+    if options.num_frames:
+        yield "num_frames has no effect: frames that are given are all used."
+    if size.timestamps and options.fps:
+        yield "fps has no effect: the video has its own timestamps."
+    if not size.timestamps and not options.fps:
+        yield f"The frames have no timing, so the model is told {_ASSUMED_FPS} a second. Set fps to their rate."
