@@ -3,8 +3,8 @@
 import sys
 
 import pytest
-from conformance import pack
 
+from conformance import pack
 from omnizoo import LLM, InputError
 from omnizoo.cli import main
 from omnizoo.plugin import CheckpointError
