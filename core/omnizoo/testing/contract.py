@@ -61,9 +61,9 @@ def run_checks(model: Any, engine_options: dict[str, Any]) -> Iterator[Outcome]:
         "user text": (once(check_user_text), ("layout",)),
         "encoder": (each_kind(check_encoder), ("layout",)),
         "batch-mates": (each_kind(check_batch_mates), ("encoder",)),
-        "caches": (each_kind(check_caches), ("encoder",)),
-        "chunking": (once(check_chunking), ("caches",)),
-        "back ends": (once(check_back_ends), ("caches",)),
+        "caches": (once(check_caches), ("encoder",)),
+        "chunking": (once(check_chunking), ("encoder",)),
+        "back ends": (once(check_back_ends), ("encoder",)),
         "tensors": (once(check_tensors), ("encoder",)),
     }
     failed: dict[str, str] = {}
@@ -82,7 +82,7 @@ def run_checks(model: Any, engine_options: dict[str, Any]) -> Iterator[Outcome]:
 
 
 def _run(name: str, runs: list[Callable[[], None]]) -> Outcome:
-    failures, skipped = [], None if runs else "no media are allowed"
+    failures, skipped = [], None if runs else "the engine takes no media"
     for run in runs:
         try:
             run()

@@ -29,7 +29,7 @@ def check_layout(subject: Subject, modality: AnyModality) -> None:
             raise Breach(member, sample, f"it gives {found}. Both must be positive; refuse a size with InputError.")
         _check_replacement(subject, sample, layout)
         budget = Budget(max_rows=layout.num_rows // 2 + 1)
-        if (smaller := sample.layout(budget)) and smaller.num_rows < layout.num_rows:
+        if (smaller := sample.layout(budget)) and budget.allows(smaller) and smaller.num_rows < layout.num_rows:
             if not smaller.warnings:
                 problem = f"it shrinks {layout.num_rows} rows to {smaller.num_rows}, and `warnings` does not say so."
                 raise Breach(member, f"{sample}, {budget}", problem)

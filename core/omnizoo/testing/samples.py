@@ -102,5 +102,6 @@ def _other_values(hint: Any, current: Any) -> list[Any]:
     if hint is bool:
         return [True, False]
     if hint in (int, float):
-        return [hint(current / 4), current + 1, current * 2] if isinstance(current, int | float) and current else [2, 5]
+        is_scalable = isinstance(current, int | float) and current
+        return [hint(current / 4), hint(current / 2), current + 1, current * 2] if is_scalable else [2, 5]
     return [value for choice in get_args(hint) for value in _other_values(choice, current)]

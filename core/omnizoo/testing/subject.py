@@ -1,13 +1,15 @@
 """The plugin under test, with the few small items that are worth encoding and the engines that run them."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 from omnizoo.engine.setup import Setup
 from omnizoo.engine_args import EngineArgs
 from omnizoo.llm import LLM
+from omnizoo.log import logger
 from omnizoo.outputs import RequestOutput
 from omnizoo.plugin import AnyModality, Layout
 from omnizoo.prompt.inputs import ChatSettings, PromptInput
@@ -29,14 +31,15 @@ class Subject:
         self.modalities = [modality for modality in self.family.modalities if modality.kind in self.setup.worst_cases]
         self._engine: tuple[dict[str, Any], LLM] | None = None
         self.usual_kernels: str | None = None
-        self.usual_answers: dict[str, dict[Sample, RequestOutput]] = {}
-        """By kind of media, from the engine with no option changed."""
+        self.usual_answers: dict[Sample | None, RequestOutput] = {}
+        """From the engine with no option changed."""
 
     def engine(self, **changes: Any) -> LLM:
         """It replaces the engine before it, so that a large model is in memory once."""
         if self._engine is None or self._engine[0] != changes:
             self.close()
-            self._engine = changes, LLM(self._model, **self._engine_options | changes)
+            with _without_notes():
+                self._engine = changes, LLM(self._model, **self._engine_options | changes)
             if not changes:
                 self.usual_kernels = self._engine[1].kernels
         return self._engine[1]
@@ -94,6 +97,20 @@ class Subject:
                 if layout.num_rows < self.setup.plan.max_model_len * 0.8:
                     layouts[sample] = layout
         return layouts
+
+
+@contextmanager
+def _without_notes() -> Iterator[None]:
+    """Several engines start, and their memory plans would bury the results."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
 
 
 def chat_input(messages: list[dict[str, Any]]) -> PromptInput:
