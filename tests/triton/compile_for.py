@@ -59,7 +59,7 @@ def decode(size, tokens, sequences, style="neox", is_fused=True):
     layer = LayerWeights(
         attention_norm=empty(1536), qkv=projection(16 * size, 1536), output=projection(1536, 12 * size),
         mlp_norm=empty(1536), gate_up=projection(2 * 8960, 1536), down=projection(1536, 8960),
-        head_norms=(empty(size), empty(size)) if tokens == sequences else None,
+        head_norms=(empty(size), empty(size)) if style == "neox" else None,
     )  # fmt: skip
     weights = DecoderWeights(
         layers=[layer], final_norm=empty(1536), head=projection(1000, 1536),

@@ -24,7 +24,7 @@ class AreaOptions(Options):
     def normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
         size = values.pop("size", {})
         if isinstance(size, Mapping):
-            areas = {_EDGES.get(key, key): area for key, area in size.items() if area is not None}
+            areas = {_EDGES.get(key, str(key)): area for key, area in size.items() if area is not None}
             if set(areas) <= set(_EDGES.values()):
                 return areas | values
         raise InputError(f'size must be {{"shortest_edge": MIN_PIXELS, "longest_edge": MAX_PIXELS}}, not {size!r}.')

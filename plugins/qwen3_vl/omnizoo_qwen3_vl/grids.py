@@ -112,6 +112,6 @@ class Grids:
 
     def _piece(self, frames: Sequence[Image], layout: GridLayout) -> Piece:
         size = (layout.across * self.vision.token_side, layout.down * self.vision.token_side)
-        pixels = np.stack([frame.resize(size, self.resample) for frame in frames])
+        pixels = np.stack([np.asarray(frame.resize(size, self.resample)) for frame in frames])
         mean, std = (self.processor.get(key, (0.5, 0.5, 0.5)) for key in ("image_mean", "image_std"))
         return Piece(values=normalize_pixels(pixels, mean, std))

@@ -1,6 +1,7 @@
 """A tiny random Qwen3-VL gives transformers' outputs."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers import Tokenizer
 
 import conformance
 from conformance import TOLERANCE
@@ -130,12 +132,16 @@ def test_other_ways_to_run(folder, model, mixed, options):
     assert_matches(LLM(folder, **SETTINGS, **options).generate(MIXED, GREEDY)[0], model, mixed)
 
 
-def test_video_file(folder, llm, model, tmp_path):
-    frames, path = RANDOM.integers(0, 256, (27, 64, 96, 3), np.uint8), tmp_path / "clip.mov"
+def write_video(path, frames, rate):
     with av.open(path, "w") as file:
-        stream = file.add_stream("png", rate=10, width=96, height=64, pix_fmt="rgb24")
+        stream = file.add_stream("png", rate=rate, width=frames.shape[2], height=frames.shape[1], pix_fmt="rgb24")
         for frame in [*map(av.VideoFrame.from_ndarray, frames), None]:
             file.mux(stream.encode(frame))
+
+
+def test_video_file(folder, llm, model, tmp_path):
+    frames, path = RANDOM.integers(0, 256, (27, 64, 96, 3), np.uint8), tmp_path / "clip.mov"
+    write_video(path, frames, 10)
     numbers = [0, 6, 13, 20, 26]
     (output,) = llm.generate({"prompt": VIDEO + "When?", "multi_modal_data": {"video": str(path)}}, GREEDY)
     assert_matches(output, model, their_inputs(folder, VIDEO + "When?", None, list(frames[numbers]), numbers, 10))
@@ -181,3 +187,13 @@ def test_adapter_beside_the_base(folder, llm, model, mixed, tmp_path):
 def test_mixture_of_experts_is_refused(folder):
     with pytest.raises(CheckpointError, match="mixture of experts"):
         LLM(folder, hf_overrides={"model_type": "qwen3_vl_moe"})
+
+
+def test_a_long_file_in_chat_is_thinned_and_keeps_its_times(folder, llm, tmp_path):
+    write_video(tmp_path / "long.mov", np.zeros((200, 32, 32, 3), np.uint8), 1)
+    part = {"type": "video", "video": str(tmp_path / "long.mov")}
+    (output,) = llm.chat([{"role": "user", "content": [part, "When?"]}], GREEDY)
+    text = Tokenizer.from_file(str(folder / "tokenizer.json")).decode(output.prompt_token_ids)
+    times = [float(time) for time in re.findall(r"<([\d.]+) seconds>", text)]
+    assert f"thinned to {2 * len(times)} frames" in " ".join(output.warnings)
+    assert times == pytest.approx(np.linspace(0, 199, 2 * len(times)).reshape(-1, 2).mean(1), abs=0.5)
