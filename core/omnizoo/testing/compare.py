@@ -62,7 +62,8 @@ def _compare(model: Path, cases: Sequence[tuple[Case, Trace]], engine_options: M
     lines = []
     with LLM(str(model), **{"dtype": "float32", "max_logprobs": -1, **engine_options}) as llm:
         for number, (case, expected) in enumerate(cases):
-            label, agreed = f"Case {number}", []
+            label = f"Case {number}"
+            agreed: list[str] = []
             attempt = _Attempt(llm, case, expected)
             for stage, difference in attempt.stages():
                 if difference:
@@ -101,7 +102,8 @@ class _Attempt:
             if ours and theirs is not None and (pair := _lined_up(ours, theirs.float())):
                 pairs.append(pair)
         if pairs:
-            yield "pixels", _difference(*(torch.cat(side) for side in zip(*pairs, strict=True)), _PIXEL_TOLERANCE)
+            our_values, their_values = (torch.cat(side) for side in zip(*pairs, strict=True))
+            yield "pixels", _difference(our_values, their_values, _PIXEL_TOLERANCE)
         if pieces:
             yield "features", self._features(pieces)
         if self._expected.positions is not None:

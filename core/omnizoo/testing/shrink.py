@@ -39,9 +39,12 @@ def make_tiny_checkpoint(
     """
     target = require_empty(folder)
     files = open_files(os.fspath(model), "config.json")
-    full = read_config(files.folder).to_dict()
+    original, changes = files.json("config.json"), _shrunk(read_config(files.folder).to_dict())
+    if "hidden_size" in original:  # older configs have the decoder's keys at the top, and some have them twice
+        decoder = changes["text_config"] if "text_config" in original else changes.pop("text_config", {})
+        changes |= {key: value for key, value in decoder.items() if key in original}
     # Only what changes is written, so that keys which the original leaves to their defaults stay out.
-    config = apply_overrides(apply_overrides(files.json("config.json"), _shrunk(full)), dict(overrides or {}))
+    config = apply_overrides(apply_overrides(original, changes), dict(overrides or {}))
     with TemporaryDirectory() as temporary:
         draft = Path(temporary)
         (draft / "config.json").write_text(text := json.dumps(config, indent=2), encoding="utf-8")

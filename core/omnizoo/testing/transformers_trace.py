@@ -37,6 +37,19 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def _load_processor(folder: Path, config: Any) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    except ImportError:
+        if type(config) not in transformers.PROCESSOR_MAPPING:
+            raise
+    # Video processors need torchvision, and video is not compared.
+    whole: Any = transformers.PROCESSOR_MAPPING[type(config)]
+    parts = [name for name in whole.get_attributes() if name != "video_processor"]
+    without_video: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+    return without_video.from_pretrained(folder, trust_remote_code=False)
+
+
 class Reference:
     """A checkpoint in transformers, on the CPU, in float32."""
 
@@ -46,7 +59,7 @@ class Reference:
             raise CheckpointError(f"{folder} is not a folder. Download the model, or use make_tiny_checkpoint.")
         self._config = read_config(self.folder)
         try:
-            self._processor = processor or transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+            self._processor = processor or _load_processor(self.folder, self._config)
         except (ImportError, OSError, ValueError) as error:
             raise CheckpointError(
                 f"transformers cannot load the processor of {folder}. Build it, and pass it as processor. {error}"
