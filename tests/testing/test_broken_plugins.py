@@ -140,9 +140,13 @@ class LetsUsersEndTurns(QwenAudioFormat):
 
 class MixesItsStep:
     def __init__(self, spec, weights):
+        self.spec = spec
         self.logits = Linear(weights / spec.names.head, spec.hidden_size, spec.vocab_size, bias=False)
 
     def __call__(self, x, step):
+        heads = x.view(len(x), self.spec.num_heads, -1)
+        for layer in range(self.spec.num_layers):
+            step.attend(layer, heads.clone(), heads.clone(), heads.clone())
         return x + x.mean(0)
 
 
@@ -214,7 +218,7 @@ def test_a_fault_is_put_down_to_its_member_and_fails_no_other_check(offer, part,
 
 def test_a_decoder_whose_tokens_meet_outside_attention_fails_chunking(offer):
     offer(MixesItsStep)
-    failure = "chunking: Family.decoder_module, on a prompt of text alone: .* max_num_batched_tokens=7"
+    failure = "chunking: Family.decoder_module, on a prompt of text alone: .* max_num_batched_tokens=13"
     assert re.match(failure, failures()[-1])
 
 

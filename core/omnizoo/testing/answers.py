@@ -11,6 +11,7 @@ from omnizoo.testing.subject import Subject, chat_part
 
 _TOLERANCE = 2e-3
 _GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=5)
+_CHUNK = 13  # a prime, which cuts through tiles and pages
 _NUM_TEXT_TOKENS = 41
 _TEXT = "a prompt of text alone"
 _QUESTION = "What is this? Say it in a few words, please."
@@ -30,12 +31,9 @@ def check_caches(subject: Subject) -> None:
 
 def check_chunking(subject: Subject) -> None:
     usual = _usual_answers(subject)
-    # A prime that cuts through most things, and leaves a long prompt few enough steps.
-    longest = max(len(answer.prompt_token_ids) for answer in usual.values())
-    length = 7 if longest < 300 else 61
-    llm = subject.engine(max_num_batched_tokens=length, max_num_seqs=1)
+    llm = subject.engine(max_num_batched_tokens=_CHUNK, max_num_seqs=1)
     for sample, answer in usual.items():
-        _compare(subject, sample, answer, llm, f"with max_num_batched_tokens={length}")
+        _compare(subject, sample, answer, llm, f"with max_num_batched_tokens={_CHUNK}")
 
 
 def check_back_ends(subject: Subject) -> None:

@@ -21,7 +21,8 @@ def check_user_text(subject: Subject) -> None:
     special = {n: t.content for n, t in added.items() if (t.special or n in tokenizer.stop_ids) and len(t.content) > 1}
     placeholders = [modality.placeholder.replace("{n}", "1") for modality in subject.family.modalities]
     media = [chat_part(next(iter(subject.small_samples(modality)))) for modality in subject.modalities]
-    settings = [(role, []) for role in prompt_format.roles] + [("user", [part]) for part in media]
+    settings: list[tuple[str, list[dict[str, Any]]]] = [(role, []) for role in prompt_format.roles]
+    settings += [("user", [part]) for part in media]
     for role, parts in settings:
         where = f"a {role} message" + "".join(f" with {part['type']}" for part in parts)
         with blame(member, where):
