@@ -184,7 +184,7 @@ def offer(tmp_path, monkeypatch):
 
 def failures():
     with pytest.raises(ContractError) as caught:
-        check_plugin(PACK.model, plugin="broken")
+        check_plugin(PACK.model, plugin="broken", max_model_len=256)  # leaves out the long sound
     return [line.strip() for line in str(caught.value).splitlines()[1:]]
 
 
