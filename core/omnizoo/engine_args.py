@@ -59,6 +59,10 @@ class EngineArgs(Checked):
     )
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prompts that begin alike.")
     mm_processor_cache_gb: float = option(0.25, "GiB of encoded media to keep for later requests.", minimum=0)
+    session_memory_bytes: int | None = option(
+        None, "For the encoded media of all open sessions. Default: up to 1 GiB of what the plan leaves.", minimum=0
+    )
+    session_idle_seconds: float = option(600.0, "A session that is not used for this long expires.", above=0)
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Processor options for every request.")
     limit_mm_per_prompt: dict[str, Any] | None = option(None, "Most items of each kind in a request, and their size.")
     language_model_only: bool = option(False, "Take text only, and load no encoder.")

@@ -38,6 +38,8 @@ class MemoryPlan:
     kv_cache_bytes: int
     kv_cache_tokens: int
     max_model_len: int
+    session_bytes: int = 0
+    """What all open sessions together may hold between their calls."""
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items())
@@ -110,6 +112,7 @@ class _Planner:
             kv_cache_bytes=tokens * self.token_bytes,
             kv_cache_tokens=tokens,
             max_model_len=length,
+            session_bytes=self.args.session_memory_bytes or 0,
         )
 
     def longest_context(self) -> int:
@@ -138,6 +141,8 @@ class _Planner:
 
     def share_out(self, least: MemoryPlan) -> tuple[MemoryPlan, Sizing]:
         """Give the KV cache what it can use of the rest. What is still left lets requests raise their options."""
+        if self.args.session_memory_bytes is None:
+            least = replace(least, session_bytes=min(GIB, _spare(least) // 8))
         args, length, plan = self.args, least.max_model_len, least
         warm_tokens = plan.kv_cache_tokens
         if not args.kv_cache_memory_bytes:
@@ -176,6 +181,8 @@ class _Planner:
             remedies.append("lower max_model_len" + (f" to {length_that_fits}" if length_that_fits > 1 else ""))
         if args.kv_cache_memory_bytes:
             remedies.append("lower kv_cache_memory_bytes")
+        if args.session_memory_bytes:
+            remedies.append("lower session_memory_bytes")
         if self.media:
             remedies.append("declare smaller sizes or a count of 0 in limit_mm_per_prompt")
             remedies.append("lower mm_processor_kwargs or mm_processor_cache_gb")
@@ -192,6 +199,7 @@ def parts_of(plan: MemoryPlan) -> dict[str, int]:
         "encoder working memory": plan.encoder_bytes,
         "media being prepared": plan.media_bytes,
         "encoder cache": plan.encoder_cache_bytes,
+        "sessions": plan.session_bytes,
         "decoder working memory": plan.decoder_bytes,
         "KV cache": plan.kv_cache_bytes,
     }

@@ -9,9 +9,14 @@ from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
+from omnizoo.prompt.builder import Prompt
 
 SCORED_TOKENS_PER_STEP = 64
 """Prompt logprobs need a row of logits for every token, and a row is as long as the vocabulary."""
+
+
+class GrowingPrompt(Prompt):
+    """A session's. Its pages are kept even without prefix caching, under a salt that no other prompt has."""
 
 
 class Chunk(NamedTuple):
@@ -94,7 +99,7 @@ class Scheduler:
         sequence = chunk.sequence
         sequence.num_computed = chunk.stop
         first, stop = chunk.start // PAGE_SIZE, chunk.stop // PAGE_SIZE
-        if self._prefix_caching and stop > first:
+        if self._keeps_pages(sequence) and stop > first:
             for page, key in zip(sequence.pages[first:stop], sequence.page_keys(first, stop), strict=True):
                 self._pool.publish(page, key)
         if chunk.start < sequence.prompt_length <= chunk.stop or not sequence.num_left:
@@ -135,7 +140,10 @@ class Scheduler:
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         first, stop = sequence.num_computed // PAGE_SIZE, sequence.first_wanted_logits // PAGE_SIZE
-        return sequence.page_keys(first, stop) if self._prefix_caching and stop > first else []
+        return sequence.page_keys(first, stop) if self._keeps_pages(sequence) and stop > first else []
+
+    def _keeps_pages(self, sequence: Sequence) -> bool:
+        return self._prefix_caching or isinstance(sequence.request.prompt, GrowingPrompt)
 
     def _count_reuse(self, sequence: Sequence, num_pages: int) -> None:
         request, reused = sequence.request, num_pages * PAGE_SIZE

@@ -25,6 +25,11 @@ class AudioTowerSpec:
     num_positions: int
     """Rows of the position table. Each stands for two frames of the spectrogram."""
 
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
+        """Of the keys and values that `AudioTower.resume` keeps."""
+        return (self.num_layers, 2, self.num_positions, self.block.num_heads, self.block.head_size)
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "AudioTowerSpec":
         """Read a transformers config of a Whisper encoder."""
@@ -69,6 +74,12 @@ class AudioTower:
         """Run the blocks on `[tokens, width]`. The final norm is left to the caller."""
         for block in self.blocks:
             x = block(x, windows)
+        return x
+
+    def resume(self, x: Tensor, cache: Tensor, first_position: int) -> Tensor:
+        """Like a call, for one sound that also hears the `first_position` tokens in `cache`, and is added to them."""
+        for block, layer in zip(self.blocks, cache, strict=True):
+            x = block.resume(x, layer[:, : first_position + len(x)])
         return x
 
 

@@ -98,6 +98,16 @@ class Block:
         x = self.output(self._attend(self.attention_norm(x), windows, rotation), residual=x)
         return self.mlp(self.mlp_norm(x), residual=x)
 
+    def resume(self, x: Tensor, cache: Tensor) -> Tensor:
+        """Tokens that see each other and earlier ones. Theirs are written at the end of `cache`, which is
+        `[key or value, earlier and new tokens, heads, head_size]`."""
+        assert not self.spec.norm_outputs
+        heads = self.qkv(self.attention_norm(x)).view(len(x), -1, self.spec.head_size)
+        queries, cache[0, -len(x) :], cache[1, -len(x) :] = heads.chunk(3, dim=1)
+        attended = self.kernels.attention(queries, cache[0], cache[1], [Window(0, len(x), 0, cache.shape[1])])
+        x = self.output(attended, residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
+
     def _attend(self, x: Tensor, windows: Sequence[Window], rotation: Rotation | None) -> Tensor:
         heads = self.qkv(x).view(len(x), -1, self.spec.head_size)
         if rotation is not None:

@@ -62,6 +62,14 @@ class Spectrogram(Piece):
     num_rows: int
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StreamedSpectrogram(Spectrogram):
+    """It hears all of itself and the `first_step` steps in `cache`, to which its own are added."""
+
+    cache: Tensor
+    first_step: int
+
+
 class AudioEncoder(Encoder):
     def __init__(self, spec: AudioSpec, weights: Weights) -> None:
         self.spec = spec
@@ -70,6 +78,9 @@ class AudioEncoder(Encoder):
         self.projector = MLP(weights / "audio_projection_layer", ["linear1"], "linear2", widths, "relu")
 
     def encode(self, pieces: Sequence[Spectrogram]) -> list[Tensor]:
+        if isinstance(piece := pieces[0], StreamedSpectrogram):  # always alone
+            stem = self.tower.stem(piece.values, piece.first_step)
+            return [self.project(self.tower.resume(stem, piece.cache, piece.first_step), piece.num_rows)]
         stems = [self.tower.stem(piece.values) for piece in pieces]
         lengths, chunk = [len(stem) for stem in stems], self.spec.chunk_steps
         windows = [

@@ -1,0 +1,1 @@
+"""Streaming input: a conversation that is encoded and prefilled as it arrives."""

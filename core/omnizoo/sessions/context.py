@@ -1,0 +1,135 @@
+"""What a session holds at one moment, and the two ways in which it grows. No context is ever changed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from omnizoo.plugin import SessionState
+from omnizoo.prompt.builder import Prompt, PromptBuilder
+from omnizoo.prompt.expansion import Span, assign_positions, expand
+from omnizoo.prompt.inputs import MessageInput, PromptInput
+from omnizoo.prompt.items import ItemsByInput, MediaItem
+from omnizoo.prompt.placeholders import split_text
+from omnizoo.prompt.tokenizer import without_marks
+
+Encoded = Mapping[MediaItem, MediaItem]
+"""For each new item, the same with its features in place of its source."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """As much of an answer as the caller has been given."""
+
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    complete: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context(ABC):
+    builder: PromptBuilder
+
+    @abstractmethod
+    def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
+        """`given` holds one message."""
+
+    @abstractmethod
+    def encoded(self, items: Encoded, state: SessionState | None) -> Self: ...
+
+    @abstractmethod
+    def answered(self, reply: Reply) -> Self: ...
+
+    @abstractmethod
+    def prompt(self) -> Prompt:
+        """All of it, up to where an answer begins."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatContext(Context):
+    """An ordinary chat, rendered anew each time. The prefix cache finds what has stayed the same."""
+
+    given: PromptInput
+    items: ItemsByInput
+    turn_is_open: bool = False
+
+    def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
+        earlier, (message,) = list(self.given.messages), given.messages
+        if self.turn_is_open and (earlier[-1].role, earlier[-1].fields) == (message.role, message.fields):
+            message = replace(message, parts=[*earlier.pop().parts, *message.parts])
+        # The chat keeps its parts only as keys to their items, and must not keep the caller's media alive.
+        keys = {entry: replace(entry, payload=None) for entry in items}
+        parts = [part if isinstance(part, str) else keys.get(part, part) for part in message.parts]
+        return replace(
+            self,
+            given=replace(self.given, messages=[*earlier, replace(message, parts=parts)]),
+            items=self.items | {keys[entry]: group for entry, group in items.items()},
+            turn_is_open=message.role != "tool",
+        )
+
+    def encoded(self, items: Encoded, state: SessionState | None) -> Self:
+        return replace(self, items={key: [items.get(i, i) for i in group] for key, group in self.items.items()})
+
+    def answered(self, reply: Reply) -> Self:
+        messages = [*self.given.messages, MessageInput(role="assistant", parts=[reply.text], fields={})]
+        return replace(self, given=replace(self.given, messages=messages), turn_is_open=False)
+
+    def prompt(self) -> Prompt:
+        return self.builder._assemble(self.given, self.items, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FormattedContext(Context):
+    """Tokens that are only ever added to, as the family's `SessionFormat` writes them."""
+
+    state: SessionState
+    roles: Sequence[str]
+    num_axes: int
+    text: str = ""
+    token_ids: Sequence[int] = ()
+    spans: Sequence[Span] = ()
+
+    def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
+        message = self.builder._message(given.messages[0], items, {*self.roles})
+        guard = self.builder.tokenizer.guard_all
+        text, state = self.state.append(
+            replace(message, parts=tuple(guard(message.parts)), fields=guard(message.fields))
+        )
+        return replace(self._extended(text, [item for group in items.values() for item in group]), state=state)
+
+    def encoded(self, items: Encoded, state: SessionState | None) -> Self:
+        spans = [replace(span, item=items[span.item]) if span.item in items else span for span in self.spans]
+        return replace(self, spans=spans, state=state or self.state)
+
+    def answered(self, reply: Reply) -> Self:
+        asked = self._extended(self.state.answer_header())
+        return replace(
+            asked,
+            text=asked.text + reply.text,
+            token_ids=[*asked.token_ids, *reply.token_ids[:-1]],
+            state=self.state.answered(complete=reply.complete),
+        )
+
+    def prompt(self) -> Prompt:
+        asked = self._extended(self.state.answer_header())
+        positions, next_position = assign_positions(len(asked.token_ids), asked.spans, self.num_axes)
+        return Prompt(
+            text=asked.text,
+            token_ids=list(asked.token_ids),
+            spans=asked.spans,
+            positions=positions,
+            next_position=next_position,
+            warnings=(),
+            cache_salt="",
+        )
+
+    def _extended(self, text: str, items: Sequence[MediaItem] = ()) -> Self:
+        segments = split_text(text, self.builder.items.modalities, items, chat=True)
+        token_ids, spans = expand(segments, {}, self.builder.tokenizer)
+        offset = len(self.token_ids)
+        return replace(
+            self,
+            text=self.text + without_marks(text),
+            token_ids=[*self.token_ids, *token_ids],
+            spans=[*self.spans, *(replace(s, start=s.start + offset, stop=s.stop + offset) for s in spans)],
+        )

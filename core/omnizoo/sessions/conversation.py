@@ -1,0 +1,234 @@
+"""The steps of a session's calls. `Session` and `AsyncSession` differ only in how they wait between them.
+
+A session holds its media's rows itself, and no pages. An append runs the context as a request, which leaves its keys
+and values in the prefix cache. So an idle session blocks nobody, and losing pages only costs computing them again.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from omnizoo.engine.engine import Engine
+from omnizoo.engine.request import Request
+from omnizoo.engine.row_orders import RowOrder
+from omnizoo.engine.scheduler import GrowingPrompt
+from omnizoo.fields import require_mapping
+from omnizoo.frontend import Frontend
+from omnizoo.outputs import LoRARequest, RequestOutput
+from omnizoo.plugin import Features, Piece, SessionState
+from omnizoo.prompt.builder import Prompt
+from omnizoo.prompt.inputs import ChatSettings, PromptInput
+from omnizoo.prompt.items import ItemsByInput, MediaItem, about
+from omnizoo.prompt.messages import read_chat
+from omnizoo.prompt.overflow import refuse_endless_text
+from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+from omnizoo.sessions.context import ChatContext, Context, FormattedContext, Reply
+from omnizoo.sessions.ledger import Ledger
+from omnizoo.types import EngineError, InputError, Kind
+
+_TOKEN_BYTES = 64
+"""A token's id and its text, as Python keeps them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Held:
+    context: Context
+    counts: Counter[Kind] = field(default_factory=Counter)
+    num_bytes: int = 0
+    """0 until something is appended."""
+    warnings: Sequence[str] = ()
+    """Of what has been appended since the last answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    """An append that has been checked, and whose media are still to encode."""
+
+    held: Held
+    items: Sequence[MediaItem]
+    carried: Mapping[MediaItem, Sequence[Piece]]
+
+
+@dataclass
+class Call:
+    held: Held
+    """What the session keeps when the call ends."""
+
+
+_ledgers: WeakKeyDictionary[Frontend, Ledger[Held]] = WeakKeyDictionary()
+
+
+class Conversation:
+    """Takes one call at a time. Only `call` changes it, so a step that is abandoned on its thread does no harm."""
+
+    def __init__(self, front: Frontend, mm_processor_kwargs: Any, lora_request: LoRARequest | None) -> None:
+        setup, builder = front.setup, front.builder
+        self._front = front
+        self._format = form = setup.family.session_format
+        self._lora_request = lora_request
+        self._salt = secrets.token_hex()
+        engine_options = setup.args.mm_processor_kwargs or {}
+        defaults = {key: value for key, value in form.options.items() if key not in engine_options} if form else {}
+        self._layers = [defaults, dict(require_mapping("mm_processor_kwargs", mm_processor_kwargs))]
+        builder.items.check_options(self._layers)
+        front.variant(lora_request)
+        context: Context = ChatContext(builder=builder, given=PromptInput(option_layers=self._layers), items={})
+        if form:
+            roles, num_axes = setup.family.prompt_format.roles, setup.family.decoder.rotary.num_axes
+            context = FormattedContext(builder=builder, state=form.start, roles=roles, num_axes=num_axes)
+        self._ledger = _ledgers.setdefault(front, Ledger(setup.plan.session_bytes, setup.args.session_idle_seconds))
+        self._account = self._ledger.open(Held(context=context))
+
+    @contextmanager
+    def call(self) -> Iterator[Call]:
+        call = Call(self._ledger.begin_call(self._account))
+        try:
+            yield call
+        finally:
+            self._ledger.end_call(self._account, call.held, call.held.num_bytes)
+
+    def close(self) -> None:
+        self._ledger.close(self._account, "is closed")
+
+    def draft(self, held: Held, message: Any) -> Draft:
+        builder = self._front.builder
+        if not isinstance(message, Mapping):
+            raise InputError('append takes one message, such as {"role": "user", "content": "Hello"}.')
+        given = replace(read_chat([message], ChatSettings(), None), option_layers=self._layers)
+        refuse_endless_text(given, builder.tokenizer, self._front.setup.plan.max_model_len, counting=False)
+        counts = held.counts.copy()
+        by_input = self._numbered(builder.items.read(given), counts)
+        items = [item for group in by_input.values() for item in group]
+        self._require_room(sum(item.layout.num_rows for item in items), "this message's media alone take")
+        context = held.context.appended(given, by_input)
+        prompt = context.prompt()
+        self._require_room(len(prompt.token_ids), "with this message it would have")
+        carried = {}
+        for item in items:
+            if item.source is not None:
+                _ = item.key  # hashed here, where it holds up nobody else
+                if self._format and item.modality.kind in self._format.carried_kinds:
+                    with about(item.label):
+                        media = item.source.load_unchanged(item.digest)
+                        carried[item] = list(item.modality.preprocess(media, item.layout))
+        self._front.model.kernels.release_threads()  # preprocessing computes on this thread
+        warnings = [*held.warnings, *(warning for item in items for warning in item.warnings)]
+        drafted = Held(context=context, counts=counts, num_bytes=self._bytes_of(prompt, counts), warnings=warnings)
+        return Draft(held=drafted, items=items, carried=carried)
+
+    @contextmanager
+    def encoding(self, draft: Draft) -> Iterator[list[Future[Any]]]:
+        """Futures whose results `absorb` takes. Leaving withdraws the work that is not yet done."""
+        self._ledger.reserve(self._account, draft.held.num_bytes)
+        front, variant = self._front, self._front.variant(self._lora_request)
+        kernels, context = front.model.kernels, draft.held.context
+        orders = [RowOrder(item, variant) for item in _independent(draft)]
+        carrying: Future[tuple[list[Tensor], SessionState | None]] = Future()
+
+        def start(engine: Engine) -> None:
+            for order in orders:
+                engine.row_orders.add(order)
+            if not carrying.set_running_or_notify_cancel():
+                return
+            rows, state = [], context.state if isinstance(context, FormattedContext) else None
+            try:
+                for item, pieces in draft.carried.items():
+                    assert state is not None
+                    moved = [replace(p, values=p.values.to(kernels.device, kernels.dtype)) for p in pieces]
+                    output, state = state.encode(variant.encoders[item.modality.kind], moved)
+                    rows.append(output)
+            except Exception as error:  # it must not reach the engine, which would stop
+                failure = EngineError(f"{item.label}: encoding failed with {type(error).__name__}: {error}")
+                carrying.set_exception(error if isinstance(error, InputError) else failure)
+            else:
+                carrying.set_result((rows, state))
+
+        futures: list[Future[Any]] = [carrying, *(order.result for order in orders)]
+        try:
+            front.thread.post(start)
+            yield futures
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def absorb(self, draft: Draft, results: Sequence[Any]) -> Held:
+        (carried_rows, state), *other_rows = results
+        encoded = {
+            item: replace(item, source=None, features=Features(rows=rows.to("cpu", copy=True)))
+            for item, rows in zip([*draft.carried, *_independent(draft)], [*carried_rows, *other_rows], strict=True)
+        }
+        return replace(draft.held, context=draft.held.context.encoded(encoded, state))
+
+    def prefill(self, held: Held, request_id: str) -> Request:
+        """A request whose one token is thrown away."""
+        params = SamplingParams(
+            max_tokens=1, temperature=0, seed=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
+        )
+        return self.request(held, params, None, request_id)
+
+    def request(self, held: Held, params: Any, modalities: Any, request_id: str) -> Request:
+        if not held.num_bytes:
+            raise InputError("The session is empty. Append a message first.")
+        if isinstance(params, SamplingParams) and params.n != 1:
+            raise InputError(f"A session goes on from one answer, so n must be 1, not {params.n}.")
+        prompt = held.context.prompt()
+        self._require_room(len(prompt.token_ids), "with its last answer it has")
+        warnings = list(dict.fromkeys([*held.warnings, *prompt.warnings]))
+        growing = GrowingPrompt(**vars(prompt) | {"warnings": warnings, "cache_salt": self._salt})
+        return self._front.request_for(request_id, growing, params, self._lora_request, modalities=modalities)
+
+    def heard(self, reply: Reply, output: RequestOutput, params: SamplingParams) -> Reply:
+        """The reply after one more output."""
+        tokenizer = self._front.builder.tokenizer
+        for answer in output.outputs:
+            before = reply if params.output_kind is RequestOutputKind.DELTA else Reply()
+            token_ids = [*before.token_ids, *answer.token_ids]
+            reply = Reply(
+                text=before.text + answer.text if params.detokenize else tokenizer.decode(token_ids, True),
+                token_ids=token_ids,
+                complete=bool(token_ids) and token_ids[-1] in tokenizer.stop_ids and not params.ignore_eos,
+            )
+        return reply
+
+    def answered(self, held: Held, reply: Reply) -> Held:
+        if not reply.token_ids:
+            return held
+        num_bytes = held.num_bytes + len(reply.token_ids) * _TOKEN_BYTES
+        return replace(held, context=held.context.answered(reply), num_bytes=num_bytes, warnings=())
+
+    def _numbered(self, items: ItemsByInput, counts: Counter[Kind]) -> ItemsByInput:
+        """With indices that go on from the session's earlier items. Adds to `counts`."""
+        numbered: ItemsByInput = {entry: [] for entry in items}
+        for entry, group in items.items():
+            for item in group:
+                kind, most = item.modality.kind, item.modality.max_items
+                if most is not None and counts[kind] >= most:
+                    name = self._front.setup.family.name
+                    raise InputError(f"{name} takes at most {most} {kind}(s) in a session. Start a new one.")
+                numbered[entry].append(replace(item, index=counts[kind]))
+                counts[kind] += 1
+        return numbered
+
+    def _require_room(self, num_tokens: int, subject: str) -> None:
+        if num_tokens >= (most := self._front.setup.plan.max_model_len):
+            raise InputError(
+                f"The session's context is full: {subject} {num_tokens} tokens, and max_model_len={most} must also "
+                "hold an answer. Start a new session, or raise max_model_len."
+            )
+
+    def _bytes_of(self, prompt: Prompt, counts: Counter[Kind]) -> int:
+        values = sum(span.stop - span.start for span in prompt.spans) * self._front.setup.family.decoder.feature_size
+        if self._format and any(counts[kind] for kind in self._format.carried_kinds):
+            values += self._format.carried_values
+        return values * self._front.model.kernels.dtype.itemsize + len(prompt.token_ids) * _TOKEN_BYTES
+
+
+def _independent(draft: Draft) -> list[MediaItem]:
+    return [item for item in draft.items if item.source is not None and item not in draft.carried]
