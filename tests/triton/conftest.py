@@ -1,14 +1,11 @@
 """The kernels run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import os
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
 
 # Without the package, this folder would pass for it.
 collect_ignore_glob = [] if (spec := find_spec("triton")) and spec.origin else ["test_*.py"]
