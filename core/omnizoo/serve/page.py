@@ -66,6 +66,8 @@ def _describe(engine: AsyncLLM) -> dict[str, Any]:
         "device": str(setup.precision.device),
         "kernels": engine.kernels,
         "modalities": kinds,
+        "use_audio": setup.family.prompt_format.unit_prefix is not None and {"image", "audio"} <= set(kinds),
+        "speaks": setup.family.speech is not None,
         "options": {owner: found for owner, found in describe_options(setup).items() if owner in ("prompt", *kinds)},
         "sampling": {"temperature": sampling.temperature},
         "max_model_len": plan.max_model_len,

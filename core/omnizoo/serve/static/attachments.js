@@ -4,6 +4,8 @@ import { byId, element, notice, tokens } from "./dom.js";
 import { kindOf, makeItem, preview, release } from "./media.js";
 
 export class Attachments {
+  /** Whether a video gets a switch for its sound. */
+  offersSound = false;
   #rows = new Map();
 
   /** `onFiles` gets the files that the user offers, and `onChange` runs whenever `items` changes. */
@@ -38,7 +40,7 @@ export class Attachments {
   /** Adds the files of these `kinds`, and returns the others. */
   addFiles(files, kinds) {
     const isTaken = (file) => kinds.includes(kindOf(file));
-    this.add(files.filter(isTaken).map(makeItem));
+    this.add(files.filter(isTaken).map((file) => makeItem(file)));
     return files.filter((file) => !isTaken(file));
   }
 
@@ -85,6 +87,17 @@ export class Attachments {
         element("div", { className: "cost quiet" }, "Counting…"),
       ),
       element("button", { type: "button", ariaLabel: `Remove ${item.name}`, onclick }, "×"),
+      ...(item.kind === "video" && this.offersSound ? [this.#soundSwitch(item)] : []),
     );
+  }
+
+  #soundSwitch(item) {
+    const onchange = ({ target }) => {
+      item.useAudio = target.checked;
+      this.onChange();
+    };
+    const ariaLabel = `Use the sound of ${item.name}`;
+    const box = element("input", { type: "checkbox", role: "switch", checked: item.useAudio, ariaLabel, onchange });
+    return element("label", { className: "switch" }, box, "Use the sound");
   }
 }

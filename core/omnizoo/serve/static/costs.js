@@ -11,11 +11,11 @@ let counting = new AbortController();
 export async function showCosts(attachments, { prompt, parts }, contextLength) {
   counting.abort();
   const { signal } = (counting = new AbortController());
-  const settings = JSON.stringify([prompt, parts]);
+  const settings = (item) => JSON.stringify([prompt, parts, item.useAudio]);
   const count = async (items) =>
     tokenize({ ...prompt, messages: [await toMessage({ role: "user", text: "?", items }, parts)] }, signal);
   const items = attachments.items;
-  const stale = items.filter((item) => counted.get(item) !== settings);
+  const stale = items.filter((item) => counted.get(item) !== settings(item));
   for (const item of stale) {
     counted.delete(item);
     attachments.showCost(item, {});
@@ -28,7 +28,7 @@ export async function showCosts(attachments, { prompt, parts }, contextLength) {
       const whole = await count([item]);
       if (signal.aborted) return;
       attachments.showCost(item, { count: whole.count - bare.count, warnings: whole.warnings ?? [] });
-      counted.set(item, settings);
+      counted.set(item, settings(item));
     } catch (error) {
       if (signal.aborted) return;
       attachments.showCost(item, { error: error.message });

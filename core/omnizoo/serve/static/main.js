@@ -2,16 +2,21 @@
 
 import { getJson } from "./api.js";
 import { Attachments } from "./attachments.js";
+import { capture } from "./capture.js";
 import { Chat } from "./chat.js";
 import { forgetCosts, showCosts } from "./costs.js";
 import { byId } from "./dom.js";
+import { makeItem } from "./media.js";
 import { showMemoryPlan } from "./memory.js";
 import { chosenOptions, showOptions } from "./options.js";
+import { Player } from "./player.js";
 import { setUpTheme } from "./theme.js";
 
 const KIND_NAMES = { image: "images", video: "video", audio: "audio" };
+const SPOKEN = { modalities: ["text", "audio"], audio: { voice: "default", format: "pcm16" } };
 const message = byId("message");
-const chat = new Chat();
+const player = new Player(showButtons);
+const chat = new Chat(player);
 const attachments = new Attachments({ onFiles: reporting(addFiles), onChange: recount });
 let info = null;
 let connecting = null;
@@ -38,6 +43,10 @@ async function describeModel() {
   info = described;
   Object.assign(byId("model-name"), { title: models[0], textContent: models[0].split("/").findLast(Boolean) });
   byId("attach").hidden = !info.modalities.length;
+  byId("camera").hidden = !info.modalities.some((kind) => kind === "image" || kind === "video");
+  byId("microphone").hidden = !info.modalities.includes("audio");
+  byId("speaking").hidden = !info.speaks;
+  attachments.offersSound = info.use_audio;
   byId("invitation").textContent = info.modalities.length
     ? `Drop, paste or attach ${kindsInWords()}, and ask a question.`
     : "Write a message to begin.";
@@ -62,6 +71,14 @@ async function addFiles(files) {
   }
 }
 
+async function addCapture(device) {
+  chat.stopSpeaking();
+  const taken = await capture(device, info);
+  if (!taken) return;
+  attachments.add([makeItem(taken.file, taken.useAudio)]);
+  message.focus();
+}
+
 function recount() {
   showCosts(attachments, chosenOptions(), info.max_model_len);
 }
@@ -73,9 +90,15 @@ function showSettings(shown) {
 
 function setBusy(busy) {
   isBusy = busy;
-  if (document.activeElement === byId(busy ? "send" : "stop")) message.focus();
-  byId("send").hidden = busy;
-  byId("stop").hidden = !busy;
+  showButtons();
+}
+
+/** Speech outlasts its stream: Stop then stands beside Send. */
+function showButtons() {
+  for (const [id, hidden] of Object.entries({ send: isBusy, stop: !isBusy && !player.isPlaying })) {
+    if (hidden && document.activeElement === byId(id)) message.focus();
+    byId(id).hidden = hidden;
+  }
 }
 
 async function send() {
@@ -92,7 +115,8 @@ async function send() {
   setBusy(true);
   let isKept = false;
   try {
-    isKept = await chat.ask(question, chosenOptions());
+    const speech = info.speaks && byId("speak").checked ? SPOKEN : null;
+    isKept = await chat.ask(question, { ...chosenOptions(), speech });
   } finally {
     setBusy(false);
     if (!isKept) giveBack(question);
@@ -117,9 +141,11 @@ message.onkeydown = (event) => {
   byId("composer").requestSubmit();
 };
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") chat.stop();
+  if (event.key === "Escape" && !byId("capture").open) chat.stop();
 });
 byId("stop").onclick = () => chat.stop();
+byId("speak").onchange = () => byId("speak").checked || chat.stopSpeaking();
+for (const device of ["camera", "microphone"]) byId(device).onclick = reporting(() => addCapture(device));
 byId("new-chat").onclick = reporting(() => {
   chat.clear();
   showSettings(false);

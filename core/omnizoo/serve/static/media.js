@@ -13,14 +13,15 @@ export const kindOf = (file) =>
   Object.keys(EXTENSIONS).find((kind) => file.type.startsWith(`${kind}/`)) ??
   Object.keys(EXTENSIONS).find((kind) => EXTENSIONS[kind].test(file.name));
 
-export function makeItem(file) {
+export function makeItem(file, useAudio = false) {
   const dataUrl = new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
     reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
     reader.readAsDataURL(file);
   });
-  return { name: file.name, kind: kindOf(file), dataUrl, previewUrl: URL.createObjectURL(file), tokens: null };
+  const previewUrl = URL.createObjectURL(file);
+  return { name: file.name, kind: kindOf(file), dataUrl, previewUrl, useAudio, tokens: null };
 }
 
 export const release = (item) => URL.revokeObjectURL(item.previewUrl);
@@ -28,8 +29,9 @@ export const release = (item) => URL.revokeObjectURL(item.previewUrl);
 /** A chat message. `options` holds, for each kind, the keys that its parts carry. */
 export async function toMessage({ role, text, items = [] }, options) {
   if (!items.length) return { role, content: text };
-  const parts = items.map(async ({ kind, dataUrl }) => ({
-    ...options[kind],
+  const parts = items.map(async ({ kind, dataUrl, useAudio }) => ({
+    // With its sound, a video is read as images and audio, and takes their options.
+    ...(useAudio ? { ...options.image, ...options.audio, use_audio: true } : options[kind]),
     type: `${kind}_url`,
     [`${kind}_url`]: { url: await dataUrl },
   }));

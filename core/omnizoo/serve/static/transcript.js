@@ -17,7 +17,8 @@ export const clearTranscript = () => byId("transcript").replaceChildren();
 
 export function showQuestion({ text, items }) {
   const figures = items.map((item) => {
-    const caption = item.tokens === null ? item.name : `${item.name} · ${tokens(item.tokens)}`;
+    const facts = [item.name, item.useAudio && "with sound", item.tokens !== null && tokens(item.tokens)];
+    const caption = facts.filter(Boolean).join(" · ");
     const shown = preview(item, { alt: item.name, controls: true, onload: () => following(() => {}, true) });
     return element("figure", {}, shown, element("figcaption", { className: "quiet" }, caption));
   });
@@ -59,6 +60,10 @@ export class AnswerView {
   tell(level, text) {
     if (!this.#notices.has(text)) following(() => this.node.append(notice(level, text)));
     this.#notices.add(text);
+  }
+
+  offerReplay(onclick) {
+    following(() => this.node.append(element("button", { type: "button", className: "replay", onclick }, "Replay")));
   }
 
   /** Speeds are as this browser saw them, so they include the network. */
