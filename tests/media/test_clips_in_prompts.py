@@ -79,3 +79,9 @@ def test_a_sound_file_gives_what_its_samples_give(tmp_path):
     soundfile.write(path, np.zeros(20_000), 8000)
     with pytest.raises(InputError, match="max_audio_seconds"):
         run(llm, asking(path, kind="audio"))
+
+
+def test_a_family_without_audio_refuses_use_audio(llm, clip):
+    with pytest.raises(InputError, match=r"takes no audio\. Leave out use_audio"):
+        run(llm, asking(clip, use_audio=True))
+    assert llm.count_tokens(asking(clip, use_audio=False)) == llm.count_tokens(asking(clip))

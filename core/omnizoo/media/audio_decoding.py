@@ -50,15 +50,17 @@ def scan_sound(content: Path | bytes, max_seconds: float) -> SoundTrack | None:
     return SoundTrack(start=start, stretches=tuple(stretches), warnings=warnings)
 
 
-def decode_sound(content: Path | bytes, track: SoundTrack, new_rate: int) -> NDArray[np.float32]:
-    """Mixed down and resampled as it comes, so that only the result is ever held."""
-    samples, offset = np.zeros(track.length(new_rate), np.float32), 0
+def decode_sound(content: Path | bytes, track: SoundTrack, new_rate: int, length: int) -> NDArray[np.float32]:
+    """The first `length` samples, mixed down and resampled as they come, so that only the result is ever held."""
+    samples, offset = np.zeros(length, np.float32), 0
     by_rate = groupby(_frames(content, []), lambda frame: frame.sample_rate)
     for (rate, count), (_, frames) in zip(track.stretches, by_rate, strict=True):
         rest = samples[offset : (offset := offset + resampled_length(count, rate, new_rate))]
         for block in _resampled(map(_mono, frames), rate, new_rate):
             rest[: len(block)] = block[: len(rest)]
             rest = rest[len(block) :]
+            if not len(rest) and offset >= length:
+                return samples
     return samples
 
 

@@ -46,7 +46,8 @@ class SoundFile(Source[Audio, AudioSize]):
     def digest(self) -> bytes:
         return hashlib.sha256(b"sound file at %d" % self._rate + self._blob.digest()).digest()
 
-    def load(self) -> Audio:
-        samples = run_in_worker(decode_sound, self._blob.content, self.track, self._rate, seconds=self._seconds)
+    def load(self, max_samples: int | None = None) -> Audio:
+        length = min(max_samples or self.size.num_samples, self.size.num_samples)
+        samples = run_in_worker(decode_sound, self._blob.content, self.track, self._rate, length, seconds=self._seconds)
         self._blob.require_unchanged()
         return Audio(checked_finite(samples), self._rate)

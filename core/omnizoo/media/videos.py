@@ -68,7 +68,7 @@ class VideoFile(Source[Video, VideoSize]):
         if max_frames is not None and count > max_frames:
             self.warnings += (f"{max_frames} frames were taken, not {count}, as limit_mm_per_prompt declares.",)
             count = max_frames
-        self._numbers, times = _frames_at(track.times, replace(choice, count=count))
+        self._numbers, times = frames_at(track.times, replace(choice, count=count))
         self._places = None if track.places is None else track.places[self._numbers]
         self.size = SampledSize(
             width=width, height=height, num_frames=count, timestamps=tuple(times.tolist()), duration=clip.duration
@@ -119,7 +119,7 @@ def _asked_for(settings: VideoSettings, clip: Clip) -> FrameChoice | None:
     return FrameChoice(count=most) if count > most else FrameChoice(count=count, stop=(count - 1) / settings.fps)
 
 
-def _frames_at(times: NDArray[np.float64], choice: FrameChoice) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+def frames_at(times: NDArray[np.float64], choice: FrameChoice) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """The numbers of the frames that are on screen at evenly spaced moments, and their times."""
     if choice.count == len(times):
         return np.arange(len(times)), times

@@ -1,6 +1,8 @@
 """How a family turns messages into text, and which tokenizer reads it."""
 
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -31,6 +33,13 @@ class PromptFormat:
     """Joins a message's parts, where the template takes plain strings."""
     tool_format: ToolFormat | None = None
     """How the model has learnt to call tools. Without one it calls them only when it must, in the default format."""
+    unit_prefix: str | None = None
+    """Opens each unit of a video with `use_audio`: a frame, as an image, and then its second of sound.
+
+    It starts the frame's `Item.placeholder`. None if the model has not learnt such units, which are then refused.
+    """
+    unit_options: Mapping[str, Any] = MappingProxyType({})
+    """Processor options for a request with units. They override the engine's, and yield to the request's."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

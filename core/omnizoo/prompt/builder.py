@@ -77,7 +77,7 @@ class PromptBuilder:
                 prompt=given.text,
                 messages=tuple(self._message(message, by_input, roles) for message in given.messages),
                 items=tuple(item.public for item in items),
-                options=self.items.options(self._format.options, given.option_layers),
+                options=self.items.options(self._format.options, self.items.layers(given)),
                 add_generation_prompt=given.chat.add_generation_prompt,
                 template_variables=given.chat.template_variables,
             )
@@ -92,13 +92,14 @@ class PromptBuilder:
             token_ids, spans = _with_prefix([] if token_ids[: len(prefix)] == prefix else prefix, token_ids, spans)
         self._check(token_ids, spans, max_length)
         positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes)
+        warnings = dict.fromkeys(w for item in items for w in item.warnings)  # a clip's frames all say the same
         return Prompt(
             text=text,
             token_ids=token_ids,
             spans=spans,
             positions=positions,
             next_position=next_position,
-            warnings=[*request.warnings, *(w for item in items for w in item.warnings), *_spare_rows(joined, spans)],
+            warnings=[*request.warnings, *warnings, *_spare_rows(joined, spans)],
             cache_salt=given.cache_salt,
         )
 

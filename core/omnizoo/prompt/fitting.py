@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from omnizoo.media.sampling import SampledSize
 from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
+from omnizoo.prompt.units import renumbered, units_within
 from omnizoo.types import InputError
 
 _ROOM_FOR_ANSWER = 1024
@@ -16,6 +17,8 @@ def fit_clips(
 ) -> ItemsByInput:
     """All clips get the same cap on their rows, the highest that fits, so short ones leave their share to the long."""
     clips = [item for group in items.values() for item in group if _is_clip(item)]
+    lengths = [clip.layout.num_rows for clip in clips]
+    lengths += [sum(item.layout.num_rows for item in group) for entry, group in items.items() if entry.use_audio]
     room = max_model_len - min(_ROOM_FOR_ANSWER, max_model_len // 4)
     counted: dict[tuple[int, ...], int] = {}
     note = f"it was fitted to max_model_len={max_model_len}. Raise that, or pass a shorter clip, to keep more of it."
@@ -32,14 +35,15 @@ def fit_clips(
             smaller = {c: replace(reader.within(c, max_rows), note=note) for c in clips if c.layout.num_rows > max_rows}
         except InputError:
             return None
-        return {entry: [smaller.get(item, item) for item in group] for entry, group in items.items()}
+        cut = {entry: units_within(group, max_rows, max_model_len) for entry, group in items.items() if entry.use_audio}
+        return renumbered({entry: [smaller.get(item, item) for item in group] for entry, group in items.items()} | cut)
 
     def overflows(max_rows: int) -> bool:
         return (candidate := capped(max_rows)) is not None and not fits(candidate)
 
-    if not clips or fits(items):
+    if not lengths or fits(items):
         return items
-    too_many = bisect_left(range(max(clip.layout.num_rows for clip in clips) + 1), True, lo=1, key=overflows)
+    too_many = bisect_left(range(max(lengths) + 1), True, lo=1, key=overflows)
     # Failing that, the smallest there is: it may still leave some room, and is refused if it does not.
     return (too_many > 1 and capped(too_many - 1)) or capped(too_many) or items
 

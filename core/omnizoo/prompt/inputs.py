@@ -43,6 +43,11 @@ class MediaInput:
     uuid: str | None = None
     """With one, the payload may be None."""
 
+    @property
+    def use_audio(self) -> bool:
+        """A video that becomes units of a frame and its sound."""
+        return self.kind == "video" and not self.embedded and self.options.get("use_audio") is True
+
 
 @dataclass(frozen=True, kw_only=True)
 class MessageInput:

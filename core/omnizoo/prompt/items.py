@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from omnizoo.fields import refuse_unknown
 from omnizoo.media.blobs import name_of
 from omnizoo.media.images import open_images
 from omnizoo.media.samples import JoinedSounds
+from omnizoo.media.seconds import ClipSeconds
 from omnizoo.media.settings import MediaSettings, VideoSettings
 from omnizoo.media.sounds import open_sound
 from omnizoo.media.source import Source, digest_array
@@ -25,6 +26,8 @@ from omnizoo.prompt.uuids import Uuids
 from omnizoo.types import InputError, Kind
 
 Layers = Sequence[Mapping[str, Any]]
+
+_UNIT_KINDS: tuple[Kind, ...] = ("image", "audio")
 
 
 @contextmanager
@@ -49,6 +52,8 @@ class MediaItem:
     features: Features | None = None
     note: str | None = None
     """One more warning."""
+    prefix: str = ""
+    """What chat writes before its placeholder."""
 
     @cached_property
     def digest(self) -> bytes:
@@ -71,7 +76,7 @@ class MediaItem:
             index=self.index,
             size=self.source.size if self.source else None,
             layout=self.layout,
-            placeholder=self.modality.chat_placeholder(self.index),
+            placeholder=self.prefix + self.modality.chat_placeholder(self.index),
         )
 
     @property
@@ -108,21 +113,34 @@ class ItemReader:
         own = [_for_item(layer, defaults, index, count) for layer in (self._engine_options, *layers)]
         return defaults.updated(*own)
 
+    def layers(self, given: PromptInput) -> Layers:
+        """The request's options, on top of those that the family wants for units if it has any."""
+        has_units = any(entry.use_audio for entry in given.media)
+        return [self._family.prompt_format.unit_options, *given.option_layers] if has_units else given.option_layers
+
     def read(self, given: PromptInput) -> ItemsByInput:
-        self.check_options(given.option_layers)
+        """A video with `use_audio` gives a frame and a sound for each second, in turn."""
+        self.check_options(layers := self.layers(given))
         settings = self._settings.updated(given.media_io_kwargs)
         totals = Counter(entry.kind for entry in given.media)
         self._check_counts(totals)
+        has_units = any(entry.use_audio for entry in given.media)
         counts: Counter[Kind] = Counter()
         items = {}
         for entry in given.media:
             modality, index = self.modalities[entry.kind], counts[entry.kind]
             name = name_of(entry.payload)
             suffix = f" ({name})" if name else ""
+            if entry.use_audio:
+                number = [other for other in given.media if other.kind == "video"].index(entry)
+                with about(label := f"video {number}{suffix}"):
+                    items[entry] = self._units(entry, given, settings, counts, label)
+                counts.update(item.modality.kind for item in items[entry])
+                continue
             with about(f"{entry.kind} {index}{suffix}"):
                 refuse_unknown("key of this part", entry.options, modality.options.keys())
-                total = None if entry.embedded else totals[entry.kind]
-                options = self.options(modality.options, [*given.option_layers, entry.options], index, total)
+                total = None if entry.embedded or has_units else totals[entry.kind]
+                options = self.options(modality.options, [*layers, entry.options], index, total)
                 if entry.embedded:
                     items[entry] = self._embedded(modality, entry.payload, options, index)
                 else:
@@ -147,6 +165,58 @@ class ItemReader:
     def within(self, item: MediaItem, max_rows: int) -> MediaItem:
         assert item.source is not None
         return self._laid_out(item.modality, item.source, item.options, item.index, item.label, max_rows)
+
+    def _units(
+        self, entry: MediaInput, given: PromptInput, settings: MediaSettings, counts: Counter[Kind], label: str
+    ) -> list[MediaItem]:
+        """`counts` has the items before it."""
+        name, prefix = self._family.name, self._family.prompt_format.unit_prefix
+        images, sounds = self.modalities.get("image"), self.modalities.get("audio")
+        if prefix is None or images is None or not isinstance(sounds, AudioModality):
+            cause = "has no format for a video with its sound" if sounds else "takes no audio"
+            raise InputError(f"{name} {cause}. Leave out use_audio.")
+        if entry.uuid is not None:
+            raise InputError("use_audio takes no uuid. Leave it out; the file is cached by its content.")
+        refuse_unknown("key of this part", entry.options, {"use_audio", *images.options.keys(), *sounds.options.keys()})
+        self._check_counts(counts + Counter(_UNIT_KINDS))
+        clip, layers = ClipSeconds(entry.payload, sounds.sample_rate, settings.limits), self.layers(given)
+        if settings.video != VideoSettings():
+            clip.warnings.append("use_audio takes one frame a second, whatever media_io_kwargs says.")
+
+        def item(modality: AnyModality, source: Source[Any, Any], second: int) -> MediaItem:
+            index = counts[modality.kind] + second
+            options = self.options(modality.options, [*layers, entry.options], index)
+            return self._laid_out(modality, source, options, index, label)
+
+        later = given.media[given.media.index(entry) + 1 :]
+        count = min(clip.count, self._room_for_units(counts, later))
+        # Sounds that a family joins must meet at whole seconds.
+        parts = next((message.parts for message in given.messages if entry in message.parts), ())
+        fill_last = any(other in parts and (other.kind == "audio" or other.use_audio) for other in later)
+        items: list[MediaItem] = []
+        rows = 0
+        for second, (frame, sound) in enumerate(clip.cut(count, fill_last=fill_last)):
+            self._limits.check_length(sound.size)
+            frame.warnings = () if second else tuple(clip.warnings)
+            items += [replace(item(images, frame, second), prefix=prefix), item(sounds, sound, second)]
+            if (rows := rows + sum(each.layout.num_rows for each in items[-2:])) > self._family.decoder.context_length:
+                return items  # too many already; fitting cuts them down, and says so
+        if count < clip.count:
+            note = (
+                f"only its first {count} s were taken. Each is an image and an audio, and limit_mm_per_prompt or "
+                "max_items in media_limits allows no more."
+            )
+            items[0] = replace(items[0], note=note)
+        return items
+
+    def _room_for_units(self, counts: Counter[Kind], later: Sequence[MediaInput]) -> int:
+        """Leaves one item for each part still to come, or one unit."""
+        taken = counts + Counter[Kind](k for e in later for k in (_UNIT_KINDS if e.use_audio else (e.kind,)))
+        room = [(self._settings.limits.max_items - taken.total()) // 2]
+        for kind in _UNIT_KINDS:
+            limits = (self.modalities[kind].max_items, self._limits.declared[kind].count)
+            room += [most - taken[kind] for most in limits if most is not None]
+        return max(min(room), 1)
 
     def _sources(
         self, entry: MediaInput, options: Options, settings: MediaSettings, given: PromptInput

@@ -104,4 +104,8 @@ def _read_part(part: Any) -> str | MediaInput:
         payload = payload["url"] if inner == "url" else f"data:;base64,{payload['data']}"
     if options.get("detail") in ("auto", "high"):  # both ask for what is done anyway
         del options["detail"]
+    if not isinstance(use_audio := options.get("use_audio", False), bool):
+        raise InputError(f"use_audio must be true or false, not {use_audio!r}.")
+    if not use_audio:
+        options.pop("use_audio", None)
     return MediaInput(kind=_MEDIA_PARTS[type_name][0], payload=payload, embedded=embedded, options=options, uuid=uuid)

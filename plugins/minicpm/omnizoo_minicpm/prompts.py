@@ -1,6 +1,7 @@
 """What chat needs beyond the files of the checkpoint."""
 
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 
 from omnizoo.plugin import Item, Message, Options, PromptFormat, Request, ToolFormat, option
 
@@ -42,6 +43,8 @@ class OmniFormat(GroundingFormat):
     options = OmniOptions()
     tool_format = ToolFormat()
     typed_tokens = (*GroundingFormat.typed_tokens, "<unit>", "</unit>")
+    unit_prefix = "<unit>"
+    unit_options = MappingProxyType({"omni_input": True, "max_slice_nums": 1, "use_image_id": False})
 
     def arrange(self, request: Request) -> Request:
         options = _options(request)
