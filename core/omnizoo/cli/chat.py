@@ -8,6 +8,7 @@ from typing import Any
 from omnizoo.cli import console, flags
 from omnizoo.cli.conversation import Conversation, media_part
 from omnizoo.cli.interactive import converse
+from omnizoo.cli.recording import Recording
 from omnizoo.sampling_params import StructuredOutputsParams
 from omnizoo.types import KINDS, InputError
 
@@ -35,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="FILE",
             help="A path or URL. Repeat for more.",
         )
+    parser.add_argument("--use-audio", action="store_true", help="Hear each video too, a frame and a second at a time.")
+    parser.add_argument("--speak", metavar="FILE", help="Also speak the answers, into this WAV file.")
     parser.add_argument("--prompt", metavar="TEXT", help="The question. Without it, each line of input is a message.")
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="A system message to open with.")
     form = parser.add_mutually_exclusive_group()
@@ -66,6 +69,10 @@ def run(arguments: argparse.Namespace) -> int:
     engine_args = flags.read_engine_args(arguments)
     sampling_changes = _with_form(flags.read_sampling_changes(arguments), arguments)
     media = [media_part(kind, source) for kind, source in arguments.media]
+    if arguments.use_audio and arguments.prompt is not None and all(part["type"] != "video" for part in media):
+        raise InputError("--use-audio applies to videos, and there is none. Add --video FILE, or leave it out.")
+    sources = [source for _, source in arguments.media]
+    recording = None if arguments.speak is None else Recording(arguments.speak, sources)
     console.tolerate_encodings()
 
     from omnizoo.async_llm import AsyncLLM
@@ -73,10 +80,16 @@ def run(arguments: argparse.Namespace) -> int:
     llm = AsyncLLM.from_engine_args(engine_args)
     try:
         params = dataclasses.replace(llm.get_default_sampling_params(), **sampling_changes)
-        conversation = Conversation(llm, params, arguments.system)
+        conversation = Conversation(llm, params, arguments.system, arguments.use_audio, recording)
+        status = 0
         if arguments.prompt is None:
-            return converse(conversation, media)
-        conversation.ask(arguments.prompt, media)
-        return 0
+            status = converse(conversation, media)
+        else:
+            conversation.ask(arguments.prompt, media)
+        if recording and recording.is_empty:
+            console.note(f"warning: nothing was spoken, so {arguments.speak} was not written.")
+        return status
     finally:
         llm.shutdown()
+        if recording:
+            recording.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omnizoo.cli import console
+from omnizoo.cli.recording import Recording
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.types import InputError
 
@@ -31,8 +32,10 @@ def media_part(kind: str, source: str) -> Part:
 
 
 class Conversation:
-    def __init__(self, llm: "AsyncLLM", params: SamplingParams, system: str | None) -> None:
-        self._llm = llm
+    def __init__(
+        self, llm: "AsyncLLM", params: SamplingParams, system: str | None, use_audio: bool, recording: Recording | None
+    ) -> None:
+        self._llm, self._use_audio, self._recording = llm, use_audio, recording
         self._params = dataclasses.replace(params, output_kind=RequestOutputKind.DELTA)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, Any]] = []
@@ -42,6 +45,7 @@ class Conversation:
 
     def ask(self, text: str, media: list[Part]) -> None:
         """Print the answer as it comes. The turn is remembered if it ends, or if Ctrl-C cuts it short."""
+        media = [{**part, "use_audio": True} if self._use_audio and part["type"] == "video" else part for part in media]
         question = {"role": "user", "content": [*media, {"type": "text", "text": text}]}
         pieces: list[str] = []
         try:
@@ -57,10 +61,13 @@ class Conversation:
     async def _stream(self, messages: list[dict[str, Any]], pieces: list[str]) -> None:
         warnings: dict[str, None] = {}
         finished = False
+        speech: dict[str, Any] = {"modalities": ["text", "audio"]} if self._recording else {}
         try:
-            async with aclosing(self._llm.chat(messages, self._params)) as outputs:
+            async with aclosing(self._llm.chat(messages, self._params, **speech)) as outputs:
                 async for output in outputs:
                     warnings |= dict.fromkeys(output.warnings)
+                    if self._recording and (audio := output.outputs[0].audio) is not None:
+                        self._recording.add(audio)
                     # Many templates leave the space after the speaker's name for the model to write.
                     if piece := output.outputs[0].text if pieces else output.outputs[0].text.lstrip(" "):
                         pieces.append(piece)
