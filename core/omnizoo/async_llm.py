@@ -12,10 +12,12 @@ from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import Frontend, chat_settings, checks_keywords, read_metrics
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
-from omnizoo.prompt.inputs import PromptInput, read_prompt
+from omnizoo.prompt.inputs import read_prompt
 from omnizoo.prompt.messages import read_chat
 from omnizoo.sampling_params import SamplingParams
-from omnizoo.types import InputError
+from omnizoo.sessions.session import AsyncSession
+from omnizoo.speech.voices import audio_of
+from omnizoo.types import Audio, InputError
 
 
 class _Stream:
@@ -49,7 +51,9 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as they come, the last with `finished`. Closing or cancelling the generator aborts the request."""
         read = partial(read_prompt, prompt, mm_processor_kwargs)
-        return self._stream(read, sampling_params, request_id, lora_request, priority)
+        return self._stream(
+            lambda name: self._front.prepare(name, read(), sampling_params, lora_request, priority), request_id
+        )
 
     @checks_keywords
     def chat(
@@ -70,6 +74,7 @@ class AsyncLLM:
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        modalities: Sequence[str] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for one conversation."""
         settings = chat_settings(
@@ -83,7 +88,33 @@ class AsyncLLM:
             parallel_tool_calls,
         )
         read = partial(read_chat, messages, settings, mm_processor_kwargs, media_io_kwargs, cache_salt)
-        return self._stream(read, sampling_params, request_id, lora_request, priority)
+        return self._stream(
+            lambda name: self._front.prepare(
+                name, read(), sampling_params, lora_request, priority, modalities=modalities
+            ),
+            request_id,
+        )
+
+    @checks_keywords
+    async def speak(
+        self,
+        text: str,
+        messages: Any = None,
+        temperature: float | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> Audio:
+        """Say `text`, in the voice that `messages` ask for. A temperature of 0 is greedy, and None is the authors'."""
+        outputs = self._stream(
+            lambda name: self._front.prepare_speech(name, text, messages, temperature, mm_processor_kwargs)
+        )
+        (output,) = [output async for output in outputs]
+        return audio_of(output)
+
+    def session(
+        self, mm_processor_kwargs: Mapping[str, Any] | None = None, lora_request: LoRARequest | None = None
+    ) -> AsyncSession:
+        """A conversation whose parts are encoded and prefilled as they are appended."""
+        return AsyncSession(self._front, self._stream, mm_processor_kwargs, lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the finish reason `abort`. Ids that are not running are passed over."""
@@ -128,7 +159,7 @@ class AsyncLLM:
         self._front.shutdown()
 
     async def _stream(
-        self, read: Callable[[], PromptInput], params: Any, request_id: str | None, lora_request: Any, priority: int
+        self, prepare: Callable[[str], Request], request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
         front, loop = self._front, asyncio.get_running_loop()
         name = f"request-{front.next_id()}" if request_id is None else request_id
@@ -142,7 +173,7 @@ class AsyncLLM:
                 loop.call_soon_threadsafe(outputs.put_nowait, output)
 
         try:
-            request = await asyncio.to_thread(lambda: front.prepare(name, read(), params, lora_request, priority))
+            request = await asyncio.to_thread(prepare, name)
             request.deliver, stream.request = deliver, request
             front.submit([request])
             if stream.aborted:

@@ -25,10 +25,12 @@ from omnizoo.fields import fields_of, refuse_unknown, require_mapping, unknown_n
 from omnizoo.log import logger
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
+from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
-from omnizoo.sampling_params import SamplingParams
+from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+from omnizoo.speech.voices import Voices, check_script, wants_audio
 from omnizoo.types import EngineError, InputError
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ class Frontend:
             model.close()
             raise
         self.shutdown = weakref.finalize(self, self.thread.stop)
+        self._voices = Voices(setup, model.kernels, self.thread)
         self._numbers = itertools.count()
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
@@ -66,16 +69,55 @@ class Frontend:
         return str(next(self._numbers))
 
     def prepare(
-        self, request_id: str, given: PromptInput, params: Any, lora_request: Any = None, priority: Any = 0
+        self,
+        request_id: str,
+        given: PromptInput,
+        params: Any,
+        lora_request: Any = None,
+        priority: Any = 0,
+        *,
+        modalities: Any = None,
     ) -> Request:
         """Check all that can be known without decoding any media."""
+        arrival_time = time.time()
+        given = self._voices.with_header(given) if wants_audio(modalities) else given
+        prompt = self.builder.build(given, self.setup.plan.max_model_len - 1)
+        request = self.request_for(
+            request_id, prompt, params, lora_request, priority, tools=given.chat.tools, modalities=modalities
+        )
+        request.metrics.arrival_time = arrival_time
+        return request
+
+    def prepare_speech(
+        self, request_id: str, text: Any, messages: Any, temperature: Any, mm_processor_kwargs: Mapping[str, Any] | None
+    ) -> Request:
+        """The conversation is run only for the voice that it gives."""
+        check_script(text, temperature)
+        messages = [{"role": "user", "content": "Please read the text aloud."}] if messages is None else messages
+        given = self._voices.with_header(read_chat(messages, ChatSettings(), mm_processor_kwargs))
+        params = SamplingParams(temperature=0, max_tokens=1, output_kind=RequestOutputKind.FINAL_ONLY)
+        request = self.prepare(request_id, given, params)
+        self._voices.attach(request, text, temperature)
+        return request
+
+    def request_for(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: Any,
+        lora_request: Any = None,
+        priority: Any = 0,
+        *,
+        tools: ToolSettings | None = None,
+        modalities: Any = None,
+    ) -> Request:
+        """For a prompt that is already built, and shorter than `max_model_len`."""
         metrics, tokenizer = RequestMetrics(arrival_time=time.time()), self.builder.tokenizer
         params = self._checked_params(params)
         if not isinstance(priority, int):
             raise InputError(f"priority must be an integer, not {priority!r}.")
         variant, max_model_len = self.variant(lora_request), self.setup.plan.max_model_len
-        prompt = self.builder.build(given, max_model_len - 1)
-        constraints = self._constraints(params, given.chat.tools)
+        constraints = self._constraints(params, tools)
         for span in prompt.spans:
             _ = span.item.key  # hashed here, where it holds up nobody else
         if lora_request or any(span.item.features for span in prompt.spans):
@@ -86,7 +128,7 @@ class Frontend:
         room = max_model_len - len(prompt.token_ids)
         answers = [Answer(index, params, writer, tokenizer.stop_ids, room) for index, writer in enumerate(writers)]
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
-        return Request(
+        request = Request(
             request_id=request_id,
             prompt=prompt,
             params=params,
@@ -97,6 +139,9 @@ class Frontend:
             banned_sequences=[ids for word in words if (ids := tokenizer.encode(word))],
             metrics=metrics,
         )
+        if wants_audio(modalities):
+            self._voices.attach(request)
+        return request
 
     def submit(self, requests: Sequence[Request]) -> None:
         def add_all(engine: Engine) -> None:

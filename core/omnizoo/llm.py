@@ -20,7 +20,9 @@ from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.inputs import PromptInput, is_token_list, read_media, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
-from omnizoo.types import InputError
+from omnizoo.sessions.session import Session
+from omnizoo.speech.voices import audio_of
+from omnizoo.types import Audio, InputError
 
 OnError = Literal["raise", "return"]
 Progress = bool | Callable[..., Any]
@@ -70,6 +72,7 @@ class LLM:
         cache_salt: str | None = None,
         priority: int | Sequence[int] | None = None,
         on_error: OnError = "raise",
+        modalities: Sequence[str] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or many. Outputs are in the same order."""
         settings = chat_settings(
@@ -87,7 +90,33 @@ class LLM:
             partial(read_chat, one, settings, mm_processor_kwargs, media_io_kwargs, cache_salt)
             for one in (messages if several else [messages])
         ]
-        return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error)
+        return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error, modalities)
+
+    @checks_keywords
+    def speak(
+        self,
+        text: str,
+        messages: Any = None,
+        temperature: float | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> Audio:
+        """Say `text`, in the voice that `messages` ask for. A temperature of 0 is greedy, and None is the authors'."""
+        request = self._front.prepare_speech(self._front.next_id(), text, messages, temperature, mm_processor_kwargs)
+        finished: SimpleQueue[RequestOutput] = SimpleQueue()
+        request.deliver = finished.put
+        try:
+            self._front.submit([request])
+            output = finished.get()
+        except BaseException:  # Ctrl-C too
+            self._front.abort([request])
+            raise
+        return audio_of(output)
+
+    def session(
+        self, mm_processor_kwargs: Mapping[str, Any] | None = None, lora_request: LoRARequest | None = None
+    ) -> Session:
+        """A conversation whose parts are encoded and prefilled as they are appended."""
+        return Session(self._front, mm_processor_kwargs, lora_request)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None = None) -> int:
         """The exact length of a prompt or a conversation, from the sizes of its media alone."""
@@ -176,6 +205,7 @@ class LLM:
         priority: Any,
         use_tqdm: Progress,
         on_error: OnError,
+        modalities: Any = None,
     ) -> list[RequestOutput]:
         refuse_unknown("value of on_error", [on_error], ["raise", "return"])
         count = len(readers)
@@ -190,7 +220,7 @@ class LLM:
         for index, (read, *settings) in enumerate(rows):
             request_id = self._front.next_id()
             try:
-                request = self._front.prepare(request_id, read(), *settings)
+                request = self._front.prepare(request_id, read(), *settings, modalities=modalities)
             except Exception as error:
                 if on_error == "raise":
                     raise _naming(index, error) from error.__cause__

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from omnizoo.types import Audio
+
 
 @dataclass(frozen=True)
 class LoRARequest:
@@ -47,6 +49,8 @@ class CompletionOutput:
     lora_request: LoRARequest | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     """Whole calls, which are no part of `text`. A stream of deltas has each once."""
+    audio: Audio | None = None
+    """The text as speech, if `modalities` asks for it. A stream of deltas has only the new samples."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -62,7 +62,8 @@ class DeviceSteps:
         count = len(inputs.lengths)
         is_decoding = len(inputs.token_ids) == len(inputs.output_rows) == count and not inputs.media_rows
         is_base = all(modules is self._model.base.decoder for modules, _, _ in inputs.groups)
-        if is_decoding and is_base and (bucket := bisect_left(self._buckets, count)) < len(self._buckets):
+        is_plain = is_base and inputs.states is None
+        if is_decoding and is_plain and (bucket := bisect_left(self._buckets, count)) < len(self._buckets):
             return self._replay(bucket, inputs, others)
         return self._run_eagerly(inputs, others)
 
@@ -79,6 +80,7 @@ class DeviceSteps:
             batch=PagedBatch(**{name: placed[name] for name in ("query_starts", "lengths", "page_table", "slots")}),
             output_rows=placed["output_rows"],
             groups=[Group(modules, placed["token_ids"][own], own, outputs) for modules, own, outputs in inputs.groups],
+            states=inputs.states,
         )
         return self._model.decoder(step, self._cache), {name: placed[name] for name in others}
 

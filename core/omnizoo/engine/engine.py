@@ -56,6 +56,8 @@ class Engine:
             for answer in request.answers:
                 answer.finish("abort")
             self._report(request)
+        elif request.listener:
+            request.listener.abort()
 
     def close(self, error: EngineError) -> None:
         """Fail all that is unfinished. The caches may be in any state."""
@@ -122,7 +124,8 @@ class Engine:
             for index in range(chunk.first_logits, chunk.stop):
                 try:
                     if index + 1 < len(sequence.token_ids):
-                        self._score_prompt(request, sampler, row, sequence.token_ids[index + 1])
+                        if index >= sequence.first_scored:  # earlier rows are there for a hidden state
+                            self._score_prompt(request, sampler, row, sequence.token_ids[index + 1])
                     else:
                         self._append(sequence, sampler, row)
                         changed[request] = None

@@ -3,12 +3,24 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Protocol
+
+from torch import Tensor
 
 from omnizoo.engine.answer import Answer
 from omnizoo.model.model import Variant
 from omnizoo.outputs import Logprobs, LoRARequest, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+
+
+class Listener(Protocol):
+    """Gets every output in the caller's place, and delivers outputs of its own, perhaps after the engine is done."""
+
+    def hear(self, request: "Request", output: RequestOutput) -> None: ...
+
+    def abort(self) -> None: ...
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,24 +40,33 @@ class Request:
     num_cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: Exception | None = None
+    state_position: int | None = None
+    """The prompt token whose final hidden state is wanted, and then kept in `state`."""
+    state: Tensor | None = None
+    listener: Listener | None = None
     deliver: Callable[[RequestOutput], None] = field(init=False)
-    """Called on the engine's thread, last with a finished output. It must not block."""
+    """Called on the engine's thread or the listener's, last with a finished output. It must not block."""
 
     @property
     def finished(self) -> bool:
         return self.error is not None or all(answer.finish_reason for answer in self.answers)
+
+    @property
+    def awaited_state(self) -> int | None:
+        return self.state_position if self.state is None else None
 
     def report(self) -> None:
         """Send what is new, if the caller wants it yet."""
         kind, finished = self.params.output_kind, self.finished
         if finished:
             self.metrics.finished_time = time.time()
-        elif kind is RequestOutputKind.FINAL_ONLY:
+        elif kind is RequestOutputKind.FINAL_ONLY and not self.listener:
             return
         only_new = kind is RequestOutputKind.DELTA
         answers = [] if self.error else [answer for answer in self.answers if answer.has_news or not only_new]
         scored = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) == len(self.prompt.token_ids)
-        self.deliver(
+        deliver = partial(self.listener.hear, self) if self.listener else self.deliver
+        deliver(
             RequestOutput(
                 request_id=self.request_id,
                 prompt=self.prompt.text,

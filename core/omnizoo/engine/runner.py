@@ -49,6 +49,17 @@ class Runner:
     def run(self, chunks: list[Chunk]) -> RowSampler | BatchSampler:
         """Its rows are the wanted logits of each chunk in turn. Chunks that share an adapter should lie together."""
         inputs = self._gather(chunks)
+        if not any(chunk.sequence.request.awaited_state is not None for chunk in chunks):
+            return self._run(chunks, inputs)
+        states: list[Tensor] = []
+        sampler = self._run(chunks, inputs._replace(states=states))
+        rows = ((chunk.sequence.request, index) for chunk in chunks for index in range(chunk.first_logits, chunk.stop))
+        for row, (request, index) in enumerate(rows):
+            if index == request.awaited_state:
+                request.state = states[0][row].clone()
+        return sampler
+
+    def _run(self, chunks: list[Chunk], inputs: StepInputs) -> RowSampler | BatchSampler:
         if self._device_steps is None:
             return RowSampler(self._decoder(self._step_on_cpu(inputs), self._cache))
         sampler = BatchSampler(chunks, self._vocab_size, self._draws)
@@ -110,6 +121,7 @@ class Runner:
                 Group(modules, _tensor(inputs.token_ids[tokens], np.int64), tokens, outputs)
                 for modules, tokens, outputs in inputs.groups
             ],
+            states=inputs.states,
         )
 
     def _media_rows(self, chunk: Chunk, offset: int) -> list[tuple[int, Tensor]]:

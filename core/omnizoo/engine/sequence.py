@@ -46,7 +46,12 @@ class Sequence:
 
     @property
     def first_wanted_logits(self) -> int:
-        """The earliest token whose logits are still needed, and which therefore cannot come from the prefix cache."""
+        """The earliest token whose logits or state are still needed, and so cannot come from the prefix cache."""
+        state = self.request.awaited_state
+        return self.first_scored if state is None else min(state, self.first_scored)
+
+    @property
+    def first_scored(self) -> int:
         request = self.request
         scoring = request.params.prompt_logprobs is not None and self.answer.index == 0
         if scoring and len(request.prompt_logprobs) < self.prompt_length:

@@ -24,6 +24,7 @@ class StepInputs(NamedTuple):
     media_rows: list[tuple[int, Tensor]]
     groups: list[tuple[DecoderModules, slice, slice]]
     """Each adapter's modules, tokens and outputs."""
+    states: list[Tensor] | None = None
 
 
 def page_table(pages: Sequence[Sequence[int]]) -> NDArray[np.int32]:

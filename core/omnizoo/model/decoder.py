@@ -39,6 +39,8 @@ class Step:
     groups: Sequence[Group]
     rotation: Rotation | None = None
     """The angles of `positions` and `long_rotary`, if they are already on the device."""
+    states: list[Tensor] | None = None
+    """If given, the final norm's output for the output rows is appended to it."""
 
 
 class Decoder:
@@ -57,13 +59,15 @@ class Decoder:
         rotation = step.rotation or self._rotations(step.positions, step.long_rotary)
         adds_levels = self.spec.feature_levels and step.media_rows
         if self._fused and not adds_levels and all(group.modules is self._base for group in step.groups):
-            _, logits = self._fused(x, rotation, step.batch, cache, step.output_rows)
+            states, logits = self._fused(x, rotation, step.batch, cache, step.output_rows)
         else:
-            logits = self._run_by_operation(x, rotation, step, cache)
+            states, logits = self._run_by_operation(x, rotation, step, cache)
+        if step.states is not None:
+            step.states.append(states)
         logits = logits if logits.dtype is torch.float32 else logits.float()
         return logits if self.spec.logit_scale == 1 else logits.mul_(self.spec.logit_scale)
 
-    def _run_by_operation(self, x: Tensor, rotation: Rotation, step: Step, cache: Tensor) -> Tensor:
+    def _run_by_operation(self, x: Tensor, rotation: Rotation, step: Step, cache: Tensor) -> tuple[Tensor, Tensor]:
         spec, kernels = self.spec, self._kernels
         rows = [group.tokens for group in step.groups]
         head_counts = [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads]
@@ -85,7 +89,7 @@ class Decoder:
                     x[start : start + len(features)] += features.split(spec.hidden_size, dim=1)[1 + index].to(x)
         rows = [group.outputs for group in step.groups]
         x = _normalize(x[step.output_rows], [group.modules.final_norm for group in step.groups], rows)
-        return _project(x, [group.modules.head for group in step.groups], rows)
+        return x, _project(x, [group.modules.head for group in step.groups], rows)
 
 
 def _normalize(x: Tensor, norms: Sequence[RMSNorm], rows: Sequence[slice]) -> Tensor:

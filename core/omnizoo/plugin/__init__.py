@@ -31,6 +31,8 @@ from omnizoo.plugin.options import Options
 from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
 from omnizoo.plugin.request import Item, Message, Request
 from omnizoo.plugin.rotary import Rotary
+from omnizoo.plugin.session_format import SessionFormat, SessionState
+from omnizoo.plugin.speaker import Speaker, Speech
 from omnizoo.plugin.tool_format import ToolFormat
 from omnizoo.types import Audio, AudioSize, CheckpointError, ImageSize, InputError, Video, VideoSize
 
@@ -79,6 +81,10 @@ __all__ = [
     "Rotation",
     "Rows",
     "SampledSize",
+    "SessionFormat",
+    "SessionState",
+    "Speaker",
+    "Speech",
     "ToolFormat",
     "Video",
     "VideoModality",

@@ -9,6 +9,8 @@ from omnizoo.plugin.decoder import DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule
 from omnizoo.plugin.modality import AnyModality
 from omnizoo.plugin.prompt_format import PromptFormat
+from omnizoo.plugin.session_format import SessionFormat
+from omnizoo.plugin.speaker import Speech
 from omnizoo.types import CheckpointError
 
 
@@ -30,6 +32,10 @@ class Family:
     """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""
     decoder_module: Callable[[Weights], DecoderModule] | None = None
     """Builds the layers and the head where `decoder` cannot describe them; that still gives the sizes. Provisional."""
+    session_format: SessionFormat | None = None
+    """How streamed input is written, where the chat format does not serve. Provisional."""
+    speech: Speech | None = None
+    """How answers are spoken. Provisional."""
 
     def __post_init__(self) -> None:
         if self.decoder_module is not None and self.decoder.feature_levels:

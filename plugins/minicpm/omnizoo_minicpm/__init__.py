@@ -13,6 +13,8 @@ from omnizoo.plugin import (
     hookimpl,
 )
 from omnizoo_minicpm.audio import Sounds
+from omnizoo_minicpm.omni.session import session_format
+from omnizoo_minicpm.omni.speech import speech
 from omnizoo_minicpm.pictures import Videos
 from omnizoo_minicpm.resampler import VisionEncoder, VisionSpec
 from omnizoo_minicpm.variants import VARIANTS, Variant, variant_of
@@ -51,6 +53,8 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         stop_tokens=variant.stop_tokens,
         unused_tensors=tuple(unused),
         sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
+        session_format=session_format(checkpoint) if variant.audio else None,
+        speech=speech(checkpoint) if variant.audio else None,
     )
 
 

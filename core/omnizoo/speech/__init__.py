@@ -1,0 +1,1 @@
+"""Turning answers into sound, with a family's speaker."""

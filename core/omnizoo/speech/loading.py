@@ -1,0 +1,53 @@
+"""The weights of a family's speech, which are read long after the model's and checked as they are read."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from omnizoo.checkpoint import Shape, TensorFiles
+from omnizoo.engine.setup import Setup
+from omnizoo.kernels import Kernels
+from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.layers import Weights
+from omnizoo.model.formats import Formats
+from omnizoo.model.store import RandomTensors, StoredTensors, Tensors, WeightStore
+from omnizoo.plugin import Speaker, Speech
+from omnizoo.types import CheckpointError
+
+MakeSpeaker = Callable[[Tensor, float | None, int], Speaker]
+
+
+class _CheckedTensors(StoredTensors):
+    def read(self, name: str, shape: Shape) -> Tensor:
+        if not self.has(name):
+            raise CheckpointError(f"The tensor {name} is missing. Use a checkpoint that has the speech weights.")
+        tensor = super().read(name, shape)
+        if tensor.shape != shape:
+            raise CheckpointError(f"{name} is {list(tensor.shape)}, expected {list(shape)}. Check config.json.")
+        return tensor
+
+
+def load_speech(speech: Speech, setup: Setup, kernels: Kernels) -> MakeSpeaker:
+    """Whole on this process's device, and never quantised."""
+    checkpoint, dummy = setup.checkpoint, isinstance(setup.blueprint.tensors, RandomTensors)
+    opened: list[Tensors] = []
+
+    def weights(tensors: Tensors, kernels: Kernels, dtype: torch.dtype | None) -> Weights:
+        opened.append(tensors)
+        return Weights(WeightStore(tensors, {}, kernels, Formats(setup.family.decoder, dtype, None), whole))
+
+    def open_file(name: str) -> tuple[Weights, Mapping[str, Shape]]:
+        files = TensorFiles([] if dummy else [checkpoint.files.path(name)])
+        exact = kernels if kernels.dtype == torch.float32 else ReferenceKernels(kernels.device)
+        tensors = RandomTensors(torch.float32) if dummy else _CheckedTensors(files, {})
+        return weights(tensors, exact, torch.float32), files.shapes
+
+    whole, main = setup.blueprint.shard(), setup.blueprint.tensors
+    if not dummy:  # opened anew, since another thread may be reading for an adapter
+        main = _CheckedTensors(TensorFiles(checkpoint.tensors.paths), setup.family.aliases)
+    try:
+        return speech.load(weights(main, kernels, setup.precision.matrices), open_file)
+    finally:
+        for tensors in opened:
+            tensors.close()

@@ -1,0 +1,1 @@
+"""What only MiniCPM-o does: listening as things happen, and speaking."""
