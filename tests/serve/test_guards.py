@@ -29,6 +29,7 @@ SPELLINGS = [
     lambda source: {"type": "image", "path": source},
     lambda source: {"type": "audio", "url": source, "uuid": "a"},
     lambda source: {"type": "video", "video": ["data:,a", source]},
+    lambda source: {"type": "video_url", "video_url": {"url": source}, "use_audio": True},
 ]
 
 
@@ -76,6 +77,12 @@ def test_no_spelling_reaches_a_private_host_or_a_file(host, tmp_path, spelling):
 
 def test_a_spare_key_does_not_become_the_source(tmp_path):
     assert vetted(str(tmp_path), lambda source: {"type": "image_url", "uuid": "a", "path": source}) is None
+
+
+def test_a_vetted_video_keeps_its_sound():
+    messages = [{"role": "user", "content": [{"type": "video", "video": "data:,a", "use_audio": True}]}]
+    asyncio.run(MediaGuard(ServerSettings(), None).vet(messages))
+    assert media_parts(messages)[0].media.use_audio
 
 
 def test_a_listed_host_is_reached_at_the_address_that_was_vetted(host):

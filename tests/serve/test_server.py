@@ -3,13 +3,9 @@
 import base64
 import io
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
 
 import httpx2
 import numpy as np
@@ -20,31 +16,13 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from conformance import MEDIA, TOLERANCE, pack
+from serve.process import KEY, serving
 
 QWEN = pack("qwen2-vl")
-KEY = "open-sesame"
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"messages": HELLO, "ignore_eos": True, "n": 4}
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of /v1/completions
-
-
-@contextmanager
-def serving(*flags, **environment):
-    command = [sys.executable, "-m", "omnizoo", "serve", *map(str, flags), "--port", "0"]
-    environment = {**os.environ, "OMNIZOO_LOG_LEVEL": "INFO", **environment}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            log = ""
-            while not (found := re.search(r"Serving .* at (http://127.0.0.1:\d+)", log)):
-                line = process.stderr.readline()
-                assert line, log
-                log += line
-            headers = {"Authorization": f"Bearer {KEY}"}
-            with httpx2.Client(base_url=found[1], headers=headers, trust_env=False, timeout=60) as http:
-                yield process, http
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")

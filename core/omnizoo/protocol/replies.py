@@ -1,5 +1,6 @@
 """Outputs as OpenAI's response bodies, whole or in chunks."""
 
+import base64
 import time
 import uuid
 from collections import defaultdict
@@ -10,6 +11,8 @@ from typing import Any
 from omnizoo.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from omnizoo.protocol.errors import RequestError
 from omnizoo.protocol.requests import Call
+from omnizoo.protocol.sound import encode
+from omnizoo.protocol.spoken import Transcripts
 
 Body = dict[str, Any]
 Decode = Callable[[Sequence[int]], str]
@@ -25,13 +28,18 @@ class _Progress:
     begun: bool = False
     num_tool_calls: int = 0
     text_offset: int = 0
+    audio_id: str = ""
+    transcript: str = ""
 
 
 class Reply:
     """Use one for each request: `whole`, or `chunks` for each output and then `last_chunks`."""
 
-    def __init__(self, call: Call, model: str, decode: Decode | None = None) -> None:
-        """Only `echo` needs `decode`."""
+    def __init__(
+        self, call: Call, model: str, decode: Decode | None = None, transcripts: Transcripts | None = None
+    ) -> None:
+        """Only `echo` needs `decode`, and only speech `transcripts`."""
+        self._transcripts = transcripts or Transcripts()
         self._call, self._decode = call, decode
         self._head = {
             "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{call.request_id or uuid.uuid4().hex}",
@@ -55,8 +63,9 @@ class Reply:
         return body
 
     def chunks(self, prompt_number: int, output: RequestOutput) -> list[Body]:
+        content = None if self._call.audio_format else ""
         opening = [
-            {"index": answer.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+            {"index": answer.index, "delta": {"role": "assistant", "content": content}, "finish_reason": None}
             for answer in output.outputs
             if self._call.is_chat and not self._progress[answer.index].begun
         ]
@@ -98,6 +107,8 @@ class Reply:
             )
             message["content"] = answer.text or None
             progress.num_tool_calls += 1
+        if call.audio_format:
+            message |= {"content": None, "audio": self._audio(answer, progress, call.audio_format)}
         choice: Body = {"delta" if call.stream else "message": message, "logprobs": None}
         is_named = isinstance(call.keywords.get("tool_choice"), dict)
         if progress.num_tool_calls and answer.finish_reason == "stop" and not is_named:
@@ -109,6 +120,15 @@ class Reply:
             ]
             choice["logprobs"] = {"content": content}
         return choice
+
+    def _audio(self, answer: CompletionOutput, progress: _Progress, audio_format: str) -> Body:
+        """Clients join the strings of a stream, so the id comes only first, and the expiry only last."""
+        audio: Body = {"data": base64.b64encode(encode(answer.audio, audio_format)).decode(), "transcript": answer.text}
+        progress.transcript += answer.text
+        if not progress.audio_id:
+            audio["id"] = progress.audio_id = f"audio_{uuid.uuid4().hex}"
+        expires_at = self._transcripts.keep(progress.audio_id, progress.transcript)
+        return {**audio, "expires_at": expires_at} if answer.finish_reason else audio
 
     def _text(self, output: RequestOutput, answer: CompletionOutput, progress: _Progress) -> Body:
         choice: Body = {"text": answer.text, "logprobs": None}

@@ -1,23 +1,22 @@
 """A request's body, checked and turned into the arguments of `chat` or `generate`."""
 
 import copy
-import difflib
-import reprlib
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from omnizoo.prompt.inputs import is_token_list
 from omnizoo.protocol.errors import RequestError, in_field
+from omnizoo.protocol.fields import Fields
 from omnizoo.protocol.parts import media_parts
+from omnizoo.protocol.sound import FILE_FORMATS
+from omnizoo.protocol.spoken import Transcripts, voice_warnings
 from omnizoo.protocol.tensors import read_embeddings
 from omnizoo.sampling_params import DefaultLimit, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-T = TypeVar("T")
-
 _COMPLETION_MAX_TOKENS = DefaultLimit(16)
-_MOST_FIELDS = 128
 _MOST_LIST_ENTRIES = {"stop": 64, "bad_words": 1024}
 _MOST_ENTRY_CHARACTERS = 1024
+_MOST_SPEECH_CHARACTERS = 4096
 _SAMPLING = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
@@ -29,17 +28,15 @@ _GUIDED = ("json", "regex", "choice", "grammar")
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "guided_decoding_backend")
 # Known fields that cannot be honoured, and the values at which they ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("audio", "chat_template", "function_call", "prediction", "prompt_embeds", "reasoning_effort"), ()),
+    **dict.fromkeys(("chat_template", "function_call", "prediction", "prompt_embeds", "reasoning_effort"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "web_search_options", "guided_whitespace_pattern"), ()),
     **dict.fromkeys(("use_beam_search", "store", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("functions", "documents", "logits_processors", "logprob_token_ids"), ([],)),
     **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "multi_modal_data"), ({},)),
     "suffix": ("",),
     "length_penalty": (1,),
-    "modalities": (["text"],),
     "verbosity": ("medium",),
 }
-_TYPE_NAMES = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
 
 
 @dataclass(kw_only=True)
@@ -57,50 +54,32 @@ class Call:
     continuous_usage: bool = False
     echo: bool = False
     return_token_ids: bool = False
+    audio_format: str | None = None
+    """None unless the answer is to be spoken."""
     warnings: list[str] = field(default_factory=list)
 
 
-class Fields:
-    """A body that remembers which of its fields were read. Null counts as absent."""
-
-    def __init__(self, body: Any, prefix: str = "") -> None:
-        if not isinstance(body, dict) or len(body) > _MOST_FIELDS:
-            raise RequestError(f"The body must be a JSON object of at most {_MOST_FIELDS} fields.")
-        self._values = {name: value for name, value in body.items() if value is not None}
-        self._prefix = prefix
-        self._known: set[str] = set()
-
-    def any(self, name: str) -> Any:
-        self._known.add(name)
-        return self._values.get(name)
-
-    def get(self, name: str, kind: type[T]) -> T | None:
-        value, param = self.any(name), self._prefix + name
-        if value is not None and type(value) is not kind:
-            raise RequestError(f"{param} must be {_TYPE_NAMES[kind]}, not {reprlib.repr(value)}.", param)
-        return value
-
-    def given(self, **kinds: type) -> dict[str, Any]:
-        return {name: value for name, kind in kinds.items() if (value := self.get(name, kind)) is not None}
-
-    def refuse(self, name: str, *harmless: Any) -> None:
-        if (value := self.any(name)) is not None and value not in harmless:
-            raise RequestError(f"{name}={reprlib.repr(value)} is not supported in a request. Leave it out.", name)
-
-    def warnings(self) -> list[str]:
-        found = []
-        for name in (name[:100] for name in self._values if name not in self._known):
-            advice = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, self._known, n=1))
-            found.append(f"The field {self._prefix + name!r} is unknown, and was ignored.{advice}")
-        return found
+@dataclass(kw_only=True)
+class SpeechCall:
+    text: str
+    messages: list[Any] | None
+    keywords: dict[str, Any]
+    """For `speak`."""
+    audio_format: str
+    warnings: list[str]
 
 
-def read_chat_request(body: Any, defaults: SamplingParams, *, allow_torch_save: bool = False) -> Call:
-    """`defaults` serve for the sampling fields that are left out. The body is not changed."""
+def read_chat_request(
+    body: Any, defaults: SamplingParams, *, allow_torch_save: bool = False, transcripts: Transcripts | None = None
+) -> Call:
+    """`defaults` serve for the sampling fields that are left out. The body is not changed.
+
+    Without `transcripts`, speech is refused.
+    """
     fields = Fields(body)
     fields.refuse("echo", False)
     fields.refuse("add_special_tokens", False)
-    messages = _read_messages(fields, allow_torch_save)
+    messages = _read_messages(fields, allow_torch_save, transcripts)
     wanted, count = fields.get("logprobs", bool), fields.get("top_logprobs", int)
     if count and not wanted:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -109,12 +88,34 @@ def read_chat_request(body: Any, defaults: SamplingParams, *, allow_torch_save: 
         changes["max_tokens"] = limit
     params = _read_params(fields, defaults, None, changes)
     keywords = _read_chat_keywords(fields)
-    return _finish(fields, Call(is_chat=True, prompts=[messages], params=params, keywords=keywords))
+    call = Call(is_chat=True, prompts=[messages], params=params, keywords=keywords)
+    _read_modalities(fields, call, may_speak=transcripts is not None)
+    return _finish(fields, call)
+
+
+def read_speech_request(body: Any, transcripts: Transcripts) -> SpeechCall:
+    fields = Fields(body)
+    text = fields.get("input", str) or ""
+    if not text.strip() or len(text) > _MOST_SPEECH_CHARACTERS:
+        raise RequestError(f"input must be the text to say, of 1 to {_MOST_SPEECH_CHARACTERS} characters.", "input")
+    fields.refuse("speed", 1)
+    fields.refuse("instructions", "")
+    fields.refuse("stream_format", "audio")
+    fields.get("model", str)
+    return SpeechCall(
+        text=text,
+        messages=_read_messages(fields, False, transcripts) if fields.get("messages", list) else None,
+        keywords={"temperature": fields.any("temperature"), **fields.given(mm_processor_kwargs=dict)},
+        audio_format=fields.choice("response_format", *FILE_FORMATS, "pcm") or "mp3",
+        warnings=voice_warnings(fields.any("voice")) + fields.warnings(),
+    )
 
 
 def read_completion_request(body: Any, defaults: SamplingParams) -> Call:
     fields = Fields(body)
     fields.refuse("add_special_tokens", True)
+    fields.refuse("modalities", ["text"])
+    fields.refuse("audio")
     given = fields.any("prompt")
     prompts = given if isinstance(given, list) and not is_token_list(given) else [given]
     if not prompts or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in prompts):
@@ -127,9 +128,26 @@ def read_completion_request(body: Any, defaults: SamplingParams) -> Call:
     return _finish(fields, Call(is_chat=False, prompts=prompts, params=params, echo=echo))
 
 
-def _read_messages(fields: Fields, allow_torch_save: bool) -> list[Any]:
+def _read_modalities(fields: Fields, call: Call, may_speak: bool) -> None:
+    modalities, audio = fields.get("modalities", list), fields.within("audio")
+    if modalities in (None, ["text"]):
+        if fields.any("audio") is not None:
+            raise RequestError('audio needs modalities to be ["text", "audio"].', "audio")
+        return
+    if modalities not in (["text", "audio"], ["audio", "text"], ["audio"]):
+        raise RequestError('modalities must be ["text"] or ["text", "audio"].', "modalities")
+    if not may_speak:
+        raise RequestError("Only the server answers with audio. Leave out modalities and audio.", "modalities")
+    formats = ["pcm16"] if fields.get("stream", bool) else [*FILE_FORMATS, "pcm16"]
+    call.audio_format = audio.choice("format", *formats) or formats[0]
+    call.keywords["modalities"] = ["text", "audio"]
+    call.warnings += voice_warnings(audio.any("voice")) + audio.warnings()
+
+
+def _read_messages(fields: Fields, allow_torch_save: bool, transcripts: Transcripts | None) -> list[Any]:
     messages = copy.deepcopy(fields.get("messages", list))
     with in_field("messages"):
+        (transcripts or Transcripts()).fill_in(messages or [])
         parts = media_parts(messages)
     for part in parts:
         if part.media.embedded:
@@ -199,5 +217,5 @@ def _finish(fields: Fields, call: Call) -> Call:
     options = Fields(stream_options or {}, "stream_options.")
     call.include_usage = bool(options.get("include_usage", bool))
     call.continuous_usage = bool(options.get("continuous_usage_stats", bool)) and call.include_usage
-    call.warnings = fields.warnings() + options.warnings()
+    call.warnings += fields.warnings() + options.warnings()
     return call

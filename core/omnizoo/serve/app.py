@@ -1,28 +1,35 @@
 """The routes."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from importlib import metadata
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from omnizoo.outputs import RequestOutput
 from omnizoo.protocol import Call, Reply, RequestError, error_reply, read_chat_request, read_completion_request
-from omnizoo.protocol.requests import Fields
+from omnizoo.protocol.fields import Fields
+from omnizoo.protocol.requests import read_speech_request
+from omnizoo.protocol.sound import encode, media_type
+from omnizoo.protocol.spoken import Transcripts
 from omnizoo.serve.gate import Gate, json_response
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.metrics import Metrics
 from omnizoo.serve.models import ServedLLM
 from omnizoo.serve.page import add_page, is_page_file
+from omnizoo.serve.realtime import Connection
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.serve.streams import EventStream, merged
 
 _MOST_CHOICES = 1024
+_WARNINGS_HEADER = "X-Omnizoo-Warnings"
+_MOST_HEADER_WARNINGS = 8
 
 
 def build_app(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard) -> FastAPI:
@@ -36,6 +43,8 @@ def build_routes(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard, en
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
     app.post("/v1/chat/completions")(routes.chat)
     app.post("/v1/completions")(routes.complete)
+    app.post("/v1/audio/speech")(routes.speak)
+    app.websocket("/v1/realtime")(routes.realtime)
     app.post("/tokenize")(routes.tokenize)
     app.post("/detokenize")(routes.detokenize)
     app.get("/v1/models")(routes.models)
@@ -52,7 +61,13 @@ def add_guards(app: FastAPI, settings: ServerSettings) -> None:
     app.add_middleware(Gate, settings=settings, is_open=_needs_no_key)
     if settings.allowed_origins:
         origins = settings.allowed_origins
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[_WARNINGS_HEADER],
+        )
 
 
 def _needs_no_key(path: str) -> bool:
@@ -68,12 +83,29 @@ class _Routes:
     def __init__(self, llm: ServedLLM, settings: ServerSettings, guard: MediaGuard, metrics: Metrics) -> None:
         self._llm, self._settings, self._guard, self._metrics = llm, settings, guard, metrics
         self._defaults = llm.get_default_sampling_params()
+        self._transcripts = Transcripts()
 
     async def chat(self, request: Request) -> Response:
         return await self._answer(await self._read(request.state.body, is_chat=True))
 
     async def complete(self, request: Request) -> Response:
         return await self._answer(await self._read(request.state.body, is_chat=False))
+
+    async def speak(self, request: Request) -> Response:
+        self._require_engine()
+        if self._llm.adapter(Fields(request.state.body).get("model", str)):
+            raise RequestError("A given text is spoken without adapters. Name the base model.", "model")
+        self._llm.require_speech("model")
+        call = await asyncio.to_thread(read_speech_request, request.state.body, self._transcripts)
+        await self._guard.vet(call.messages or [])
+        audio = await self._llm.speak(call.text, call.messages, **call.keywords)
+        data = await asyncio.to_thread(encode, audio, call.audio_format)
+        headers = {_WARNINGS_HEADER: json.dumps(call.warnings[:_MOST_HEADER_WARNINGS])} if call.warnings else None
+        return Response(data, headers=headers, media_type=media_type(call.audio_format))
+
+    async def realtime(self, socket: WebSocket) -> None:
+        self._require_engine()
+        await Connection(socket, self._llm, self._settings, self._guard, self._counted).run()
 
     async def tokenize(self, request: Request) -> Response:
         fields, own = Fields(request.state.body), ("return_token_strs", "add_special_tokens")
@@ -120,7 +152,11 @@ class _Routes:
         if not is_chat:
             return await asyncio.to_thread(read_completion_request, body, self._defaults)
         allowed = self._llm.setup.args.enable_mm_embeds
-        call = await asyncio.to_thread(read_chat_request, body, self._defaults, allow_torch_save=allowed)
+        call = await asyncio.to_thread(
+            read_chat_request, body, self._defaults, allow_torch_save=allowed, transcripts=self._transcripts
+        )
+        if call.audio_format:
+            self._llm.require_speech("modalities")
         await self._guard.vet(call.prompts[0])
         return call
 
@@ -128,18 +164,29 @@ class _Routes:
         if len(call.prompts) * call.params.n > _MOST_CHOICES:
             raise RequestError(f"prompt and n ask for more than {_MOST_CHOICES} choices. Split the request.", "prompt")
         call.include_usage |= self._settings.enable_force_include_usage
-        reply = Reply(call, call.model or self._llm.names[0], self._llm.detokenize)
+        reply = Reply(call, call.model or self._llm.names[0], self._llm.detokenize, self._transcripts)
         outputs = merged([self._run(call, prompt) for prompt in call.prompts])
         if call.stream:
             return EventStream(outputs, reply)
         async with aclosing(outputs):
             by_prompt = {number: output async for news in outputs for number, output in news}
-        return json_response(reply.whole([by_prompt[number] for number in sorted(by_prompt)]))
+        finished = [by_prompt[number] for number in sorted(by_prompt)]
+        # Compressing sound takes long enough to hold up other requests.
+        return json_response(
+            await asyncio.to_thread(reply.whole, finished) if call.audio_format else reply.whole(finished)
+        )
 
     async def _run(self, call: Call, prompt: Any) -> AsyncGenerator[RequestOutput, None]:
         start = self._llm.chat if call.is_chat else self._llm.generate
         stream = start(prompt, call.params, lora_request=self._llm.adapter(call.model), **call.keywords)
-        lengths, num_running = [0] * call.params.n, call.params.n
+        async with aclosing(self._counted(stream, call.params.n)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def _counted(
+        self, stream: AsyncGenerator[RequestOutput, None], n: int
+    ) -> AsyncGenerator[RequestOutput, None]:
+        lengths, num_running = [0] * n, n
         try:
             async with aclosing(stream):
                 async for output in stream:

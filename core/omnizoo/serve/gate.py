@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import hmac
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -19,6 +20,8 @@ from omnizoo.serve.settings import ServerSettings
 _MOST_DEPTH = 64
 _MOST_VALUES = 1 << 20
 _LARGE_BODY_BYTES = 1 << 16
+_KEY_PROTOCOL = "openai-insecure-api-key."
+"""With the key after it, this WebSocket subprotocol stands in for the header that browsers cannot set."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -63,44 +66,56 @@ class Gate:
         self._num_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await explained(self._admit, scope, receive, send)
+        await explained(self._connect if scope["type"] == "websocket" else self._admit, scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, is_post = Headers(scope=scope), scope["method"] == "POST"
         if is_post or not self._is_open(scope["path"].removeprefix(scope.get("root_path", ""))):
-            self._require_key(headers)
-        if is_post:
-            self._require_origin(headers)
+            self._require_key(headers.get("authorization", ""))
+        if is_post and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            self._require_allowed(headers.get("origin"))
         await (self._post if is_post else self._app)(scope, receive, send)
 
-    def _require_key(self, headers: Headers) -> None:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
+    async def _connect(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        keys = [name.removeprefix(_KEY_PROTOCOL) for name in scope["subprotocols"] if name.startswith(_KEY_PROTOCOL)]
+        self._require_key(f"Bearer {keys[0]}" if keys else headers.get("authorization", ""))
+        # Not every browser sends Sec-Fetch-Site with a handshake, but all send Origin.
+        origin = headers.get("origin")
+        if origin is not None and origin.partition("://")[2].lower() != headers.get("host", "").lower():
+            self._require_allowed(origin)
+        with self._place():
+            await self._app(scope, receive, send)
+
+    def _require_key(self, authorization: str) -> None:
+        scheme, _, key = authorization.partition(" ")
         given = _digest(key.strip().encode("latin-1"))
         matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
         if matches and not (any(matches) and scheme.lower() == "bearer"):
             raise RequestError("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", None, 401)
 
-    def _require_origin(self, headers: Headers) -> None:
+    def _require_allowed(self, foreign_origin: str | None) -> None:
         """Any page that the user visits could otherwise post to a server on their own machine."""
-        is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
-        if is_foreign and not {"*", headers.get("origin")} & {*(self._settings.allowed_origins or ())}:
+        if not {"*", foreign_origin} & {*(self._settings.allowed_origins or ())}:
             raise RequestError(
                 "Pages of other sites may call this server only if --allowed-origins lists them.", None, 403
             )
 
-    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+    @contextmanager
+    def _place(self) -> Iterator[None]:
         if self._num_requests >= (most := self._settings.max_concurrent_requests):
             raise RequestError(f"The server holds {most} requests (--max-concurrent-requests). Retry soon.", None, 429)
         self._num_requests += 1
         try:
-            request = Request(scope, receive)
-            data = await self._read(request)
-            is_large = len(data) > _LARGE_BODY_BYTES
-            request.state.body = await asyncio.to_thread(_parse, data) if is_large else _parse(data)
-            del data
-            await self._while_connected(scope, receive, send)
+            yield
         finally:
             self._num_requests -= 1
+
+    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._place():
+            request = Request(scope, receive)
+            request.state.body = await parse_json(await self._read(request))
+            await self._while_connected(scope, receive, send)
 
     async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = asyncio.ensure_future(self._app(scope, receive, send))
@@ -136,7 +151,11 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _parse(data: bytearray) -> Any:
+async def parse_json(data: bytes | bytearray) -> Any:
+    return await asyncio.to_thread(_parse, data) if len(data) > _LARGE_BODY_BYTES else _parse(data)
+
+
+def _parse(data: bytes | bytearray) -> Any:
     if data.count(b",") > _MOST_VALUES:  # parsing them would hold the interpreter's lock for seconds
         raise RequestError(f"The body has more than {_MOST_VALUES} values or commas. Send less.", None, 413)
     try:

@@ -38,6 +38,16 @@ class ServedLLM(AsyncLLM):
             raise RequestError(f"The model {model[:200]!r} does not exist. Served here: {served}.", "model", 404)
         return self.adapters.get(model or "")
 
+    @property
+    def speaks(self) -> bool:
+        return self.setup.family.speech is not None
+
+    def require_speech(self, param: str) -> None:
+        if not self.speaks:
+            raise RequestError(
+                f"{param}: {self.names[0]} cannot speak. Ask for text, or serve a model that can.", param
+            )
+
     def cards(self) -> list[dict[str, Any]]:
         shared = {"object": "model", "created": self._created, "owned_by": "omnizoo"}
         entries: list[tuple[str, str, str | None]] = [(name, self.setup.args.model, None) for name in self.names]

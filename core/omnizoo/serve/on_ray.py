@@ -98,6 +98,8 @@ class _Front:
         return Response(generate_latest(_Merged(await self._from_each("/metrics"))), media_type=CONTENT_TYPE_LATEST)
 
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            raise RequestError("/v1/realtime is not served under --ray. Start a server without it.")
         body = scope.get("state", {}).get("body")
         session = await asyncio.to_thread(_session, body)
         handle = self._handle.options(method_name="stream", stream=True, session_id=session)

@@ -34,7 +34,8 @@ def serve(
         config = uvicorn.Config(
             app,
             lifespan="off",
-            ws="none",
+            ws_max_size=settings.max_body_bytes,
+            ws_per_message_deflate=False,
             log_level=settings.uvicorn_log_level,
             root_path=settings.root_path or "",
             ssl_certfile=settings.ssl_certfile,

@@ -1,0 +1,263 @@
+"""`/v1/realtime`: one WebSocket, as one of the engine's sessions."""
+
+import asyncio
+import json
+import reprlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from omnizoo.outputs import RequestOutput
+from omnizoo.protocol import RequestError
+from omnizoo.protocol.fields import Fields
+from omnizoo.protocol.realtime import Event, ResponseEvents, Settings, message_item, new_id, read_item, read_pcm
+from omnizoo.protocol.sound import PCM_RATE, from_pcm16
+from omnizoo.sampling_params import DefaultLimit, RequestOutputKind
+from omnizoo.serve.gate import explain, parse_json
+from omnizoo.serve.media import MediaGuard
+from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.settings import ServerSettings
+from omnizoo.sessions.session import AsyncSession
+
+Outputs = AsyncGenerator[RequestOutput, None]
+
+_SECOND_BYTES = 2 * PCM_RATE
+_SHORTEST_BYTES = _SECOND_BYTES // 10
+"""An encoder makes nothing of a few samples, so silence fills a turn's last piece up to this."""
+_LEAST_EVENT_BYTES = 1024
+"""What a waiting event counts for at least, so that their number is bounded too."""
+_SPEAKING_INSTRUCTIONS = "You are a helpful assistant."
+
+
+@dataclass
+class _Response:
+    """From the arrival of its `response.create`, so that it can be cancelled before it begins."""
+
+    id: str = field(default_factory=lambda: new_id("resp"))
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Connection:
+    """Events take effect in order, so those that come during a response wait for its end. Only a cancel overtakes."""
+
+    def __init__(
+        self,
+        socket: WebSocket,
+        llm: ServedLLM,
+        server: ServerSettings,
+        guard: MediaGuard,
+        counted: Callable[[Outputs, int], Outputs],
+    ) -> None:
+        self._socket, self._llm, self._guard, self._counted = socket, llm, guard, counted
+        model = socket.query_params.get("model") or llm.names[0]
+        self._adapter = llm.adapter(model)
+        params = replace(llm.get_default_sampling_params(), output_kind=RequestOutputKind.DELTA)
+        if isinstance(params.max_tokens, DefaultLimit):
+            params = replace(params, max_tokens=None)
+        instructions = _SPEAKING_INSTRUCTIONS if llm.speaks else ""
+        self._settings = Settings(model=model, params=params, spoken=llm.speaks, instructions=instructions)
+        self._id = new_id("sess")
+        self._session: AsyncSession | None = None
+        self._responses: list[_Response] = []
+        """Those not yet done, in order. All but the last are cancelled."""
+        self._last_item_id: str | None = None
+        self._unheard = bytearray()
+        self._has_heard = False
+        """Whether the model has some of the audio that is not yet committed."""
+        self._waiting: asyncio.Queue[tuple[Fields, int]] = asyncio.Queue()
+        self._room_bytes = max(server.max_body_bytes, _LEAST_EVENT_BYTES)
+        self._handlers: dict[str, Callable[[Fields], Awaitable[None]]] = {
+            "session.update": self._update,
+            "input_audio_buffer.append": self._append_audio,
+            "input_audio_buffer.commit": self._commit_audio,
+            "input_audio_buffer.clear": self._clear_audio,
+            "conversation.item.create": self._create_item,
+            "response.create": self._respond,
+        }
+
+    async def run(self) -> None:
+        offered = self._socket.scope["subprotocols"]  # a browser hangs up unless one of them is chosen
+        await self._socket.accept("realtime" if "realtime" in offered else next(iter(offered), None))
+        await self._send_settings("session.created")
+        worker = asyncio.create_task(self._work())
+        try:
+            while (message := await self._socket.receive())["type"] == "websocket.receive":
+                await self._take(message.get("bytes") or (message.get("text") or "").encode())
+        finally:
+            worker.cancel()
+            await asyncio.wait([worker])
+            if self._session:
+                await self._session.close()
+
+    async def _take(self, data: bytes) -> None:
+        event = None
+        try:
+            event = Fields(await parse_json(data))
+            kind, size = event.get("type", str), max(len(data), _LEAST_EVENT_BYTES)
+            if kind == "response.cancel":
+                if not self._responses or event.get("response_id", str) not in (None, self._responses[-1].id):
+                    raise RequestError("No such response is in progress.", "response_id")
+                self._responses[-1].stop.set()
+                return
+            if kind not in self._handlers:
+                known = ", ".join([*self._handlers, "response.cancel"])
+                raise RequestError(f"The event {reprlib.repr(kind)} is not supported. These are: {known}.", "type")
+            if size > self._room_bytes:
+                raise RequestError(
+                    "The events that wait exceed --max-body-bytes. Send this one again later.", None, 429
+                )
+            if kind == "response.create":
+                if self._responses and not self._responses[-1].stop.is_set():
+                    raise RequestError("A response is in progress. Wait for response.done, or cancel it.")
+                self._responses.append(_Response())
+            self._room_bytes -= size
+            self._waiting.put_nowait((event, size))
+        except Exception as error:
+            await self._report(error, event)
+
+    async def _work(self) -> None:
+        while True:
+            event, size = await self._waiting.get()
+            self._room_bytes += size
+            try:
+                await self._handlers[event.any("type")](event)
+            except Exception as error:
+                await self._report(error, event)
+
+    async def _update(self, event: Fields) -> None:
+        old = self._settings
+        new, warnings = old.for_session(event.within("session"))
+        for name in ("instructions", "mm_processor_kwargs"):
+            if self._session and getattr(new, name) != getattr(old, name):
+                raise RequestError(f"{name} cannot change once the conversation has begun.", f"session.{name}")
+        if new.spoken:
+            self._llm.require_speech("session.output_modalities")
+        self._settings = new
+        await self._send_settings("session.updated", warnings=warnings)
+
+    async def _append_audio(self, event: Fields) -> None:
+        self._unheard += await asyncio.to_thread(read_pcm, event)
+        while len(self._unheard) >= _SECOND_BYTES:
+            await self._hear(_SECOND_BYTES)
+
+    async def _commit_audio(self, _: Fields) -> None:
+        if not self._unheard and not self._has_heard:
+            raise RequestError("The audio buffer is empty. Send input_audio_buffer.append first.")
+        if self._unheard:
+            await self._hear(len(self._unheard))
+        self._has_heard = False
+        item = message_item(new_id("item"), "user", [{"type": "input_audio"}])
+        await self._send(
+            {"type": "input_audio_buffer.committed", "item_id": item["id"], "previous_item_id": self._last_item_id}
+        )
+        await self._announce(item)
+
+    async def _clear_audio(self, _: Fields) -> None:
+        warnings = ["The model has already heard the buffer's whole seconds. Only the rest was cleared."]
+        await self._send({"type": "input_audio_buffer.cleared", "warnings": warnings if self._has_heard else []})
+        self._unheard.clear()
+        self._has_heard = False
+
+    async def _hear(self, num_bytes: int) -> None:
+        pcm = self._unheard[:num_bytes].ljust(max(num_bytes + num_bytes % 2, _SHORTEST_BYTES), b"\0")
+        del self._unheard[:num_bytes]
+        try:
+            await self._append({"role": "user", "content": [{"type": "audio", "audio": from_pcm16(pcm)}]})
+        except Exception:
+            self._unheard.clear()  # or it would grow for as long as the session refuses it
+            raise
+        self._has_heard = True
+
+    async def _create_item(self, event: Fields) -> None:
+        event.refuse("previous_item_id", self._last_item_id)
+        message, item = await asyncio.to_thread(read_item, event.within("item"))
+        # Sound is samples by now, and only an image can name a file or a host.
+        parts = message["content"]
+        vetted = [{"type": "text", "text": ""} if part["type"] == "audio" else part for part in parts]
+        await self._guard.vet([{**message, "content": vetted}])
+        parts[:] = [part if part["type"] == "audio" else safe for part, safe in zip(parts, vetted, strict=True)]
+        await self._append(message)
+        await self._announce(item)
+
+    async def _append(self, message: dict[str, Any]) -> None:
+        session = await self._opened(with_instructions=message["role"] != "system")
+        await session.append(message)
+
+    async def _opened(self, with_instructions: bool = True) -> AsyncSession:
+        """Not before it is needed, so that `session.update` can still say how."""
+        if self._session is None:
+            settings = self._settings
+            self._session = session = self._llm.session(settings.mm_processor_kwargs, self._adapter)
+            if settings.instructions and (with_instructions or settings.instructions != _SPEAKING_INSTRUCTIONS):
+                try:
+                    await session.append({"role": "system", "content": settings.instructions})
+                except Exception:
+                    self._session = None
+                    await session.close()
+                    raise
+        return self._session
+
+    async def _respond(self, event: Fields) -> None:
+        response = self._responses[0]
+        try:
+            fields = event.within("response")
+            metadata = fields.get("metadata", dict)
+            settings, warnings = self._settings.for_response(fields)
+            if settings.spoken:
+                self._llm.require_speech("response.output_modalities")
+            if self._unheard or self._has_heard:
+                await self._commit_audio(event)
+            session = await self._opened()
+            events = ResponseEvents(response.id, settings, metadata, self._last_item_id)
+            await self._send(*events.opening())
+            answer = asyncio.create_task(self._answer(session, settings, events, warnings))
+            stopped = asyncio.create_task(response.stop.wait())
+            try:
+                await asyncio.wait([answer, stopped], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                stopped.cancel()
+                answer.cancel()
+                await asyncio.wait([answer])
+        finally:
+            del self._responses[0]
+        error = None if answer.cancelled() else answer.exception()
+        failure = await self._report(error, event) if isinstance(error, Exception) else None
+        *parts, done = events.closing(failure)
+        self._last_item_id = events.item_id
+        await self._send(*parts, {**done, "warnings": list(dict.fromkeys(warnings))})
+
+    async def _answer(
+        self, session: AsyncSession, settings: Settings, events: ResponseEvents, warnings: list[str]
+    ) -> None:
+        stream = session.generate(settings.params, modalities=["text", "audio"] if settings.spoken else None)
+        async with aclosing(self._counted(stream, 1)) as outputs:
+            async for output in outputs:
+                warnings += output.warnings
+                await self._send(*events.deltas(output))
+
+    async def _announce(self, item: Event) -> None:
+        shared = {"previous_item_id": self._last_item_id, "item": item}
+        self._last_item_id = item["id"]
+        await self._send({"type": "conversation.item.added", **shared}, {"type": "conversation.item.done", **shared})
+
+    async def _send_settings(self, kind: str, **extras: Any) -> None:
+        await self._send({"type": kind, "session": {"id": self._id, **self._settings.described()}, **extras})
+
+    async def _report(self, error: Exception, event: Fields | None) -> Event:
+        status, body = explain(error, None)
+        cause = event.any("event_id") if event else None
+        failure: Event = body["error"] | {
+            "type": "invalid_request_error" if status < 500 else "server_error",
+            "code": str(status),
+            "event_id": cause if isinstance(cause, str) else None,
+        }
+        await self._send({"type": "error", "error": failure})
+        return failure
+
+    async def _send(self, *events: Event) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError):  # the client has left, which `run` is about to learn
+            for event in events:
+                await self._socket.send_text(json.dumps({"event_id": new_id("event"), **event}))
