@@ -87,6 +87,7 @@ class AsyncSession:
         self._stream = stream
         self._conversation = Conversation(front, mm_processor_kwargs, lora_request)
         self._lock = asyncio.Lock()
+        self._closed = False
         self._request: Request | None = None
         """Of the answer in progress."""
         self._paused: tuple[asyncio.Task[Any] | None, Outputs] | None = None
@@ -122,6 +123,7 @@ class AsyncSession:
 
     async def close(self) -> None:
         """An answer in progress ends with the finish reason `abort`."""
+        self._closed = True
         self._conversation.close()
         self._front.abort([self._request] if self._request else [])
 
@@ -145,12 +147,14 @@ class AsyncSession:
 
                 def prepare(request_id: str) -> Request:
                     made.append(conversation.request(call.held, params, modalities, request_id))
+                    self._request = made[0]
                     return made[0]
 
                 try:
                     async with aclosing(self._stream(prepare)) as outputs:
                         async for output in outputs:
-                            self._request = made[0]
+                            if self._closed:  # perhaps before the engine knew of the request
+                                self._front.abort(made)
                             reply = conversation.heard(reply, output, made[0].params)
                             if not output.finished:
                                 yield output
