@@ -115,7 +115,8 @@ class ItemReader:
 
     def layers(self, given: PromptInput) -> Layers:
         """The request's options, on top of those that the family wants for units if it has any."""
-        has_units = any(entry.use_audio for entry in given.media)
+        parts = (part for message in given.messages for part in message.parts)
+        has_units = any(isinstance(part, MediaInput) and part.use_audio for part in parts)
         return [self._family.prompt_format.unit_options, *given.option_layers] if has_units else given.option_layers
 
     def read(self, given: PromptInput) -> ItemsByInput:
