@@ -142,7 +142,8 @@ class _Planner:
     def share_out(self, least: MemoryPlan) -> tuple[MemoryPlan, Sizing]:
         """Give the KV cache what it can use of the rest. What is still left lets requests raise their options."""
         if self.args.session_memory_bytes is None:
-            least = replace(least, session_bytes=min(GIB, _spare(least) // 8))
+            share = _spare(least) // (8 if self.on_cpu else 32)  # on a GPU, the KV cache can use every byte
+            least = replace(least, session_bytes=min(GIB, share))
         args, length, plan = self.args, least.max_model_len, least
         warm_tokens = plan.kv_cache_tokens
         if not args.kv_cache_memory_bytes:

@@ -181,7 +181,7 @@ class Conversation:
         prompt = held.context.prompt()
         self._require_room(len(prompt.token_ids), "with its last answer it has")
         warnings = list(dict.fromkeys([*held.warnings, *prompt.warnings]))
-        growing = GrowingPrompt(**vars(prompt) | {"warnings": warnings, "cache_salt": self._salt})
+        growing = GrowingPrompt(**vars(replace(prompt, warnings=warnings, cache_salt=self._salt)))
         return self._front.request_for(request_id, growing, params, self._lora_request, modalities=modalities)
 
     def heard(self, reply: Reply, output: RequestOutput, params: SamplingParams) -> Reply:
