@@ -69,7 +69,13 @@ def test_a_text_sounds_as_the_authors_say_it_also_after_a_prefix_hit(llm, case):
         assert_waveform(audio.samples, case.fields["waveform"])
 
 
-def test_a_prefix_hit_stops_before_the_voice(llm):
+@pytest.fixture
+def brief(monkeypatch):
+    """Random weights may otherwise speak for 44 s."""
+    monkeypatch.setattr("omnizoo_minicpm.omni.speech_decoder.MOST_FRAMES", 35)
+
+
+def test_a_prefix_hit_stops_before_the_voice(llm, brief):
     def run(text, **more):
         return llm.chat([{"role": "user", "content": text}], words(2), cache_salt="voice", **more)[0]
 
@@ -123,7 +129,7 @@ def test_every_token_of_a_long_text_is_read(llm, monkeypatch, in_pieces, sentenc
     assert [token for token in read if token != config.text_eos_token_id] == wanted
 
 
-def test_a_stream_of_deltas_adds_up_to_the_whole_answer(llm, streaming):
+def test_a_stream_of_deltas_adds_up_to_the_whole_answer(llm, streaming, brief):
     async def run():
         params = words(8, output_kind=RequestOutputKind.DELTA, prompt_logprobs=0)
         return [output async for output in streaming.chat(HELLO, params, modalities=BOTH)]
@@ -143,11 +149,9 @@ def test_a_stream_of_deltas_adds_up_to_the_whole_answer(llm, streaming):
 def test_sound_comes_while_the_text_is_being_written(streaming):
     async def run():
         async with aclosing(streaming.chat(HELLO, words(20000, ignore_eos=True), modalities=BOTH)) as outputs:
-            async for output in outputs:
-                if output.outputs[0].audio:
-                    return len(output.outputs[0].token_ids)
+            return await anext(output.outputs[0] async for output in outputs if output.outputs[0].audio)
 
-    assert asyncio.run(run()) < 20000
+    assert len(asyncio.run(run()).token_ids) < 20000
 
 
 def test_others_go_on_while_speech_is_held_up_and_it_can_be_aborted(streaming, monkeypatch):
@@ -182,7 +186,7 @@ def test_a_failure_in_speech_fails_only_its_request(llm, monkeypatch):
     assert {metric.name: metric.value for metric in llm.get_metrics()}["vllm:num_requests_running"] == 0
 
 
-def test_a_seed_repeats_sampled_speech(llm):
+def test_a_seed_repeats_sampled_speech(llm, brief):
     def run(seed):
         params = SamplingParams(seed=seed, max_tokens=1, allowed_token_ids=word_ids()[:1])
         return llm.chat(HELLO, params, modalities=BOTH)[0].outputs[0].audio.samples[:4000]
@@ -206,6 +210,25 @@ def test_a_seed_repeats_sampled_speech(llm):
 def test_bad_requests_are_refused(llm, call, complaint):
     with pytest.raises(InputError, match=complaint):
         call(llm)
+
+
+def test_a_session_speaks(llm, brief):
+    with llm.session() as session:
+        session.append(HELLO[0])
+        output = session.generate(words(3), modalities=BOTH).outputs[0]
+    assert len(output.token_ids) == 3
+    assert output.audio.samples.std() > 0.01
+
+
+def test_dummy_weights_speak(model):
+    async def run():
+        async with aclosing(llm.chat(HELLO, words(2), modalities=BOTH)) as outputs:
+            return await anext(output.outputs[0].audio async for output in outputs if output.outputs[0].audio)
+
+    llm = AsyncLLM(str(model), load_format="dummy")
+    samples = asyncio.run(run()).samples
+    llm.shutdown()
+    assert 0 < samples.std() < np.inf
 
 
 def test_a_checkpoint_without_speech_files_answers_in_text_only():

@@ -38,6 +38,9 @@ class _Stages:
         open_file: Callable[[str], tuple[Weights, Mapping[str, tuple[int, ...]]]],
     ) -> None:
         self.tokenizer = _read_tokenizer(checkpoint)
+        if (start_id := self.tokenizer.token_to_id("[Stts]")) is None:
+            raise CheckpointError(f"{_TOKENIZER} has no [Stts]. Check that it belongs to this model.")
+        self.start_id = start_id
         self.vocos = Vocos(*open_file(_VOCODER))
         self.decoder = SpeechDecoder(weights / "tts", SpeechConfig.read(checkpoint.config))
         self.dvae = Dvae(weights / "tts.dvae")
@@ -63,7 +66,7 @@ class _Speaker(Speaker):
         self._stages, decoder = stages, stages.decoder
         self._config = decoder.config
         self._script = Script(stages.tokenizer, self._config.streaming_text_reserved_len)
-        header = torch.cat([decoder.embed_text([stages.tokenizer.token_to_id("[Stts]")]), decoder.embed_voice(voice)])
+        header = torch.cat([decoder.embed_text([stages.start_id]), decoder.embed_voice(voice)])
         self._new_segment = partial(Segment, decoder, header, temperature, torch.Generator().manual_seed(seed % 2**64))
         self._segment: Segment | None = None
         self._start = 0
