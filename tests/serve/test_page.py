@@ -206,6 +206,14 @@ def test_a_file_that_the_model_does_not_take_is_named(page):
     expect(page.locator("#problem")).to_have_text("Not attached: voice.wav. This model takes images or video.")
 
 
+def test_a_model_that_neither_hears_nor_speaks_has_no_controls_for_that(page):
+    offer(page, "drop", "clip.mp4", "video/mp4", b"not a video")
+    expect(page.get_by_label("Remove clip.mp4")).to_be_visible()
+    expect(page.get_by_role("button", name="Camera")).to_be_visible()
+    expect(page.get_by_role("button", name="Microphone")).to_have_count(0)
+    expect(page.get_by_role("switch")).to_have_count(0)
+
+
 @pytest.mark.parametrize("ending", ["error", "broken"])
 def test_nothing_becomes_html(page, ending):
     markup = '<img src="absent.png"><script>document.title = "ran"</script><b>bold</b> &amp;'
