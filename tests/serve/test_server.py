@@ -286,3 +286,23 @@ def test_a_full_queue_is_429_and_sigterm_drains(tmp_path):
             events = response.read().decode()
         assert (events.count('"finish_reason": "length"'), events.endswith("data: [DONE]\n\n")) == (4, True)
         assert process.wait(30) == 0
+
+
+def test_a_model_without_speech_answers_in_writing_only(client):
+    with pytest.raises(openai.BadRequestError, match="cannot speak"):
+        client.audio.speech.create(model="tiny", input="Hello", voice="default")
+    sockets = client.with_options(websocket_base_url=str(client.base_url).replace("http", "ws", 1))
+    with sockets.realtime.connect(model="tiny") as live:
+        assert live.recv().session.output_modalities == ["text"]
+        live.response.create(response={"output_modalities": ["audio"]})
+        assert "cannot speak" in live.recv().error.message
+        parts = [
+            {"type": "input_image", "image_url": picture()["image_url"]["url"]},
+            {"type": "input_text", "text": "What is this?"},
+        ]
+        live.conversation.item.create(item={"type": "message", "role": "user", "content": parts})
+        live.response.create(response={"max_output_tokens": 5, "temperature": 0})
+        response = next(event for event in live if event.type in ("response.done", "error")).response
+    whole = client.chat.completions.create(model="tiny", messages=asking(picture()), max_tokens=5, temperature=0)
+    assert response.output[0].content[0].text == whole.choices[0].message.content
+    assert response.usage.input_tokens == whole.usage.prompt_tokens

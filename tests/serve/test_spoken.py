@@ -26,6 +26,14 @@ from serve.process import KEY, serving
 SPEECH = ROOT / "minicpm-o-2.6-speech"
 HELLO = [{"role": "user", "content": "Hello"}]
 BRIEF = {"model": "tiny", "max_tokens": 2, "temperature": 0, "seed": 0}
+# Left to themselves, random weights write control characters, which nobody can say. This seed keeps the speech short.
+SPOKEN = BRIEF | {
+    "messages": HELLO,
+    "modalities": ["text", "audio"],
+    "max_tokens": 8,
+    "extra_body": {"guided_choice": ["A"]},
+    "seed": 3,
+}
 TONE = (0.5 * np.sin(np.arange(36_000) * 2 * np.pi * 440 / 24_000)).astype(np.float32)
 PCM = (TONE * 32768).round().astype("<i2").tobytes()
 IMAGE = "data:image/png;base64," + base64.b64encode((MEDIA / "tiny.png").read_bytes()).decode()
@@ -87,12 +95,13 @@ def test_each_format_holds_the_sound(name, container):
     assert not decoded(encode(None, name))[1].round(2).any()
 
 
-def test_a_spoken_answer_is_the_written_one_and_can_be_referred_to(client):
+def test_a_spoken_answer_can_be_referred_to(client):
     create = client.chat.completions.create
-    reply = create(messages=HELLO, modalities=["text", "audio"], audio={"voice": "alloy", "format": "flac"}, **BRIEF)
+    reply = create(audio={"voice": "alloy", "format": "flac"}, **SPOKEN)
     audio = reply.choices[0].message.audio
     container, samples = decoded(base64.b64decode(audio.data))
     assert (container, samples.any(), audio.expires_at > time.time()) == ("flac", True, True)
+    assert (audio.transcript, reply.choices[0].message.content) == ("A", None)
     assert any("'alloy' was ignored" in warning for warning in reply.warnings)
 
     def prompt_after(**answer):
@@ -105,13 +114,16 @@ def test_a_spoken_answer_is_the_written_one_and_can_be_referred_to(client):
 
 
 def test_a_stream_carries_bare_samples(client):
-    asked = {"messages": HELLO, "modalities": ["text", "audio"], "stream": True, **BRIEF}
+    asked = {"stream": True, **SPOKEN}
     chunks = list(client.chat.completions.create(audio={"voice": "default", "format": "pcm16"}, **asked))
     pieces = [piece for chunk in chunks if (piece := chunk.choices[0].delta.to_dict().get("audio"))]
     assert ["id" in piece for piece in pieces] == [True] + [False] * (len(pieces) - 1)
     assert "expires_at" in pieces[-1]
-    assert "".join(piece["transcript"] for piece in pieces)
-    assert np.frombuffer(b"".join(base64.b64decode(piece["data"]) for piece in pieces), "<i2").any()
+    assert "".join(piece["transcript"] for piece in pieces) == "A"
+    streamed = np.frombuffer(b"".join(base64.b64decode(piece["data"]) for piece in pieces), "<i2")
+    whole = client.chat.completions.create(audio={"voice": "default", "format": "wav"}, **SPOKEN).choices[0].message
+    assert streamed.any()
+    np.testing.assert_allclose(streamed / 32768, decoded(base64.b64decode(whole.audio.data))[1], atol=1e-3)
     with pytest.raises(openai.BadRequestError, match=r"audio\.format must be pcm16"):
         client.chat.completions.create(audio={"voice": "default", "format": "mp3"}, **asked)
 
