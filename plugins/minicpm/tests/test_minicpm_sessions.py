@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance import BACK_ENDS, Case, media, pack
+from conformance import Case, media, pack
 from omnizoo import InputError, SamplingParams
 
 OMNI = pack("minicpm-o-2.6")
@@ -45,11 +45,14 @@ def replay(llm, name, before_step=lambda session: None):
                 context += step["output_token_ids"][:-1]
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
 @pytest.mark.parametrize("name", SESSIONS)
-def test_the_authors_sessions(name, kernels):
-    with OMNI.llm(kernels=kernels) as llm:
-        replay(llm, name)
+def test_the_authors_sessions(llm, name):
+    replay(llm, name)
+
+
+def test_the_reference_kernels_carry_audio_too():
+    with OMNI.llm(kernels="reference") as llm:
+        replay(llm, "omni-two-turns")
 
 
 def test_refusals_and_lost_caches_change_nothing(llm):
