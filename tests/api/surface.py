@@ -62,6 +62,7 @@ def python_names():
     from omnizoo.engine.memory import MemoryPlan
     from omnizoo.outputs import Metric, RequestMetrics
     from omnizoo.plugin import hooks
+    from omnizoo.sessions.session import AsyncSession, Session
 
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -69,6 +70,9 @@ def python_names():
     for name in vars(hooks):
         if name.startswith("omnizoo_"):
             yield from exported(f"hook {name}", getattr(hooks, name))
+    for session in (Session, AsyncSession):  # made by `session()`, never by users
+        facts = members(session.__name__, session)
+        yield from (fact for fact in facts if fact.startswith(f"{session.__name__}."))
     for returned in (MemoryPlan, Metric, RequestMetrics):
         yield from (f"{returned.__name__}.{field.name}" for field in dataclasses.fields(returned))
 

@@ -44,6 +44,7 @@ def test_the_kv_cache_follows_the_limits_on_an_absent_gpu(inspect, tmp_path):
         return kv("--limit-mm-per-prompt", json.dumps(limits))
 
     assert 24 <= kv() <= kv("--limit-mm-per-prompt.video", 0) < images(1) < kv("--language-model-only") < 35.5
+    assert images(1) > 27.82  # vLLM's
     assert images(100) >= 0.95 * images(1)
     assert kv("--limit-mm-per-prompt", "image=0,video=0") == kv("--language-model-only")
     assert kv("--max-model-len", 4096) > kv() + 1
@@ -53,6 +54,7 @@ def test_little_memory_shortens_the_context_unless_it_was_asked_for(inspect, tmp
     model = published("qwen2-vl", tmp_path)
     plan = inspect(model, "--device", "cpu", "--memory", "5GiB")
     assert 1000 < plan["max_model_len"] <= plan["kv_cache_tokens"]
+    assert plan["session_bytes"] >= 1000 * 1536 * 4
     assert sum(size for key, size in plan.items() if key.endswith("_bytes") and key != "total_bytes") <= 5 * GIB
     with pytest.raises(InputError, match=f"lower max_model_len to {plan['max_model_len']};.*limit_mm_per_prompt"):
         LLM(model, load_format="dummy", device="cpu", memory="5GiB", max_model_len=plan["max_model_len"] + 1)

@@ -21,6 +21,7 @@ from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
 _SHORTEST_USEFUL_CONTEXT = 256
+_SESSION_ROWS = 4096  # sessions have room for these, however short memory is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class MemoryPlan:
     kv_cache_tokens: int
     max_model_len: int
     session_bytes: int = 0
-    """What all open sessions together may hold between their calls."""
+    """What all open sessions together may hold between their calls. 0 on a GPU, if they hold it on the host."""
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items())
@@ -54,6 +55,7 @@ class Sizing:
     max_piece_costs: Mapping[Kind, int]
     """How far a request's own options may take a piece."""
     idle_feature_bytes: int
+    session_bytes: int
     warm_kv_tokens: int
     """Old prefixes are kept until the cache has grown to this size."""
 
@@ -74,6 +76,9 @@ class _Planner:
         native = is_native(args.kernels, precision.device)
         self.args = args
         self.on_cpu = precision.device.type == "cpu"
+        session_format = blueprint.family.session_format
+        self.holds_sessions = self.on_cpu or bool(session_format and session_format.carried_values)
+        """Rows always wait on the host; only an encoder's carried state stays on the device."""
         self.context = spec.context_length
         size = args.tensor_parallel_size
         shards = [blueprint.shard(rank, size) for rank in range(size)]
@@ -102,6 +107,7 @@ class _Planner:
         cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
         waiting = [cost.waiting_bytes(length, cache_bytes // self.row_bytes) for cost in self.media.values()]
         tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
+        one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
         return MemoryPlan(
             total_bytes=self.total,
             weight_bytes=self.weight_bytes,
@@ -112,7 +118,7 @@ class _Planner:
             kv_cache_bytes=tokens * self.token_bytes,
             kv_cache_tokens=tokens,
             max_model_len=length,
-            session_bytes=self.args.session_memory_bytes or 0,
+            session_bytes=(self.args.session_memory_bytes or one_session) if self.holds_sessions else 0,
         )
 
     def longest_context(self) -> int:
@@ -141,9 +147,9 @@ class _Planner:
 
     def share_out(self, least: MemoryPlan) -> tuple[MemoryPlan, Sizing]:
         """Give the KV cache what it can use of the rest. What is still left lets requests raise their options."""
-        if self.args.session_memory_bytes is None:
+        if self.args.session_memory_bytes is None and self.holds_sessions:
             share = _spare(least) // (8 if self.on_cpu else 32)  # on a GPU, the KV cache can use every byte
-            least = replace(least, session_bytes=min(GIB, share))
+            least = replace(least, session_bytes=max(least.session_bytes, min(GIB, share)))
         args, length, plan = self.args, least.max_model_len, least
         warm_tokens = plan.kv_cache_tokens
         if not args.kv_cache_memory_bytes:
@@ -160,6 +166,7 @@ class _Planner:
             encoder_step_cost=self.step_cost,
             max_piece_costs=max_costs,
             idle_feature_bytes=self.idle_bytes,
+            session_bytes=plan.session_bytes if self.holds_sessions else args.session_memory_bytes or GIB,
             warm_kv_tokens=warm_tokens,
         )
 

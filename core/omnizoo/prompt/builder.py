@@ -60,11 +60,11 @@ class PromptBuilder:
             self.items.read(given),
             self.items,
             self._max_model_len if max_length is None else max_length + 1,
-            lambda candidate: len(self._assemble(given, candidate, None).token_ids),
+            lambda candidate: len(self.assemble(given, candidate, None).token_ids),
         )
-        return self._assemble(given, by_input, max_length)
+        return self.assemble(given, by_input, max_length)
 
-    def _assemble(self, given: PromptInput, by_input: ItemsByInput, max_length: int | None) -> Prompt:
+    def assemble(self, given: PromptInput, by_input: ItemsByInput, max_length: int | None) -> Prompt:
         items = [item for group in by_input.values() for item in group]
         if (rows := sum(item.layout.num_rows for item in items)) > _MOST_ROWS:
             raise InputError(
@@ -75,7 +75,7 @@ class PromptBuilder:
         request = self._format.arrange(
             Request(
                 prompt=given.text,
-                messages=tuple(self._message(message, by_input, roles) for message in given.messages),
+                messages=tuple(self.message(message, by_input, roles) for message in given.messages),
                 items=tuple(item.public for item in items),
                 options=self.items.options(self._format.options, self.items.layers(given)),
                 add_generation_prompt=given.chat.add_generation_prompt,
@@ -103,7 +103,7 @@ class PromptBuilder:
             cache_salt=given.cache_salt,
         )
 
-    def _message(self, message: MessageInput, items: ItemsByInput, roles: set[str]) -> Message:
+    def message(self, message: MessageInput, items: ItemsByInput, roles: set[str]) -> Message:
         role = "system" if message.role == "developer" else message.role
         if role not in roles:
             raise unknown_name(f"role for {self._family.name}", message.role, roles)

@@ -75,7 +75,7 @@ class ChatContext(Context):
         return replace(self, given=replace(self.given, messages=messages), turn_is_open=False)
 
     def prompt(self) -> Prompt:
-        return self.builder._assemble(self.given, self.items, None)
+        return self.builder.assemble(self.given, self.items, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,7 @@ class FormattedContext(Context):
     spans: Sequence[Span] = ()
 
     def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
-        message = self.builder._message(given.messages[0], items, {*self.roles})
+        message = self.builder.message(given.messages[0], items, {*self.roles})
         guard = self.builder.tokenizer.guard_all
         text, state = self.state.append(
             replace(message, parts=tuple(guard(message.parts)), fields=guard(message.fields))

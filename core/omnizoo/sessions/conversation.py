@@ -83,7 +83,7 @@ class Conversation:
         if form:
             roles, num_axes = setup.family.prompt_format.roles, setup.family.decoder.rotary.num_axes
             context = FormattedContext(builder=builder, state=form.start, roles=roles, num_axes=num_axes)
-        self._ledger = _ledgers.setdefault(front, Ledger(setup.plan.session_bytes, setup.args.session_idle_seconds))
+        self._ledger = _ledgers.setdefault(front, Ledger(setup.sizing.session_bytes, setup.args.session_idle_seconds))
         self._account = self._ledger.open(Held(context=context))
 
     @contextmanager
