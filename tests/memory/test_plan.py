@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from conformance import pack
+from conformance import ROOT, pack
 from omnizoo import LLM, InputError
 from omnizoo.cli import main
 
@@ -103,3 +103,9 @@ def test_int4_fits_large_families_into_what_a_16_gb_laptop_has_free(inspect, tmp
     plan = inspect(model, "--device", "cpu", "--memory", "13GiB", "-q", "int4", "--max-model-len", 2048)
     assert plan["quantization"] == "int4"
     assert plan["kv_cache_tokens"] >= 2048
+
+
+def test_inspect_counts_a_sound_that_switches_the_template(inspect):
+    (cost,) = inspect(pack("minicpm-o-2.6").model, "--audio", ROOT / "media/short.flac")["files"]
+    markers, newline, speech_header = 2 * 3, 1, 4
+    assert (cost["rows"], cost["tokens"]) == (67, 67 + markers + newline + speech_header)

@@ -56,8 +56,11 @@ def _cost(setup: "Setup", kind: Kind, file: str) -> dict[str, Any]:
     from omnizoo.prompt.inputs import ChatSettings
     from omnizoo.prompt.messages import read_chat
 
+    # Media may switch the template to one without the default system message, which would lower the count.
+    system = [{"role": "system", "content": "?"}] if "system" in setup.family.prompt_format.roles else []
+
     def chat(*parts: Any) -> Any:
-        return read_chat([{"role": "user", "content": [*parts, {"type": "text", "text": "?"}]}], ChatSettings(), None)
+        return read_chat([*system, {"role": "user", "content": [*parts, "?"]}], ChatSettings(), None)
 
     given = chat({"type": kind, kind: file})
     try:
