@@ -46,7 +46,7 @@ def unknown_name(what: str, name: object, valid: Iterable[str]) -> InputError:
 def refuse_unknown(what: str, names: Iterable[object], valid: Iterable[str]) -> None:
     choices = set(valid)
     for name in names:
-        if name not in choices:
+        if not isinstance(name, str) or name not in choices:
             raise unknown_name(what, name, choices)
 
 
@@ -56,6 +56,8 @@ def require_mapping(what: str, value: object) -> Mapping[str, Any]:
         return {}
     if not isinstance(value, Mapping):
         raise InputError(f"{what} must be a dict, not {reprlib.repr(value)}.")
+    if not all(isinstance(key, str) for key in value):
+        raise InputError(f"{what} must have strings as keys, unlike {reprlib.repr(value)}.")
     return value
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -163,10 +164,12 @@ class Frontend:
             return self.model.base
         if not isinstance(lora_request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
+        if not isinstance(path := lora_request.lora_path, str | os.PathLike):
+            raise InputError(f"lora_path must be a folder or a name on the hub, not {path!r}.")
         if not self.setup.args.enable_lora:
             raise InputError("This request names an adapter. Start the engine with enable_lora=True.")
         with made_current(self.model.kernels.device):
-            return self.model.adapted(lora_request.lora_path)
+            return self.model.adapted(path)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
         if is_conversation(prompt_or_messages):
@@ -232,6 +235,10 @@ def chat_settings(
         raise unknown_name("chat_template_content_format", content_format, ["auto"])
     if template is not None and not isinstance(template, str):
         raise InputError(f"chat_template must be a string of Jinja, not {type(template).__name__}.")
+    switches = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InputError(f"{name} must be true or false, not {value!r}.")
     if add_generation_prompt and continue_final_message:
         raise InputError("continue_final_message needs add_generation_prompt=False.")
     offered = read_tools(tools, tool_choice, parallel_tool_calls)

@@ -132,8 +132,8 @@ class SamplingParams(Checked):
         given = {name: value for name, value in spellings.items() if value is not None}
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each set the answer's form. Keep one.")
-        for value in given.values():
-            fields = value if isinstance(value, dict) else vars(value)
+        for name, value in given.items():
+            fields = require_mapping(name, value) if isinstance(value, dict) else vars(value)
             self.structured_outputs = StructuredOutputsParams(**{k: v for k, v in fields.items() if v is not None})
         self.guided_decoding = self.response_format = None
 

@@ -62,6 +62,11 @@ def test_a_bad_prompt_is_named_and_fails_alone(llm, plain, message, prompt):
         (lambda llm: llm.generate("Go", greedy(logit_bias={10**6: 1})), "logit_bias has the token id"),
         (lambda llm: llm.generate(["a", "b"], [greedy()]), "1 entries for 2 prompts"),
         (lambda llm: llm.generate("Go", lora_request=LoRARequest("a", 1, "/no/such")), "adapter /no/such"),
+        (lambda llm: llm.generate("Go", lora_request=LoRARequest("a", 1, None)), "lora_path must be"),
+        (lambda llm: llm.generate("Go", on_error=["return"]), "value of on_error"),
+        (lambda llm: llm.generate({"prompt": "Go", "media_io_kwargs": {"video": {1: 2}}}), "strings as keys"),
+        (lambda llm: SamplingParams(structured_outputs={1: 2}), "strings as keys"),
+        (lambda llm: llm.chat([{"role": "user", "content": "Go"}], add_generation_prompt="false"), "true or false"),
         (lambda llm: QWEN.llm(enable_lora=False).generate("Go", lora_request=LoRARequest("a", 1, ".")), "enable_lora"),
     ],
 )

@@ -85,7 +85,7 @@ class MediaSettings:
     @classmethod
     def of_engine(cls, media_io_kwargs: Any, media_limits: Mapping[str, Any] | None) -> Self:
         try:
-            limits = MediaLimits(**media_limits or {})
+            limits = MediaLimits(**require_mapping("it", media_limits))
         except InputError as error:
             raise InputError(f"media_limits: {error}") from None
         return cls(limits=limits).updated(media_io_kwargs)
