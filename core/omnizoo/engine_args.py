@@ -105,6 +105,9 @@ class EngineArgs(Checked):
         for name in ("model", "tokenizer", "download_dir", "chat_template"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
+        for name in ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"):
+            if getattr(self, name) is None:  # how vLLM's scripts ask for the default
+                setattr(self, name, fields_of(EngineArgs)[name].default)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPE_SPELLINGS.get(dtype, dtype)  # type: ignore[assignment]  # checked next
         self.device = str(self.device)
