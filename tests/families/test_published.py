@@ -11,6 +11,7 @@ from omnizoo import LLM, SamplingParams
 SEEING = [
     "Qwen/Qwen2-VL-2B-Instruct",
     "Qwen/Qwen2.5-VL-3B-Instruct",
+    "Qwen/Qwen3-VL-2B-Instruct",
     "microsoft/Phi-3-vision-128k-instruct",
     "microsoft/Phi-3.5-vision-instruct",
     "openbmb/MiniCPM-V-2",

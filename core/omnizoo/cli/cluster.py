@@ -42,7 +42,7 @@ def check_flags(arguments: argparse.Namespace) -> None:
             "and run the command on one of the cluster's machines."
         )
     if not find_spec("ray"):
-        raise InputError("--ray needs more packages: pip install 'omnizoo[ray]'")
+        raise InputError("--ray needs more packages. In a clone of omnizoo: pip install '.[ray]'")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings, args = ServerSettings(**given), flags.read_engine_args(arguments)
     cluster.check_flags(arguments)
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-        raise InputError("The server needs more packages: pip install 'omnizoo[serve]'")
+        raise InputError("The server needs more packages. In a clone of omnizoo: pip install '.[serve]'")
     if idle := [name for name in _WITHOUT_EFFECT if name in arguments]:
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
     from omnizoo.serve.server import serve

@@ -76,9 +76,10 @@ def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels
     if name == "triton" or (name == "auto" and device.type == "cuda"):
         if find_spec("triton"):
             return _triton_kernels(precision)
+        remedy = "In a clone of omnizoo: pip install '.[gpu]'"
         if name == "triton":
-            raise InputError('kernels="triton" needs Triton: pip install "omnizoo[gpu]".')
-        logger.warning('Triton is missing, so the slower `reference` back end is in use: pip install "omnizoo[gpu]".')
+            raise InputError(f'kernels="triton" needs Triton. {remedy}')
+        logger.warning("Triton is missing, so the slower `reference` back end is in use. %s", remedy)
     if name in ("auto", "reference"):
         return ReferenceKernels(device, precision.activations)
     kernels = plugins.kernels(KernelRequest(name=name, device=device, dtype=precision.activations))
