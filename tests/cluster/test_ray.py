@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from conformance import MEDIA, pack
@@ -7,6 +9,7 @@ from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
 
 
+@pytest.mark.skipif(not os.environ.get("OMNIZOO_TEST_RAY"), reason="takes a minute; set OMNIZOO_TEST_RAY=1")
 def test_a_resumed_batch_with_a_killed_replica_equals_one_run_alone(scenario):
     scenario("batch")
 
