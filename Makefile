@@ -51,7 +51,9 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(PLUGIN_PROJECTS) $(NATIVE_SOURCES) | $(BIN)/pip
 	@echo 'Installing into .venv and compiling the kernels. This takes a few minutes.' >&2
-	@$(BIN)/python -m pip install -c constraints.txt -e '.[dev]' $(addprefix -e ./,$(dir $(PLUGIN_PROJECTS))) >&2
+	@$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[dev]' $(addprefix -e ./,$(dir $(PLUGIN_PROJECTS))) >&2
+	@# pip would write the bytecode on one core. Some packages ship files that do not compile, which does no harm.
+	@$(BIN)/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
 	@touch $@
 
 $(RECEIPT): examples/draw_receipt.py | $(INSTALLED)

@@ -54,7 +54,7 @@ def test_the_demo_passes_on_image_and_prompt_as_typed(make, tmp_path, text):
 def test_a_change_to_what_is_built_installs_again_once(make, tmp_path, changed):
     assert make("install") == []
     os.utime(tmp_path / changed, (2000, 2000))
-    install, test = make("test")
+    install, _bytecode, test = make("test")
     assert install[:3] == ["-m", "pip", "install"] and "./plugins/toy/" in install
     assert test[:2] == ["-m", "pytest"]
     assert make("install") == []
