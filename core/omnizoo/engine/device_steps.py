@@ -13,6 +13,7 @@ from omnizoo.engine.step_inputs import StepInputs, page_table
 from omnizoo.kernels import PAGE_SIZE, PagedBatch, Rotation
 from omnizoo.model.decoder import Group, Step
 from omnizoo.model.model import Model
+from omnizoo.model.rotations import rotation_by
 
 # The rows of a graph's input, which has a column for each sequence. Each axis of the positions has a row.
 _TOKEN, _LENGTH, _SLOT, _LONG_ROTARY, _POSITIONS = range(5)
@@ -122,7 +123,4 @@ class DeviceSteps:
     def _rotation(self, positions: Tensor, long_rotary: Tensor) -> Rotation:
         """From `[tokens, axes]` and `[tokens]`."""
         angles = (positions.index_select(1, self._axes) * self._frequencies.index_select(0, long_rotary)).contiguous()
-        cos, sin, amplitude = angles.cos(), angles.sin(), self._rotary.amplitude
-        if amplitude != 1:
-            cos, sin = cos * amplitude, sin * amplitude
-        return Rotation(cos=cos, sin=sin, style=self._rotary.style)
+        return rotation_by(angles, self._rotary)

@@ -12,6 +12,13 @@ from omnizoo.plugin import Rotary
 _STEPS_AHEAD = 32
 
 
+def rotation_by(angles: Tensor, rotary: Rotary) -> Rotation:
+    cos, sin = angles.cos(), angles.sin()
+    if rotary.amplitude != 1:
+        cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
+    return Rotation(cos=cos, sin=sin, style=rotary.style)
+
+
 class Rotations:
     """A step leaves the CPU's caches cold, which makes tiny operations dear. So decoding computes steps ahead."""
 
@@ -33,16 +40,13 @@ class Rotations:
         return self._ahead.popleft()
 
     def _compute(self, positions: Sequence[int], long: Sequence[bool], num_steps: int) -> deque[Rotation]:
-        rotary = self._rotary
         steps = torch.arange(num_steps, device=self._device)[:, None, None] + self._upload(positions).view(
             len(long), -1
         )
         steps = steps if self._axes is None else steps[..., self._axes]
         angles = (steps * self._inverse_frequencies[self._upload(long) if any(long) else 0]).contiguous()
-        cos, sin = angles.cos(), angles.sin()
-        if rotary.amplitude != 1:
-            cos, sin = cos * rotary.amplitude, sin * rotary.amplitude
-        return deque(Rotation(cos=c, sin=s, style=rotary.style) for c, s in zip(cos, sin, strict=True))
+        whole = rotation_by(angles, self._rotary)
+        return deque(Rotation(cos=c, sin=s, style=whole.style) for c, s in zip(whole.cos, whole.sin, strict=True))
 
     def _upload(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._device)
