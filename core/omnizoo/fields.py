@@ -31,9 +31,9 @@ def option(
 
 def unknown_name(what: str, name: object, valid: Iterable[str]) -> InputError:
     """The error for a misspelt name: the nearest valid one, and all of them where they are few."""
-    choices = sorted(valid)
-    message = f"Unknown {what} {name!r}."
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
+    choices, text = sorted(valid), name if isinstance(name, str) else shown(name)
+    message = f"Unknown {what} {repr(name[:200]) if isinstance(name, str) else text}."
+    nearest = difflib.get_close_matches(text[:200], choices, n=1)
     if nearest:
         message += f" Did you mean {nearest[0]!r}?"
     if not choices:
@@ -55,7 +55,7 @@ def require_mapping(what: str, value: object) -> Mapping[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
-        raise InputError(f"{what} must be a dict, not {reprlib.repr(value)}.")
+        raise InputError(f"{what} must be a dict, not {shown(value)}.")
     if not all(isinstance(key, str) for key in value):
         raise InputError(f"{what} must have strings as keys, unlike {reprlib.repr(value)}.")
     return value
@@ -76,13 +76,25 @@ class Checked:
     def __post_init__(self) -> None:
         hints = hints_of(type(self))
         for name, field in fields_of(type(self)).items():
-            given = getattr(self, name)
-            value = _convert(given, hints[name])
-            if isinstance(value, _Unfit):
-                raise InputError(f"{name} must be {value.expected}, not {reprlib.repr(given)}.")
+            value = checked(name, getattr(self, name), hints[name])
             if isinstance(value, int | float):
                 _check_range(name, value, field.metadata)
             object.__setattr__(self, name, value)
+
+
+def checked(name: str, given: Any, hint: Any) -> Any:
+    """`given` as the plain Python type that `hint` names."""
+    if isinstance(value := _convert(given, hint), _Unfit):
+        raise InputError(f"{name} must be {value.expected}, not {shown(given)}.")
+    return value
+
+
+def shown(value: Any) -> str:
+    """A short `repr`. Python refuses to write an integer of thousands of digits."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a number of thousands of digits"
 
 
 def fields_of(cls: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -118,15 +130,15 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 def _convert_number(value: Any, hint: type) -> Any:
-    if hint is int and isinstance(value, int) and not isinstance(value, bool):
-        return value
     try:
         finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     except OverflowError:
         finite = False
     if hint is float:
         return float(value) if finite else _Unfit("a number")
-    return int(value) if finite and value == int(value) else _Unfit("an integer")
+    if not finite or value != int(value):
+        return _Unfit("an integer of ordinary size" if type(value) is int else "an integer")
+    return value if isinstance(value, int) else int(value)
 
 
 def _check_range(name: str, value: float, metadata: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Decoded pixels of any mode and depth, as a viewer shows them: upright, opaque, 8-bit sRGB."""
+"""Decoded pixels of any mode and depth, as a viewer shows them: upright, with square pixels, opaque, 8-bit sRGB."""
 
 import functools
 import io
@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import PIL.Image
 from PIL.ExifTags import Base as Tag
-from PIL.Image import Image, Transpose
+from PIL.Image import Image, Resampling, Transpose
 
+from omnizoo.media.image_headers import pixel_aspect, upright_size
 from omnizoo.media.settings import ImageSettings
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _SRGB_TOLERANCE = 2  # levels by which the many profiles that describe sRGB diff
 
 def as_seen(image: Image, orientation: int, settings: ImageSettings) -> Image:
     """A new RGB image without metadata, so that nothing can turn or convert it a second time."""
+    stretched = upright_size(image) if pixel_aspect(image) != 1 else None
     image.load()
     given, profile = image, image.info.get("icc_profile")
     image, alpha = _split_alpha(image)
@@ -42,6 +44,8 @@ def as_seen(image: Image, orientation: int, settings: ImageSettings) -> Image:
         image = background
     if orientation in _UPRIGHTING:
         image = image.transpose(_UPRIGHTING[orientation])
+    if stretched:
+        image = image.resize((stretched.width, stretched.height), Resampling.BILINEAR)
     image.info = {}
     return image
 

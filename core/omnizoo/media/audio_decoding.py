@@ -1,67 +1,137 @@
 """What a worker does with a sound track: count its samples, and decode them a block at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from omnizoo.media.containers import check_seconds, main_track, open_container, packets_of
+from omnizoo.media.containers import check_seconds, main_track, open_container, open_content, packets_of
 from omnizoo.media.samples import checked_rate, resampled_length, unit_scale
 from omnizoo.types import InputError
+
+Blocks = Iterator[tuple[int, NDArray[np.float32]]]
+"""Mono samples, each block with its rate."""
+
+_BLOCK_SAMPLES = 1 << 16
+_STREAMS = ("OGG", "FLAC")  # several may follow each other in one file
+_PADDING_SECONDS = 0.25  # by which two readers' counts of one file may differ
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoundTrack:
-    start: float
+    start: float = 0.0
     """Of the first sample, in seconds on the clock that the file's tracks share."""
     stretches: tuple[tuple[int, int], ...]
     """The rate and the number of samples; several where the rate changes on the way."""
-    warnings: tuple[str, ...]
+    by_soundfile: bool = False
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def seconds(self) -> float:
+        return sum(count / rate for rate, count in self.stretches)
 
     def length(self, new_rate: int) -> int:
         return sum(resampled_length(count, rate, new_rate) for rate, count in self.stretches)
 
 
 def scan_sound(content: Path | bytes, max_seconds: float) -> SoundTrack | None:
-    """None if the file has no sound track. Only decoding gives the exact count: codecs pad, and headers guess."""
-    with open_container(content) as container:
-        if (track := main_track(container.streams.audio)) is None:
-            return None
-        ticks = 0
-        for packet in packets_of(container, track):  # refuses what is far too long without decoding it
-            ticks += packet.duration or 0
-            check_seconds(ticks * float(track.time_base) - 1, max_seconds, "audio")
-    start, seconds, stretches, damaged = None, 0.0, [], list[Any]()
-    for rate, frames in groupby(_frames(content, damaged), lambda frame: checked_rate(frame.sample_rate)):
-        count = 0
-        for frame in frames:
-            start = frame.time or 0.0 if start is None else start
-            count += frame.samples
-            check_seconds(seconds + count / rate, max_seconds, "audio")
-        seconds += count / rate
-        stretches.append((rate, count))
-    if start is None:
-        raise InputError("its sound track has no samples. Check that the file is whole.")
-    warnings = (f"{len(damaged)} damaged packet(s) of its sound were left out.",) if damaged else ()
-    return SoundTrack(start=start, stretches=tuple(stretches), warnings=warnings)
+    """None if the file has no sound track. Only decoding gives the exact count: codecs pad, and headers guess.
+
+    Models' authors read with soundfile. FFmpeg takes the rest, and the files that soundfile would cut short: those
+    that were joined end to end, left without a length, or damaged.
+    """
+    import soundfile
+
+    form, announced = _soundfile_header(content)
+    check_seconds(announced, max_seconds, "audio")
+    in_packets = announced if announced and form not in _STREAMS else _packet_seconds(content, max_seconds)
+    if in_packets is None:
+        return None
+    if announced and abs(in_packets - announced) <= _PADDING_SECONDS:
+        with suppress(soundfile.LibsndfileError):
+            track = SoundTrack(stretches=_counted(_soundfile_blocks(content), max_seconds), by_soundfile=True)
+            if track.seconds >= announced:
+                return track
+    track = _scan_with_ffmpeg(content, max_seconds)
+    if track.seconds < announced - _PADDING_SECONDS:
+        return replace(track, warnings=(f"it is damaged: only {track.seconds:.1f} of its {announced:.1f} s are left.",))
+    return track
 
 
 def decode_sound(content: Path | bytes, track: SoundTrack, new_rate: int, length: int) -> NDArray[np.float32]:
     """The first `length` samples, mixed down and resampled as they come, so that only the result is ever held."""
     samples, offset = np.zeros(length, np.float32), 0
-    by_rate = groupby(_frames(content, []), lambda frame: frame.sample_rate)
-    for (rate, count), (_, frames) in zip(track.stretches, by_rate, strict=True):
+    by_rate = groupby(_soundfile_blocks(content) if track.by_soundfile else _ffmpeg_blocks(content, []), itemgetter(0))
+    for (rate, count), (_, blocks) in zip(track.stretches, by_rate, strict=True):
         rest = samples[offset : (offset := offset + resampled_length(count, rate, new_rate))]
-        for block in _resampled(map(_mono, frames), rate, new_rate):
+        for block in _resampled(map(itemgetter(1), blocks), rate, new_rate):
             rest[: len(block)] = block[: len(rest)]
             rest = rest[len(block) :]
             if not len(rest) and offset >= length:
                 return samples
     return samples
+
+
+def _counted(blocks: Blocks, max_seconds: float) -> tuple[tuple[int, int], ...]:
+    seconds, counts = 0.0, list[tuple[int, int]]()
+    for rate, block in blocks:
+        seconds += len(block) / checked_rate(rate)
+        check_seconds(round(seconds, 6), max_seconds, "audio")
+        counts.append((rate, len(block) + (counts.pop()[1] if counts and counts[-1][0] == rate else 0)))
+    return tuple(counts)
+
+
+def _soundfile_header(content: Path | bytes) -> tuple[str, float]:
+    """The format and the seconds, which are 0 for a file that is not soundfile's to read."""
+    import soundfile
+
+    try:
+        with open_content(content) as file:
+            header = soundfile.info(file)
+    except soundfile.LibsndfileError:
+        return "", 0
+    # Of an MP3 it guesses the length and stops there; FFmpeg gives the same samples. Unknown lengths are the largest.
+    return header.format, 0 if header.format == "MP3" or header.frames >= 1 << 62 else header.duration
+
+
+def _soundfile_blocks(content: Path | bytes) -> Blocks:
+    import soundfile
+
+    with open_content(content) as file, soundfile.SoundFile(file) as sound:
+        while len(block := sound.read(_BLOCK_SAMPLES, "float32", always_2d=True)):
+            yield sound.samplerate, block.mean(axis=1)
+
+
+def _packet_seconds(content: Path | bytes, max_seconds: float) -> float | None:
+    """Refuses what is far too long without decoding it. None if there is no sound track."""
+    with open_container(content) as container:
+        if (track := main_track(container.streams.audio)) is None:
+            return None
+        seconds = 0.0
+        for packet in packets_of(container, track):
+            if (packet.duration or 0) < 1 << 31:  # a trimmed last packet's is negative, and arrives unsigned
+                seconds += (packet.duration or 0) * float(track.time_base)
+            check_seconds(seconds - 1, max_seconds, "audio")
+        return seconds
+
+
+def _scan_with_ffmpeg(content: Path | bytes, max_seconds: float) -> SoundTrack:
+    if (first := next(_frames(content, []), None)) is None:
+        raise InputError("its sound track has no samples. Check that the file is whole.")
+    damaged: list[Any] = []
+    stretches = _counted(_ffmpeg_blocks(content, damaged), max_seconds)
+    warnings = (f"{len(damaged)} damaged packet(s) of its sound were left out.",) if damaged else ()
+    return SoundTrack(start=first.time or 0.0, stretches=stretches, warnings=warnings)
+
+
+def _ffmpeg_blocks(content: Path | bytes, damaged: list[Any]) -> Blocks:
+    return ((frame.sample_rate, _mono(frame)) for frame in _frames(content, damaged))
 
 
 def _frames(content: Path | bytes, damaged: list[Any]) -> Iterator[Any]:

@@ -15,13 +15,20 @@ _FORMATS = (
 
 
 @contextmanager
+def open_content(content: Path | bytes) -> Iterator[Any]:
+    """A file object without a name, so that its format is judged from the bytes."""
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+        yield _Nameless(file)
+
+
+@contextmanager
 def open_container(content: Path | bytes) -> Iterator[Any]:
     import av
 
-    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+    with open_content(content) as file:
         try:
             container = av.open(
-                _Nameless(file),
+                file,
                 "r",
                 container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
                 metadata_errors="replace",
@@ -56,10 +63,8 @@ def check_seconds(seconds: float, most: float, kind: str) -> None:
 
 
 class _Nameless:
-    """Hides a file's name, so that its format is judged from the bytes."""
-
     def __init__(self, file: Any) -> None:
-        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+        self.read, self.readinto, self.tell, self._seek = file.read, file.readinto, file.tell, file.seek
 
     def seek(self, offset: int, whence: int = 0) -> int:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from omnizoo.fields import checked
 from omnizoo.media.arrays import as_numpy, is_array
 from omnizoo.media.images import load_image
 from omnizoo.media.source import Source, digest_array
@@ -16,7 +17,8 @@ class Frames(Source[Video, VideoSize]):
     """From a `Video`, a 4-D array, a list of pictures, or one of those paired with a dict of timing."""
 
     def __init__(self, source: Any) -> None:
-        timestamps = duration = None
+        timestamps: Any = None
+        duration = None
         metadata: Mapping[str, Any] = {}
         if isinstance(source, Video):
             source, timestamps, duration = source.frames, source.timestamps, source.duration
@@ -24,15 +26,12 @@ class Frames(Source[Video, VideoSize]):
             source, metadata = source
         frames = _stack(source)
         count, height, width, _ = frames.shape
-        try:
-            if metadata.get("fps"):
-                timestamps = tuple(index / metadata["fps"] for index in metadata.get("frames_indices", range(count)))
-                total = metadata.get("total_num_frames")
-                duration = metadata.get("duration") or (total and total / metadata["fps"]) or None
-            timestamps = None if timestamps is None else tuple(map(float, timestamps))
-            duration = None if duration is None else float(duration)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"the video's timing must be given as numbers: {error}.") from None
+        fps, total, stated = (_number(metadata.get(key), key) for key in ("fps", "total_num_frames", "duration"))
+        if fps:
+            timestamps = [index / fps for index in _numbers(metadata.get("frames_indices", range(count)))]
+            duration = stated or (total and total / fps) or None
+        timestamps = None if timestamps is None else _numbers(timestamps)
+        duration = _number(duration, "duration")
         if timestamps is not None:
             ordered = list(timestamps) == sorted(timestamps) and all(0 <= time < math.inf for time in timestamps)
             if len(timestamps) != count or not ordered:
@@ -49,6 +48,18 @@ class Frames(Source[Video, VideoSize]):
 
 def has_timing(source: Any) -> bool:
     return isinstance(source, tuple | list) and len(source) == 2 and isinstance(source[1], Mapping)
+
+
+def _number(value: Any, name: str) -> float | None:
+    value = as_numpy(value).tolist() if is_array(value) else value
+    number: float | None = checked(f"the video's {name}", value, float | None)
+    return number
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    listed = list(values) if isinstance(values, range) or is_array(values) else values
+    plain = [as_numpy(v).tolist() if is_array(v) else v for v in listed] if isinstance(listed, list | tuple) else listed
+    return tuple(checked("the video's timing", plain, list[float]))
 
 
 def _stack(source: Any) -> Any:

@@ -12,6 +12,8 @@ from PIL.Image import Image
 from omnizoo.types import ImageSize
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that exchange width and height
+_FAX_DPI = range(200, 205)
+_MOST_STRETCH = 5
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 
 
@@ -44,11 +46,25 @@ def orientation_of(image: Image) -> int:
 
 
 def upright_size(image: Image) -> ImageSize:
-    width, height = image.size
+    """With square pixels."""
+    (width, height), aspect = image.size, pixel_aspect(image)
     in_size = Tag.Orientation in getattr(image, "tag_v2", ())  # Pillow counts a TIFF's tag in, but not its XMP
-    if not in_size and _declared_orientation(image) in _QUARTER_TURNS:
-        width, height = height, width
-    return ImageSize(width=width, height=height)
+    if _declared_orientation(image) in _QUARTER_TURNS:
+        width, height, aspect = (width, height, 1 / aspect) if in_size else (height, width, 1 / aspect)
+    return ImageSize(width=round(width * max(aspect, 1)), height=round(height / min(aspect, 1)))
+
+
+def pixel_aspect(image: Image) -> float:
+    """A stored pixel's width over its height. Outside TIFF, unequal resolutions are junk unless they are a fax's.
+
+    An image without a format has been worked on since it was read, and its resolution may no longer hold.
+    """
+    with suppress(TypeError, ValueError, ArithmeticError):
+        across, down = map(float, image.info.get("dpi") or image.info.get("resolution", (1, 1)))
+        is_meant = image.format == "TIFF" or (image.format and round(across) in _FAX_DPI)
+        if is_meant and 1 / _MOST_STRETCH <= down / across <= _MOST_STRETCH and abs(down / across - 1) > 0.01:
+            return down / across
+    return 1
 
 
 def _declared_orientation(image: Image) -> int:

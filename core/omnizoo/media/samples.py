@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omnizoo.fields import shown
 from omnizoo.media.arrays import as_numpy, is_array
 from omnizoo.media.source import Source, digest_array
 from omnizoo.types import Audio, AudioSize, InputError
@@ -55,7 +56,7 @@ def has_rate(source: Any) -> bool:
 
 def checked_rate(rate: Any) -> int:
     if not isinstance(rate, numbers.Real) or rate not in _RATES:
-        raise InputError(f"the sample rate must be a whole number from 1000 to 768000, not {rate!r}.")
+        raise InputError(f"the sample rate must be a whole number from 1000 to 768000, not {shown(rate)}.")
     return round(float(rate))
 
 

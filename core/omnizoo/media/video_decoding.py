@@ -15,6 +15,7 @@ from PIL.Image import Image, Resampling, Transpose
 
 from omnizoo.media.containers import check_seconds, main_track, open_container, packets_of
 from omnizoo.media.settings import MediaLimits
+from omnizoo.media.webp import is_webp, scan_webp, webp_frames
 from omnizoo.types import InputError
 
 _ASSUMED_RATE = 25
@@ -59,6 +60,10 @@ class VideoTrack:
 
 def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
     """From the packets, since headers are often missing or wrong. Only the first frame is decoded."""
+    if is_webp(content):
+        upright, (*starts, end) = scan_webp(content, limits)
+        picture = Picture(size=(upright.width, upright.height), turn=None, suits_decord=False, num_packets=len(starts))
+        return VideoTrack(picture=picture, start=0, duration=end, times=np.array(starts), places=None, warnings=())
     with open_container(content) as container:
         if (track := main_track(container.streams.video)) is None:
             raise InputError("it has no video track. Pass a sound as audio.")
@@ -123,6 +128,8 @@ def decode_frames(
             raise InputError(f"frame {numbers[count]} cannot be decoded. Check that the file is whole.")
         return frames
 
+    if is_webp(content):
+        return filled(webp_frames(content, numbers))
     if picture.suits_decord:
         with suppress(Exception):  # not installed, or not up to this file
             return filled(_by_decord(content, picture, numbers))
