@@ -88,6 +88,7 @@ class Csv(Format):
         # The user's columns stay, in the user's order, but for the fingerprint.
         order = sorted(range(len(found)), key=lambda index: found[index] == "fingerprint")
         self._headings = [found[index] for index in order]
+        guarded = [index for index, heading in enumerate(found) if heading in self._ours]
         with open_sheet(path) as file:
             records = itertools.islice(csv.reader(file, delimiter=self._delimiter), 1, None)
             for cells, following in itertools.pairwise(itertools.chain(records, [None])):
@@ -99,9 +100,10 @@ class Csv(Format):
                     return
                 if any(cells):
                     padded = cells + [""] * (len(found) - len(cells))
-                    kept = [*(padded[index] for index in order), *cells[len(found) :]]
-                    # A spreadsheet may have dropped the apostrophes.
-                    text = self._join([cell if _NEGATIVE_NUMBER.fullmatch(cell) else _as_text(cell) for cell in kept])
+                    for index in guarded if fingerprint else ():  # a spreadsheet may have dropped our apostrophes
+                        if not _NEGATIVE_NUMBER.fullmatch(padded[index]):
+                            padded[index] = _as_text(padded[index])
+                    text = self._join([*(padded[index] for index in order), *cells[len(found) :]])
                     yield SavedRow(fingerprint, bool(named.get("error", "").strip()), text)
 
     def _find_headings(self, path: Path) -> list[str]:

@@ -1,11 +1,11 @@
-"""Jobs from a batch file, a folder or a glob. Each is read anew whenever it is iterated over."""
+"""Jobs from a batch file, a folder or a glob. Each can be iterated over more than once."""
 
 import glob
 import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -27,35 +27,46 @@ _MOST_NAMES_SHOWN = 10
 
 
 class BatchFile:
-    """OpenAI's format: a request on each line."""
+    """OpenAI's format: a request on each line, of one file or several."""
 
-    def __init__(self, name: str) -> None:
-        self._path = Path(name).expanduser()
-        if self._path.is_dir() or self._path.suffix.lower() in _KINDS or (_is_glob(name) and not self._path.exists()):
-            raise InputError(f"Say what to ask about {name!r} with --prompt.")
-        if not self._path.is_file():
-            raise InputError(f"There is no file {name!r}. The input is a JSONL file (not a pipe), a folder or a glob.")
-        with open_lines(self._path) as lines:
-            if "".join(lines.read(1024).split()).startswith("[{"):
-                raise InputError(f"{name!r} is a JSON array. Write each request on a line of its own, without [ and ].")
+    def __init__(self, *names: str) -> None:
+        self._paths = list(dict.fromkeys(map(_batch_path, names)))
 
     def __iter__(self) -> Iterator[Job]:
-        with open_lines(self._path) as lines, closing(DiskDict()) as first_lines:
-            for number, line in enumerate(lines, 1):
-                # Files that were joined have a byte order mark in the middle.
-                if text := line.removeprefix("\ufeff").strip():
-                    job = _read_line(text, number)
-                    while first := first_lines.get(job.key):
-                        error = job.error or f"Line {number} repeats the custom_id of line {first}. Give it its own."
-                        job = replace(job, source=f"{job.source} (line {number})", error=error)
-                    first_lines[job.key] = str(number)
-                    yield job
+        with closing(DiskDict()) as first_places:
+            for place, text in self._lines():
+                job = _read_line(text, place)
+                while first := first_places.get(job.key):
+                    error = job.error or f"Line {place} repeats the custom_id of line {first}. Give it its own."
+                    job = replace(job, source=f"{job.source} (line {place})", error=error)
+                first_places[job.key] = place
+                yield job
 
     def describe_skipped(self) -> str | None:
         return None
 
+    def _lines(self) -> Iterator[tuple[str, str]]:
+        for index, path in enumerate(self._paths, 1):
+            with open_lines(path) as lines:
+                for number, line in enumerate(lines, 1):
+                    # Files that were joined have a byte order mark in the middle.
+                    if text := line.removeprefix("\ufeff").strip():
+                        yield f"{number} of input {index}" if index > 1 else str(number), text
 
-def _read_line(text: str, number: int) -> Job:
+
+def _batch_path(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir() or path.suffix.lower() in _KINDS or (_is_glob(name) and not path.exists()):
+        raise InputError(f"Say what to ask about {name!r} with --prompt.")
+    if not path.is_file():
+        raise InputError(f"There is no file {name!r}. The input is a JSONL file (not a pipe), a folder or a glob.")
+    with open_lines(path) as lines:
+        if "".join(lines.read(1024).split()).startswith("[{"):
+            raise InputError(f"{name!r} is a JSON array. Write each request on a line of its own, without [ and ].")
+    return path
+
+
+def _read_line(text: str, number: str) -> Job:
     def unnamed(fault: str) -> Job:
         return Job(source=f"(line {number})", body=text, error=f"Line {number} {fault}")
 
@@ -75,41 +86,31 @@ def _read_line(text: str, number: int) -> Job:
 
 
 class MediaFiles:
-    """A folder with all that is below it, a glob, or one file. Sources are relative to the folder."""
+    """Folders with all that is below them, globs, or files. Sources are relative to the folder that holds them all.
 
-    def __init__(self, name: str, leave_out: Collection[Path]) -> None:
-        path = Path(name).expanduser().absolute()
+    They are listed once, so a file that goes away during the job gets a row that says so.
+    """
+
+    def __init__(self, names: str | Sequence[str], leave_out: Collection[Path]) -> None:
+        places = {name: _media_place(name) for name in ([names] if isinstance(names, str) else names)}
         self._leave_out = {os.path.realpath(own) for own in leave_out}
-        self._pattern: str | None = None
-        if path.is_dir():
-            self._folder = path
-        elif path.suffix.lower() == ".jsonl":
-            raise InputError(f"The requests in {name!r} hold their own prompts. Leave out --prompt.")
-        elif path.exists():
-            self._folder, self._pattern = path.parent, glob.escape(path.name)
-        elif _is_glob(name):
-            self._folder = next(folder for folder in path.parents if folder.is_dir())
-            self._pattern = str(path.relative_to(self._folder))
-        else:
-            raise InputError(f"There is no file or folder {name!r}.")
+        self._folder = Path(os.path.commonpath([folder for folder, _ in places.values()]))
         self._skipped: Counter[str] = Counter()
         self._skipped_names: list[str] = []
+        self._jobs = DiskDict()  # by key, since a file may be reached twice
+        for name, (folder, pattern) in places.items():
+            found = glob.iglob(pattern, root_dir=folder, recursive=True) if pattern else [""]
+            is_empty = True
+            for path in map(folder.joinpath, found):
+                for job in self._walk(path) if path.is_dir() else self._file(path):
+                    self._jobs[job.key], is_empty = json.dumps(vars(job)), False
+            if is_empty and len(places) > 1:
+                raise InputError(f"There is nothing to answer in {name!r}. Check it, or leave it out.")
 
     def __iter__(self) -> Iterator[Job]:
-        self._skipped, self._skipped_names = Counter(), []
-        if self._pattern is None:
-            yield from self._walk(self._folder)
-            return
-        with closing(DiskDict()) as seen:  # a pattern may reach a file twice
-            for name in glob.iglob(self._pattern, root_dir=self._folder, recursive=True):
-                path = self._folder / name
-                for job in self._walk(path) if path.is_dir() else self._file(path):
-                    if not seen.get(job.key):
-                        seen[job.key] = "seen"
-                        yield job
+        return (Job(**json.loads(fields)) for fields in self._jobs.values())
 
     def describe_skipped(self) -> str | None:
-        """What the last iteration passed over."""
         if not self._skipped:
             return None
         counts = ", ".join(f"{count:,} {what}" for what, count in self._skipped.most_common())
@@ -151,6 +152,21 @@ class MediaFiles:
 
     def _source(self, path: Path) -> str:
         return path.relative_to(self._folder).as_posix()
+
+
+def _media_place(name: str) -> tuple[Path, str | None]:
+    """A folder, and the pattern within it unless all of it is meant."""
+    path = Path(name).expanduser().absolute()
+    if path.is_dir():
+        return path.resolve(), None
+    if path.suffix.lower() == ".jsonl":
+        raise InputError(f"The requests in {name!r} hold their own prompts. Leave out --prompt.")
+    if path.exists():
+        return path.parent.resolve(), glob.escape(path.name)
+    if not _is_glob(name):
+        raise InputError(f"There is no file or folder {name!r}.")
+    folder = next(folder for folder in path.parents if folder.is_dir())
+    return folder.resolve(), str(path.relative_to(folder))
 
 
 def _kind_of(path: Path) -> Kind | None:

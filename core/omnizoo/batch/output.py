@@ -95,6 +95,11 @@ class Output:
 
     def finish(self) -> None:
         """A run that wrote nothing may still have rows to drop, such as that of a bad line that was deleted."""
+        if self.tally.left > 0:
+            raise InputError(
+                f"The input changed while the job ran, and {self.tally.left:,} of its requests have no row. "
+                "Put it back, and run the same command."
+            )
         if not self._file and any(not self._stays(row) for row in self._saved_rows()):
             self._start()
 
@@ -132,7 +137,8 @@ class Output:
         """Replace the file, in one step, with the rows that stay. That also rids it of a torn last row."""
         with self._partial_path.open("wb") as partial:
             partial.write(_encode(self._format.header()))
-            partial.writelines(_encode(row.text) for row in self._saved_rows() if self._stays(row))
+            kept = (row.text for row in self._saved_rows() if self._stays(row))
+            partial.writelines(text.encode(errors="surrogateescape") for text in kept)  # stray bytes stay as they are
             partial.flush()
             os.fsync(partial.fileno())
         if self._path.exists():

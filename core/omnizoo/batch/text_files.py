@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from pathlib import Path
 from typing import TextIO
 
@@ -18,13 +19,13 @@ def open_lines(path: Path) -> TextIO:
 
 
 def open_sheet(path: Path) -> TextIO:
-    """Excel's plain "CSV" is not Unicode, and is taken for Windows-1252."""
+    """Excel's plain "CSV" is Windows-1252. A file with any UTF-8 in it is not that, whatever stray bytes it has."""
     encoding = encoding_of(path)
     if encoding == "utf-8":
         with open_lines(path) as lines:
-            if any(is_undecodable(line) for line in lines):
+            if not any(_DECODED.search(line) for line in lines):
                 encoding = "cp1252"
-    return path.open(encoding=encoding, errors="replace", newline="")
+    return path.open(encoding=encoding, errors=_MARK, newline="")
 
 
 def is_undecodable(line: str) -> bool:
@@ -38,8 +39,9 @@ def is_undecodable(line: str) -> bool:
 def _mark(error: UnicodeError) -> tuple[str, int]:
     """Python's own surrogateescape gives up on half a character of UTF-16."""
     assert isinstance(error, UnicodeDecodeError)
-    return chr(0xDC80 | error.object[error.start]), error.end
+    return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
 
 
+_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _MARK = "omnizoo.mark"
 codecs.register_error(_MARK, _mark)

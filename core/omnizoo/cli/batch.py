@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from omnizoo.batch.records import Job, Question, Result
 
 _SOME_ROWS_FAILED = 3
+_INPUT_HELP = "A JSONL file of requests, a folder, a file, or a glob in quotes. Repeatable."
 # A row holds the text of one answer and nothing else. Its --seed is the engine's.
 _NOT_FOR_BATCH = (
     *("n", "logprobs", "prompt_logprobs", "detokenize", "spaces_between_special_tokens", "output_kind", "seed"),
@@ -27,7 +28,7 @@ _NOT_FOR_BATCH = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL -i INPUT -o OUTPUT [--prompt TEXT] [--schema FILE] [options]"
     add = parser.add_argument
-    add("-i", "--input", "--input-file", required=True, help="A JSONL file of requests, a folder, or a glob in quotes.")
+    add("-i", "--input", "--input-file", action="append", required=True, help=_INPUT_HELP)
     add("-o", "--output", "--output-file", required=True, help="A .jsonl or .csv file.")
     add("--prompt", metavar="TEXT", help="What to ask about each file.")
     add("--system", "--system-prompt", metavar="TEXT", help="A system message to go before the prompt.")
@@ -51,14 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
     schema = question.schema if question else None
     if schema is not None and "structured_outputs" in sampling:
         raise InputError("--schema and --structured-outputs each set the answer's form. Keep one.")
-    jobs = MediaFiles(arguments.input, own_files(path)) if question else BatchFile(arguments.input)
+    jobs = MediaFiles(arguments.input, own_files(path)) if question else BatchFile(*arguments.input)
     columns = Columns(schema, with_vllm_fields=question is None)
     with Output(path, columns, describe_settings(engine_args, sampling, question)) as output:
         output.plan(jobs, retry_failed=arguments.retry_failed, redo_changed=arguments.redo_changed)
         if skipped := jobs.describe_skipped():
             console.note(skipped)
         if not output.tally.total:
-            raise InputError(f"There is nothing to answer in {arguments.input!r}.")
+            raise InputError(f"There is nothing to answer in {' and '.join(map(repr, arguments.input))}.")
         if output.tally.left:
             try:
                 with _answering(arguments, engine_args, sampling, question, output.remaining(jobs)) as results:
