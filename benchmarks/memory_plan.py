@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.published_sizes import SIZES, write_published_size
+from benchmarks.published_sizes import two_layers, write_published_size
 from omnizoo import LLM, SamplingParams
 from omnizoo.engine.setup import Setup
 from omnizoo.engine_args import EngineArgs
@@ -39,11 +39,6 @@ LIMITS: dict[str, dict[str, int]] = {
     "smolvlm:video": _FRAMES,
 }
 _SMOLVLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-_DEPTH_KEYS = ("depth", "num_layers", "num_hidden_layers", "encoder_layers")
-_FURTHER_CHANGES: dict[str, dict[str, Any]] = {
-    "phi3.5-vision": {"img_processor.layer_idx": 2},
-    "qwen2.5-vl": {"vision_config.fullatt_block_indexes": [0]},
-}
 
 
 def measure(case: str, folder: Path) -> tuple[int, int]:
@@ -76,8 +71,7 @@ def _shallow_model(pack: str, folder: Path) -> dict[str, Any]:
     if pack == "smolvlm":
         overrides = {section: {"num_hidden_layers": 2} for section in ("text_config", "vision_config")}
         return {"model": _SMOLVLM, "hf_overrides": overrides}
-    depths = {key: 2 for key in SIZES[pack] if key.rpartition(".")[2] in _DEPTH_KEYS}
-    return {"model": write_published_size(pack, folder, depths | _FURTHER_CHANGES.get(pack, {}))}
+    return {"model": write_published_size(pack, folder, two_layers(pack))}
 
 
 def _noise(size: Size) -> Any:

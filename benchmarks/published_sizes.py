@@ -27,6 +27,22 @@ def _section(name: str, **sizes: Any) -> dict[str, Any]:
 _SIGLIP = _section(
     "vision_config", hidden_size=1152, intermediate_size=4304, num_attention_heads=16, num_hidden_layers=27
 )
+_PHI = {
+    **_decoder(3072, 8192, 32, 32, 32, 32064),
+    "img_processor.image_dim_out": 1024,
+    "original_max_position_embeddings": 4096,
+    "max_position_embeddings": 131072,
+}
+_GLM = {
+    "hidden_size": 4096,
+    "ffn_hidden_size": 13696,
+    "num_layers": 40,
+    "padded_vocab_size": 151552,
+    "num_attention_heads": 32,
+    "kv_channels": 128,
+    **_section("vision_config", hidden_size=1792, intermediate_size=15360, num_heads=16, num_hidden_layers=63),
+    **_section("vision_config", image_size=1120, num_positions=6401),
+}
 
 SIZES: dict[str, dict[str, Any]] = {
     "qwen2-vl": {  # 2B
@@ -44,30 +60,41 @@ SIZES: dict[str, dict[str, Any]] = {
         **_decoder(4096, 11008, 32, 32, 32, 156032, at="text_config."),
         **_section("audio_config", d_model=1280, encoder_attention_heads=20, encoder_ffn_dim=5120, encoder_layers=32),
     },
-    "phi3.5-vision": {
-        **_decoder(3072, 8192, 32, 32, 32, 32064),
-        "img_processor.image_dim_out": 1024,
-        "original_max_position_embeddings": 4096,
-        "max_position_embeddings": 131072,
-        "sliding_window": 262144,
+    "qwen3-vl": {  # 4B
+        **_decoder(2560, 9728, 36, 32, 8, 151936, at="text_config."),
+        **_section("text_config", head_dim=128, rope_theta=5_000_000),
+        **_section("vision_config", depth=24, hidden_size=1024, intermediate_size=4096, num_heads=16),
+        **_section("vision_config", out_hidden_size=2560, num_position_embeddings=2304),
+        "vision_config.deepstack_visual_indexes": [5, 11, 17],
+        "text_config.rope_scaling.mrope_section": [24, 20, 20],
+        "tie_word_embeddings": True,
     },
+    "phi3-vision": {**_PHI, "sliding_window": 131072},
+    "phi3.5-vision": {**_PHI, "sliding_window": 262144},
+    "minicpm-v-2.0": {**_decoder(2304, 5760, 40, 36, 36, 122753), "dim_model_base": 256},
+    "minicpm-v-2.5": {**_decoder(4096, 14336, 32, 32, 8, 128256), **_SIGLIP},
     "minicpm-v-2.6": {**_decoder(3584, 18944, 28, 28, 4, 151666), **_SIGLIP},
     "minicpm-o-2.6": {
         **_decoder(3584, 18944, 28, 28, 4, 151700),
         **_SIGLIP,
         **_section("audio_config", d_model=1024, encoder_attention_heads=16, encoder_ffn_dim=4096, encoder_layers=24),
     },
-    "glm-4v": {
-        "hidden_size": 4096,
-        "ffn_hidden_size": 13696,
-        "num_layers": 40,
-        "padded_vocab_size": 151552,
-        "num_attention_heads": 32,
-        "kv_channels": 128,
-        **_section("vision_config", hidden_size=1792, intermediate_size=15360, num_heads=16, num_hidden_layers=63),
-        **_section("vision_config", image_size=1120, num_positions=6401),
-    },
+    "glm-4v": _GLM,
+    "cogagent": _GLM,
 }
+_DEPTHS = ("num_hidden_layers", "num_layers", "depth", "encoder_layers")
+# What else counts layers.
+_WITH_TWO_LAYERS = {
+    "vision_config.fullatt_block_indexes": [0],
+    "vision_config.deepstack_visual_indexes": [0, 1],
+}
+
+
+def two_layers(pack: str) -> dict[str, Any]:
+    """Changes that keep the published widths, with two layers wherever the config counts them."""
+    changes: dict[str, Any] = {key: 2 for key in SIZES[pack] if key.rpartition(".")[2] in _DEPTHS}
+    changes |= {key: value for key, value in _WITH_TWO_LAYERS.items() if key in SIZES[pack]}
+    return changes | ({"img_processor.layer_idx": 2} if pack.startswith("phi") else {})
 
 
 def write_published_size(pack: str, folder: Path, changes: dict[str, Any] | None = None) -> Path:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from omnizoo.outputs import CompletionOutput as CompletionOutput
     from omnizoo.outputs import Logprob as Logprob
     from omnizoo.outputs import LoRARequest as LoRARequest
+    from omnizoo.outputs import PromptItem as PromptItem
     from omnizoo.outputs import RequestOutput as RequestOutput
     from omnizoo.outputs import ToolCall as ToolCall
     from omnizoo.prompt.inputs import TextPrompt as TextPrompt
@@ -29,7 +30,7 @@ _EXPORTS = {
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "llm": ("LLM",),
-    "outputs": ("CompletionOutput", "Logprob", "LoRARequest", "RequestOutput", "ToolCall"),
+    "outputs": ("CompletionOutput", "Logprob", "LoRARequest", "PromptItem", "RequestOutput", "ToolCall"),
     "prompt.inputs": ("TextPrompt", "TokensPrompt"),
     "sampling_params": ("GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
     "types": ("CheckpointError", "EngineError", "InputError"),

@@ -7,6 +7,7 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, Self
 
+from omnizoo.engine.failures import raise_failure
 from omnizoo.engine.memory import MemoryPlan
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
@@ -185,8 +186,7 @@ class AsyncLLM:
             del self._streams[name]
             if stream.request:
                 front.abort([stream.request])
-        if output.error:
-            raise output.error
+        raise_failure(output)
         yield output
 
 

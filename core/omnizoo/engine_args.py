@@ -1,12 +1,13 @@
 """The engine's options: one definition for the keyword arguments, the command's flags and the manual."""
 
 import dataclasses
+import numbers
 import os
 import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from omnizoo.fields import Checked, fields_of, option
+from omnizoo.fields import Checked, fields_of, option, shown
 from omnizoo.types import InputError
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
@@ -58,7 +59,9 @@ class EngineArgs(Checked):
         0.9, "Without memory, the share to plan with; on a CPU too.", above=0, maximum=1
     )
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prompts that begin alike.")
-    mm_processor_cache_gb: float = option(0.25, "GiB of encoded media to keep for later requests.", minimum=0)
+    mm_processor_cache_gb: float = option(
+        0.25, "GiB of encoded media to keep for later requests.", minimum=0, maximum=2**40
+    )
     session_memory_bytes: int | None = option(
         None, "For the encoded media of all open sessions. Default: up to 1 GiB of what the plan leaves.", minimum=0
     )
@@ -117,8 +120,9 @@ class EngineArgs(Checked):
         if not self.model:
             raise InputError("Name a model: a folder, or a name on the Hugging Face hub.")
         for name, field in fields_of(type(self)).items():
-            if "only" in field.metadata and (value := getattr(self, name)) not in field.metadata["only"]:
-                raise InputError(f"{name}={value!r} is not supported. Leave it out, or pass {field.default!r}.")
+            value, only = getattr(self, name), field.metadata.get("only")
+            if only and not (isinstance(value, str | numbers.Real) and value in only):
+                raise InputError(f"{name}={shown(value)} is not supported. Leave it out, or pass {field.default!r}.")
 
     def given_without_effect(self) -> list[str]:
         fields = fields_of(type(self)).values()

@@ -3,6 +3,8 @@
 import inspect
 import itertools
 import os
+import re
+import reprlib
 import threading
 import time
 import weakref
@@ -11,18 +13,20 @@ from contextlib import suppress
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from omnizoo.checkpoint import Files, open_files
 from omnizoo.engine.answer import Answer
 from omnizoo.engine.confirmation import confirm_plan
 from omnizoo.engine.cpus import settle_thread_count
 from omnizoo.engine.detokenizer import Detokenizer
 from omnizoo.engine.device import made_current
 from omnizoo.engine.engine import Engine
+from omnizoo.engine.machine import give_back_memory
 from omnizoo.engine.request import Request
 from omnizoo.engine.setup import Setup
 from omnizoo.engine.structure.constraint import Constraint
 from omnizoo.engine.thread import EngineThread
 from omnizoo.engine_args import EngineArgs
-from omnizoo.fields import fields_of, refuse_unknown, require_mapping, unknown_name
+from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
@@ -32,7 +36,7 @@ from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
-from omnizoo.types import EngineError, InputError
+from omnizoo.types import CheckpointError, EngineError, InputError
 
 if TYPE_CHECKING:
     from omnizoo.engine.structure.compiler import Compiler
@@ -59,12 +63,19 @@ class Frontend:
         except BaseException:
             model.close()
             raise
-        self.shutdown = weakref.finalize(self, self.thread.stop)
+        self._stop = weakref.finalize(self, self.thread.stop)
         self._voices = Voices(setup, model.kernels, self.thread)
         self._numbers = itertools.count()
+        self._hub_adapters: dict[str, Files] = {}
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
         logger.info("%s on the %s kernels\n%s", setup.family.name, self.model.kernels.name, setup.plan)
+
+    def shutdown(self) -> None:
+        if self._stop.alive:
+            self._stop()
+            self._voices.close()
+            give_back_memory(self.model.kernels.device)
 
     def next_id(self) -> str:
         return str(next(self._numbers))
@@ -80,6 +91,7 @@ class Frontend:
         modalities: Any = None,
     ) -> Request:
         """Check all that can be known without decoding any media."""
+        self.thread.require_running()
         arrival_time = time.time()
         given = self._voices.with_header(given) if wants_audio(modalities) else given
         prompt = self.builder.build(given, self.setup.plan.max_model_len - 1)
@@ -115,19 +127,20 @@ class Frontend:
         """For a prompt that is already built, and shorter than `max_model_len`."""
         metrics, tokenizer = RequestMetrics(arrival_time=time.time()), self.builder.tokenizer
         params = self._checked_params(params)
-        if not isinstance(priority, int):
-            raise InputError(f"priority must be an integer, not {priority!r}.")
+        priority = checked("priority", priority, int)
         variant, max_model_len = self.variant(lora_request), self.setup.plan.max_model_len
-        constraints = self._constraints(params, tools)
+        constraints, warnings = self._constraints(params, tools, prompt)
         for span in prompt.spans:
             _ = span.item.key  # hashed here, where it holds up nobody else
         if lora_request or any(span.item.features for span in prompt.spans):
             self.model.kernels.release_threads()  # reading those computes on this thread
         writers: Sequence[Constraint | Detokenizer] = constraints or [
-            Detokenizer(tokenizer, prompt.token_ids, params.skip_special_tokens) for _ in range(params.n)
+            Detokenizer(tokenizer, prompt, params.skip_special_tokens) for _ in range(params.n)
         ]
         room = max_model_len - len(prompt.token_ids)
-        answers = [Answer(index, params, writer, tokenizer.stop_ids, room) for index, writer in enumerate(writers)]
+        hidden = tokenizer.hidden if params.stop and params.skip_special_tokens else {}
+        named = {token: text for token, text in hidden.items() if any(text in stop for stop in params.stop or ())}
+        answers = [Answer(i, params, writer, tokenizer.stop_ids, named, room) for i, writer in enumerate(writers)]
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         request = Request(
             request_id=request_id,
@@ -139,6 +152,7 @@ class Frontend:
             priority=priority,
             banned_sequences=[ids for word in words if (ids := tokenizer.encode(word))],
             metrics=metrics,
+            warnings=[*variant.warnings, *warnings],
         )
         if wants_audio(modalities):
             self._voices.attach(request)
@@ -159,17 +173,35 @@ class Frontend:
         with suppress(EngineError):  # an engine that has stopped holds no requests
             self.thread.post(abort_all)
 
-    def variant(self, lora_request: Any) -> Variant:
-        if lora_request is None:
-            return self.model.base
+    def adapter_name(self, lora_request: Any) -> str:
+        """All that can be checked without reading anything."""
         if not isinstance(lora_request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
         if not isinstance(path := lora_request.lora_path, str | os.PathLike):
             raise InputError(f"lora_path must be a folder or a name on the hub, not {path!r}.")
         if not self.setup.args.enable_lora:
             raise InputError("This request names an adapter. Start the engine with enable_lora=True.")
-        with made_current(self.model.kernels.device):
-            return self.model.adapted(path)
+        return os.fspath(path)
+
+    def variant(self, lora_request: Any) -> Variant:
+        """It may download and load an adapter, so keep it off an event loop."""
+        self.thread.require_running()
+        if lora_request is None:
+            return self.model.base
+        name = self.adapter_name(lora_request)
+        try:
+            with made_current(self.model.kernels.device):
+                return self.model.adapted(self._open_adapter(name))
+        except (CheckpointError, re.error, OSError) as error:
+            raise InputError(f"The adapter {name} cannot be loaded. {error}") from None
+
+    def _open_adapter(self, name: str) -> Files:
+        """The hub is asked once about each name, so every request gets the same commit."""
+        if name in self._hub_adapters:
+            return self._hub_adapters[name]
+        args = self.setup.args
+        files = open_files(name, "adapter_config.json", cache_dir=args.download_dir, token=args.hf_token)
+        return files if os.path.isdir(os.path.expanduser(name)) else self._hub_adapters.setdefault(name, files)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
         if is_conversation(prompt_or_messages):
@@ -190,17 +222,19 @@ class Frontend:
             tokenizer_object=self.builder.tokenizer.backend, chat_template=prompt_format.checkpoint_template, **named
         )
 
-    def _constraints(self, params: SamplingParams, tools: ToolSettings | None) -> list[Constraint]:
-        """One for each answer, or none where the answers are free."""
+    def _constraints(
+        self, params: SamplingParams, tools: ToolSettings | None, prompt: Prompt
+    ) -> tuple[list[Constraint], list[str]]:
+        """One for each answer, or none where the answers are free, and warnings."""
         tools = tools if tools and tools.choice != "none" else None
         if not (tools or params.structure):
-            return []
+            return [], []
         with self._compiler_lock:
             if self._compiler is None:
                 from omnizoo.engine.structure.compiler import Compiler
 
                 self._compiler = Compiler(self.setup.family, self.builder.tokenizer)
-        return self._compiler.constraints(params, tools)
+        return self._compiler.constraints(params, tools, prompt.prefill, prompt.answer_lead)
 
     def _checked_params(self, params: Any) -> SamplingParams:
         if params is None:
@@ -208,17 +242,17 @@ class Frontend:
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
         vocab_size, most = self.setup.family.decoder.vocab_size, self.setup.args.max_logprobs
-        checked: SamplingParams = params.clone()
+        own: SamplingParams = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            for token in getattr(checked, name) or ():
+            for token in getattr(own, name) or ():
                 if not 0 <= token < vocab_size:
                     raise InputError(
                         f"{name} has the token id {token}, but this model's run from 0 to {vocab_size - 1}."
                     )
         for name in ("logprobs", "prompt_logprobs"):
-            if (count := getattr(checked, name)) and most >= 0 and not 0 <= count <= most:
+            if (count := getattr(own, name)) and most >= 0 and not 0 <= count <= most:
                 raise InputError(f"{name} is {count}, but at most {most} are allowed. Raise max_logprobs.")
-        return checked
+        return own
 
 
 def chat_settings(
@@ -231,10 +265,9 @@ def chat_settings(
     tool_choice: Any = None,
     parallel_tool_calls: Any = None,
 ) -> ChatSettings:
-    if content_format != "auto":
-        raise unknown_name("chat_template_content_format", content_format, ["auto"])
-    if template is not None and not isinstance(template, str):
-        raise InputError(f"chat_template must be a string of Jinja, not {type(template).__name__}.")
+    refuse_unknown("chat_template_content_format", [content_format], ["auto"])
+    if template is not None and not (isinstance(template, str) and template):
+        raise InputError(f"chat_template must be a string of Jinja, not {reprlib.repr(template)}.")
     switches = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
     for name, value in switches.items():
         if not isinstance(value, bool):
@@ -257,13 +290,13 @@ def checks_keywords(method: Callable[P, T]) -> Callable[P, T]:
     valid = set(inspect.signature(method).parameters) - {"self"}
 
     @wraps(method)
-    def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+    def wrapper(*arguments: P.args, **keywords: P.kwargs) -> T:
         if misplaced := sorted(keywords.keys() & fields_of(SamplingParams).keys() - valid):
             raise InputError(f"{misplaced[0]} belongs in the sampling parameters: SamplingParams({misplaced[0]}=...).")
         refuse_unknown(f"argument of {method.__name__}", keywords, valid)
         return method(*arguments, **keywords)
 
-    return checked
+    return wrapper
 
 
 def read_metrics(engine: Engine) -> list[Metric]:

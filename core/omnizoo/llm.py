@@ -1,5 +1,6 @@
 """`LLM`: whole batches, from ordinary Python."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -9,12 +10,15 @@ from typing import Any, Literal, Self
 from tqdm import tqdm
 
 from omnizoo.engine.config import ConfigView
+from omnizoo.engine.failures import detached
 from omnizoo.engine.memory import MemoryPlan
 from omnizoo.engine.request import Request
 from omnizoo.engine.row_orders import RowOrder
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import refuse_unknown, require_mapping
 from omnizoo.frontend import Frontend, chat_settings, checks_keywords, read_metrics
+from omnizoo.log import logger
+from omnizoo.media.arrays import is_array
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.inputs import PromptInput, is_token_list, read_media, read_prompt
@@ -131,10 +135,10 @@ class LLM:
         """Precomputed embeddings: the same dict, with each kind's media in the form that stands in for them."""
         front, layers = self._front, [require_mapping("mm_processor_kwargs", mm_processor_kwargs)]
         variant = front.variant(lora_request)
-        groups = front.builder.items.read(
-            PromptInput(media=read_media(multi_modal_data), option_layers=layers)
-        ).values()
-        orders = [RowOrder(item, variant) for group in groups for item in group]
+        items = front.builder.items_alone(PromptInput(media=read_media(multi_modal_data), option_layers=layers))
+        for warning in dict.fromkeys(warning for item in items for warning in item.warnings):
+            logger.warning("encode: %s", warning)
+        orders = [RowOrder(item, variant) for item in items]
         by_kind: dict[Any, list[Embedded]] = {}
         try:
             for order in orders:
@@ -188,7 +192,7 @@ class LLM:
         self._front.thread.post(lambda engine: engine.media.forget_idle()).result()
 
     def shutdown(self) -> None:
-        """Stop the engine now, instead of when this object is collected. Unfinished requests fail."""
+        """Stop the engine and free its memory now, not when this object is collected. Unfinished requests fail."""
         self._front.shutdown()
 
     def __enter__(self) -> Self:
@@ -209,7 +213,11 @@ class LLM:
     ) -> list[RequestOutput]:
         refuse_unknown("value of on_error", [on_error], ["raise", "return"])
         count = len(readers)
-        columns = {"sampling_params": params, "lora_request": lora_request, "priority": priority or 0}
+        columns = {
+            "sampling_params": params,
+            "lora_request": lora_request,
+            "priority": 0 if priority is None else priority,
+        }
         rows = zip(readers, *(_one_each(name, value, count) for name, value in columns.items()), strict=True)
         finished: SimpleQueue[tuple[int, RequestOutput]] = SimpleQueue()
         requests: list[Request] = []
@@ -236,7 +244,7 @@ class LLM:
                 while len(outputs) < count:
                     index, output = finished.get()
                     if output.error and on_error == "raise":
-                        raise _naming(index, output.error)
+                        raise _naming(index, copy.copy(output.error)) from output.error.__cause__
                     outputs[index] = output
                     bar.update()
         except BaseException:  # Ctrl-C too
@@ -246,6 +254,7 @@ class LLM:
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    value = value.tolist() if is_array(value) else value
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
@@ -255,12 +264,12 @@ def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
 
 def _naming(index: int, error: Exception) -> Exception:
     if not isinstance(error, InputError):
-        error.add_note(f"This concerns request {index}.")
+        error.__notes__ = [*getattr(error, "__notes__", ()), f"This concerns request {index}."]  # copies share the list
         return error
     return InputError(f"Request {index}: {error}")
 
 
 def _refused(request_id: str, error: Exception) -> RequestOutput:
     return RequestOutput(
-        request_id=request_id, prompt=None, prompt_token_ids=[], outputs=[], finished=True, error=error
+        request_id=request_id, prompt=None, prompt_token_ids=[], outputs=[], finished=True, error=detached(error)
     )

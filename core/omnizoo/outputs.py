@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from omnizoo.types import Audio
+from omnizoo.types import Audio, Kind
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Logprob:
     rank: int
     """1 for the likeliest token."""
     decoded_token: str | None = None
+    token_bytes: bytes | None = field(default=None, compare=False, repr=False)
+    """The same in UTF-8, and exact where the token is only part of a character."""
 
 
 Logprobs: TypeAlias = dict[int, Logprob]
@@ -66,6 +68,19 @@ class RequestMetrics:
     finished_time: float | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class PromptItem:
+    """An image, a video or a sound, as the model got it."""
+
+    kind: Kind
+    index: int
+    """Among the prompt's items of this kind, from 0."""
+    tokens: int
+    width: int | None
+    height: int | None
+    """In pixels, after resizing. None for a sound, and where the family does not say."""
+
+
 @dataclass(kw_only=True)
 class RequestOutput:
     request_id: str
@@ -84,6 +99,8 @@ class RequestOutput:
     """Why the request failed, under `on_error="return"`. It then has no outputs."""
     encoder_prompt: None = None
     encoder_prompt_token_ids: None = None
+    items: list[PromptItem] = field(default_factory=list)
+    """The prompt's media, in its order."""
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import enum
 import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from omnizoo.fields import Checked, option, refuse_unknown, require_mapping, unknown_name
+from omnizoo.fields import Checked, checked, option, refuse_unknown, require_mapping, shown
 from omnizoo.types import InputError
 
 
@@ -33,6 +34,7 @@ class StructuredOutputsParams(Checked):
     disable_any_whitespace: bool = option(False, "No whitespace in JSON but a space after each comma and colon.")
     disable_additional_properties: bool = option(False, "Objects have only the properties that the schema lists.")
     whitespace_pattern: str | None = option(None, "A regular expression for the whitespace between JSON's tokens.")
+    strict: bool = option(True, "False enforces what it can of a schema, and warns of the rest.")
     backend: Literal["auto", "guidance"] | None = option(None, "Accepted for vLLM's sake.")
 
     def __post_init__(self) -> None:
@@ -65,7 +67,7 @@ GuidedDecodingParams = StructuredOutputsParams
 class SamplingParams(Checked):
     n: int = option(1, "Answers to the prompt.", minimum=1, maximum=1024)
     temperature: float = option(1.0, "0 takes the likeliest token.", minimum=0, maximum=2)
-    top_p: float = option(1.0, "Keep the likeliest tokens that together reach this probability.", above=0, maximum=1)
+    top_p: float = option(1.0, "Keep the likeliest tokens that together reach this probability.", minimum=0, maximum=1)
     top_k: int = option(0, "Keep this many of the likeliest tokens; 0 and -1 keep all.", minimum=-1)
     min_p: float = option(0.0, "Keep tokens at least this likely, relative to the likeliest.", minimum=0, maximum=1)
     seed: int | None = option(
@@ -74,6 +76,9 @@ class SamplingParams(Checked):
     presence_penalty: float = option(0.0, "Subtracted for tokens already in the answer.", minimum=-2, maximum=2)
     frequency_penalty: float = option(0.0, "Subtracted once for each use in the answer.", minimum=-2, maximum=2)
     repetition_penalty: float = option(1.0, "Divides the logits of tokens in the prompt or the answer.", above=0)
+    no_repeat_ngram_size: int = option(
+        0, "No run of this many tokens occurs twice in the prompt and the answer; 0 is off.", minimum=0
+    )
     max_tokens: int | None = option(DefaultLimit(1024), "Longest answer; None fills the context.", minimum=1)
     min_tokens: int = option(0, "Tokens before the answer may stop.", minimum=0)
     stop: str | list[str] | None = option(None, "Strings that end the answer.")
@@ -156,23 +161,22 @@ def read_schema(schema: Any) -> dict[str, Any]:
 def _read_response_format(given: dict[str, Any] | None) -> dict[str, Any] | None:
     if given is None:
         return None
-    kind, kinds = given.get("type"), ("text", "json_object", "json_schema")
-    if kind not in kinds:
-        raise unknown_name("type of response_format", kind, kinds)
+    kind: Any = given.get("type")
+    refuse_unknown("type of response_format", [kind], ("text", "json_object", "json_schema"))
     keys = [key for key, value in given.items() if value is not None]
     refuse_unknown(f"key of a response_format of type {kind}", keys, {"type", kind} - {"text", "json_object"})
     if kind != "json_schema":
         return {"json_object": True} if kind == "json_object" else None
-    schema = require_mapping("response_format.json_schema", given.get("json_schema")).get("schema")
-    if schema is None:
+    described = require_mapping("response_format.json_schema", given.get("json_schema"))
+    if described.get("schema") is not None:
+        return {"json": described["schema"], "strict": described.get("strict")}
+    if "name" not in described or described.keys() - {"name", "description", "schema", "strict"}:
         raise InputError('response_format needs its schema, as "json_schema": {"name": ..., "schema": {...}}.')
-    return {"json": schema}
+    return {"json_object": True}
 
 
 def _bias_entry(token: Any, bias: Any) -> tuple[int, float]:
-    try:
-        if -100 <= bias <= 100:
-            return int(str(token)), float(bias)  # JSON can only give the id as a string
-    except (TypeError, ValueError):
-        pass
-    raise InputError(f"logit_bias must map token ids to numbers from -100 to 100, not {token!r} to {bias!r}.")
+    with suppress(ValueError):
+        if -100 <= (number := checked("bias", bias, float)) <= 100:
+            return int(str(token)), number  # JSON can only give the id as a string
+    raise InputError(f"logit_bias must map token ids to numbers from -100 to 100, not {shown(token)} to {shown(bias)}.")

@@ -5,6 +5,7 @@ Most packs are tiny and random, and are built here once per run. A pack with a m
 
 import atexit
 import json
+import os
 import shutil
 import tempfile
 from functools import cache, cached_property
@@ -19,6 +20,8 @@ from conformance.checkpoint import build
 
 ROOT = Path(__file__).parent
 MEDIA = ROOT / "media"
+PUBLISHED = ROOT.parents[2] / "shared/conformance"
+"""Other people's files, beside the checkout if they are anywhere."""
 TOLERANCE = 2e-3
 BACK_ENDS = ("cpu", "reference")
 
@@ -107,7 +110,7 @@ class Pack:
     def model(self):
         """The checkpoint's folder, shared by all tests: change only a `copy`."""
         if (named := self.folder / "model.txt").exists():
-            return _download(named.read_text().strip())
+            return download(named.read_text().strip())
         scratch = Path(tempfile.mkdtemp(prefix=f"omnizoo-{self.folder.name}-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
         return build(self.folder, scratch)
@@ -126,6 +129,12 @@ def pack(name):
     return Pack(name)
 
 
+def published(name):
+    if not (folder := PUBLISHED / name / "published").is_dir():
+        pytest.skip(f"The published files of {name} are not here.")
+    return folder
+
+
 def _content(content):
     if isinstance(content, str):
         return content
@@ -136,11 +145,12 @@ def _content(content):
     ]
 
 
-def _download(name):
+def download(name):
+    """Real weights. Without them a test is skipped, except in CI."""
     from huggingface_hub import snapshot_download
 
     try:
         folder = snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.txt", "*.safetensors"])
     except Exception as error:  # the hub's client raises those of its HTTP library too
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} cannot be downloaded: {error}")
     return Path(folder)

@@ -55,7 +55,7 @@ def test_a_bad_prompt_is_named_and_fails_alone(llm, plain, message, prompt):
         (lambda llm: LLM(QWEN.model, max_model_len=999, kv_cache_memory_bytes=99999), "max_model_len is 999"),
         (lambda llm: LLM(QWEN.model, mm_processor_kwargs={"num_crops": 4}), "Valid: .*max_pixels"),
         (lambda llm: SamplingParams(max_new_tokens=5), "Did you mean 'max_tokens'"),
-        (lambda llm: SamplingParams(top_p=0), "top_p must be above 0"),
+        (lambda llm: SamplingParams(top_p=-0.1), "top_p must be"),
         (lambda llm: llm.generate("Go", use_tdqm=False), "Did you mean 'use_tqdm'"),
         (lambda llm: llm.chat([{"role": "user", "content": "Go"}], temperature=0), "SamplingParams"),
         (lambda llm: llm.generate("Go", greedy(logprobs=21)), "Raise max_logprobs"),

@@ -39,9 +39,9 @@ class _Rules(TorchFunctionMode):
         kwargs.pop("pin_memory", None)
         target = "cpu" if name == "cpu" else kwargs.get("device")
         if name == "to" and len(args) > 1 and isinstance(args[1], str | torch.device):
-            target, args = args[1], (args[0], "cpu", *args[2:])
+            target, args = args[1], (args[0], self.gpu.home_of(args[1]), *args[2:])
         if kwargs.get("device") is not None:
-            kwargs["device"] = "cpu"
+            kwargs["device"] = self.gpu.home_of(kwargs["device"])
         if target is not None:
             is_there = torch.device(target).type == "cuda"
             assert not is_there or torch.device(target) == DEVICE, f"{name} on {target}"
@@ -55,7 +55,13 @@ class _Rules(TorchFunctionMode):
             self.gpu.count("waits")
         if is_there and (name in ("tensor", "as_tensor", "new_tensor") or (name == "to" and not was_there)):
             self.gpu.count("uploads", *([] if kwargs.get("non_blocking") else ["waits"]))
+        # Operations without values are written in Python, and would believe the pretended device.
+        hollow = [tensor for tensor in tensors if isinstance(tensor, OnDevice)] if self.gpu.is_hollow else []
+        for tensor in hollow:
+            tensor.__class__ = Tensor
         result = function(*args, **kwargs)
+        for tensor in hollow:
+            tensor.__class__ = OnDevice
         if is_there != was_there and any(result is tensor for tensor in tensors):
             result = result.clone()
         for leaf in tree_leaves(result) if is_there else ():
@@ -80,6 +86,8 @@ class _Kernels(ReferenceKernels):
 
     def paged_attention(self, queries, keys, values, batch, cache):
         assert all(t.is_cuda and t.is_contiguous() and t.dtype == torch.int32 for t in vars(batch).values())
+        if self.gpu.is_hollow:
+            return queries.new_empty(queries.shape).flatten(1)
         traffic = self.gpu.traffic.copy()
         count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
         assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
@@ -101,14 +109,20 @@ class _Thread(threading.local):
 
 
 class PretendedGpu:
-    def __init__(self):
+    def __init__(self, is_hollow=False):
+        """A hollow one has tensors without values, so that an engine of any size starts at once and cannot answer."""
+        self.is_hollow = is_hollow
         self.traffic = Counter()
         self.replayed = []
         """The batch size of each graph that ran."""
+        self.memory = 8 << 30
         self.peak_bytes = 0
         """What every measurement of working memory finds."""
         self.before_product = lambda x: None
         self.thread = _Thread()
+
+    def home_of(self, device):
+        return "meta" if self.is_hollow and torch.device(device).type == "cuda" else "cpu"
 
     def count(self, *events):
         self.traffic.update(events)
@@ -120,7 +134,7 @@ class PretendedGpu:
             "device_count": lambda: 2,
             "current_device": lambda: DEVICE.index,
             "device": self._made_current,
-            "mem_get_info": lambda device: (8 << 30, 8 << 30),
+            "mem_get_info": lambda device: (self.memory, self.memory),
             "reset_peak_memory_stats": lambda device: None,
             "memory_allocated": lambda device: 0,
             "max_memory_allocated": lambda device: self.peak_bytes,

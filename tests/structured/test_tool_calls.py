@@ -121,12 +121,11 @@ def test_a_template_that_knows_tools_writes_them_itself():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"tools": TOOLS}, 'tool_choice="required"'),
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS[:1], "tool_choice": SAY}, "Unknown tool"),
         ({"tools": TOOLS * 2}, "twice"),
         ({"tools": [{"name": 'a"b'}]}, "needs a name"),
-        ({"tools": [{"name": "a", "parameters": {"not": {}}}], "tool_choice": "required"}, "cannot be enforced"),
+        ({"tools": [{"name": "a", "parameters": {"not": {}}, "strict": True}]}, "cannot be enforced"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(options, cause):

@@ -1,7 +1,6 @@
 """Our own plugins keep the contract."""
 
 import json
-import shutil
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -9,9 +8,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from conformance import pack
 from omnizoo.cli import main
 from omnizoo.testing import check_plugin
+from omnizoo.testing.contract import run_checks
 
 
-@pytest.mark.parametrize("name", ["qwen2.5-vl", "phi3.5-vision", "minicpm-o-2.6", "glm-4v"])
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl", "phi3.5-vision", "minicpm-o-2.6", "glm-4v"])
 def test_a_tiny_checkpoint_passes(name):
     check_plugin(pack(name).model)
 
@@ -43,16 +43,10 @@ def test_smolvlm_passes_with_random_weights(tmp_path):
     check_plugin(tmp_path, load_format="dummy")
 
 
-def test_qwen3_vl_passes_with_random_weights(tmp_path):
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 3, 3], "mrope_interleaved": True}
-    text = {"vocab_size": 592, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 24}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 4096}
-    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
-    vision |= {"patch_size": 16, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
-    config = {"model_type": "qwen3_vl", "text_config": text | {"rope_parameters": rope}, "vision_config": vision}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    for name in ("preprocessor_config.json", "video_preprocessor_config.json"):
-        (tmp_path / name).write_text(json.dumps({"size": {"shortest_edge": 4096, "longest_edge": 200_000}}))
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.json"):
-        shutil.copy(pack("qwen2-vl").folder / "files" / name, tmp_path)
-    check_plugin(tmp_path, load_format="dummy")
+def test_a_dummy_that_media_limits_would_refuse_fails_the_check_and_is_planned_within_them(monkeypatch, capsys):
+    monkeypatch.setattr("omnizoo_qwen3_vl.geometry.Sizing.costliest", lambda *_: (825_600, 825_600))
+    model = str(pack("qwen3-vl").model)
+    assert main(["inspect", model, "--memory", "70GiB", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["worst_case"]["image"]["size"] == "16384x16384"
+    dummy = next(outcome for outcome in run_checks(model, {}) if outcome.check == "dummy")
+    assert "825600x825600 exceeds the default media_limits" in str(dummy.failures[0])

@@ -12,6 +12,7 @@ from omnizoo.async_llm import AsyncLLM
 from omnizoo.batch.records import Job, Question, Result
 from omnizoo.log import logger
 from omnizoo.outputs import CompletionOutput, RequestOutput
+from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.protocol import Call, Reply, error_reply, read_chat_request, read_completion_request
 from omnizoo.sampling_params import RequestOutputKind
 from omnizoo.types import EngineError, InputError
@@ -69,7 +70,7 @@ class Answerer:
                 completion_tokens=body["usage"]["completion_tokens"],
                 warnings=body["warnings"] + self._warnings(call, answers, body["warnings"]),
             )
-            values = [_value(call, answer) for answer in answers]
+            values = [_value(call, answer, self._llm._front.setup.tokenizer) for answer in answers]
             return replace(result, answer=values[0] if len(values) == 1 else values, body=body)
         except Exception as error:
             if self._llm.errored:
@@ -113,23 +114,22 @@ def _refusal(job: Job) -> str | None:
     return None
 
 
-def _value(call: Call, answer: CompletionOutput) -> Any:
-    choice = call.keywords.get("tool_choice")
-    must_call = choice == "required" or isinstance(choice, dict)
+def _value(call: Call, answer: CompletionOutput, tokenizer: PromptTokenizer) -> Any:
+    must_call = call.tool_mode in ("required", "named")
     is_json = call.params.structure is not None and call.params.structure.is_json
     if answer.finish_reason == "length" and (is_json or must_call):
+        text = answer.text or tokenizer.decode(answer.token_ids, False)  # half a call is no part of `text`
         raise InputError(
             f"The token limit cut the JSON short after {len(answer.token_ids)} tokens. "
-            "Raise max_tokens, or max_model_len if the context is full."
+            f"Raise max_tokens, or max_model_len if the context is full. It had come to: {text}"
         )
     if answer.tool_calls:
         return [asdict(tool_call) for tool_call in answer.tool_calls]
-    if not is_json:
-        # Many templates leave the space after the speaker's name for the model to write.
-        return answer.text.lstrip(" ") if call.is_chat else answer.text
+    if not is_json or call.keywords.get("continue_final_message"):  # the rest of a value does not parse
+        return answer.text.lstrip(" ") if call.is_chat and not is_json else answer.text
     try:
         value = json.loads(answer.text)
         json.dumps(value, allow_nan=False)  # 1e999 reads as infinity
     except ValueError as error:
-        raise InputError(f"The answer is not usable JSON ({error}): {answer.text[:200]}") from None
+        raise InputError(f"The answer is not usable JSON ({error}): {answer.text}") from None
     return value

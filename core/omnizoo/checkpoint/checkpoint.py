@@ -6,6 +6,7 @@ from typing import Any
 
 from omnizoo.checkpoint.files import Files
 from omnizoo.checkpoint.tensors import Shape, TensorFiles
+from omnizoo.log import logger
 from omnizoo.types import CheckpointError
 
 
@@ -26,6 +27,7 @@ class Checkpoint:
         self.config = files.json("config.json") if config is None else config
         self._weight_files = weight_files
         self._needs_weights = needs_weights
+        self._lacks_processor = False
 
     @property
     def model_type(self) -> str | None:
@@ -56,22 +58,43 @@ class Checkpoint:
 
     def processor_config(self, section: str) -> dict[str, Any]:
         """Settings of the `image_processor`, `video_processor` or `feature_extractor`, in any release's layout."""
-        combined = self.files.json("processor_config.json")
-        separate = self.files.json("video_preprocessor_config.json") if section == "video_processor" else {}
-        settings = combined.get(section) or separate or self.files.json("preprocessor_config.json")
-        if not settings and section == "video_processor":
-            settings = combined.get("image_processor", {})
-        return {key: value for key, value in settings.items() if value is not None}
+        settings = processor_settings(self.files, section)
+        if not settings and not self._lacks_processor:
+            self._lacks_processor = True
+            logger.warning(
+                "%s has no preprocessor_config.json, so media are prepared with the family's defaults, which may not "
+                "be the model's. Copy that file from the original model.",
+                self.files.name,
+            )
+        return settings
 
     def chat_template(self) -> str | None:
         """The processor's template comes before the tokenizer's, which may be for text alone."""
-        for files in (self.files, self.tokenizer_files):
-            if files.has("chat_template.jinja"):
-                return files.text("chat_template.jinja")
-            for name in ("chat_template.json", "tokenizer_config.json"):
-                template = files.json(name).get("chat_template")
-                if isinstance(template, list):
-                    template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-                if template:
-                    return str(template)
-        return None
+        return next(filter(None, map(chat_template_in, dict.fromkeys((self.files, self.tokenizer_files)))), None)
+
+
+def processor_settings(files: Files, section: str) -> dict[str, Any]:
+    combined = files.json("processor_config.json")
+    settings = combined.get(section)
+    if section == "video_processor":
+        settings = settings or files.json("video_preprocessor_config.json")
+    settings = settings or files.json("preprocessor_config.json")
+    if not settings and section == "video_processor":
+        settings = combined.get("image_processor", {})
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def chat_template_in(files: Files) -> str | None:
+    if files.has_settings("chat_template.jinja"):
+        if (source := files.text("chat_template.jinja")).strip():
+            return source
+        logger.warning("chat_template.jinja of %s is empty, and is passed over. Download it again.", files.name)
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        template = files.json(name).get("chat_template")
+        if isinstance(template, list):
+            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        if template:
+            return str(template)
+        if template is not None:
+            logger.warning("The chat template in %s of %s is empty, and is passed over.", name, files.name)
+    return None

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,14 @@ class Files:
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
 
+    def names(self) -> list[str]:
+        """Of the files at the top level."""
+        return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def has_settings(self, file: str) -> bool:
+        """`has`, for a file whose absence means that defaults apply."""
+        return self.has(file)
+
     def path(self, file: str) -> Path:
         if not self.has(file):
             raise CheckpointError(f"{self.name} has no {file}. Check that it was copied or downloaded whole.")
@@ -38,7 +47,7 @@ class Files:
 
     def json(self, file: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
-        if not self.has(file):
+        if not self.has_settings(file):
             return {}
         try:
             content = json.loads(self.text(file))
@@ -58,10 +67,45 @@ class _HubFiles(Files):
     def has(self, file: str) -> bool:
         return file in self._listing
 
+    def names(self) -> list[str]:
+        return sorted(name for name in self._listing if "/" not in name)
+
+    def has_settings(self, file: str) -> bool:
+        if not self.has(file):
+            with suppress(OSError):  # the cache may be read-only
+                (marker := _absence_marker(self.folder, file)).parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+        return self.has(file)
+
     def path(self, file: str) -> Path:
         if self.has(file) and not (self.folder / file).is_file():
             _download(self.name, file, revision=self.folder.name, **self._download_options)
         return super().path(file)
+
+
+class _CachedFiles(Files):
+    """A snapshot in the download cache, which holds only the files that somebody has asked for."""
+
+    def __init__(self, repository: str, folder: Path) -> None:
+        super().__init__(f"the downloaded copy of {repository}", folder)
+        self._doubted: set[str] = set()
+
+    def has_settings(self, file: str) -> bool:
+        if self.has(file) or _absence_marker(self.folder, file).exists():
+            return self.has(file)
+        remedy = "Start once with the hub within reach, and without HF_HUB_OFFLINE"
+        listing = Files(self.name, self.folder.parents[1] / "trees").json(f"{self.folder.name}.json").get("files")
+        if file in (listing or ()):
+            raise CheckpointError(f"{self.name} lacks {file}, which the model has and its results need. {remedy}.")
+        if not listing and file not in self._doubted:
+            self._doubted.add(file)
+            logger.warning("%s has no %s. If the model has one, results may differ. %s.", self.name, file, remedy)
+        return False
+
+
+def _absence_marker(snapshot: Path, file: str) -> Path:
+    """How the hub's cache records that a commit has no such file."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name / file
 
 
 def open_files(
@@ -78,6 +122,11 @@ def open_files(
         if revision is not None:
             raise CheckpointError(f"A revision was given, but {name} is a folder. Remove it, or give a hub name.")
         files = Files(name, folder)
+        if not files.has(anchor) and (base := files.json("adapter_config.json").get("base_model_name_or_path")):
+            raise CheckpointError(
+                f"{name} has no {anchor}: it is an adapter for {base}. Start that model with enable_lora=True, "
+                "and name the adapter in a LoRARequest or in --lora-modules."
+            )
         files.path(anchor)
         return files
     if folder.exists() or not _REPOSITORY_NAME.fullmatch(name):
@@ -89,7 +138,7 @@ def open_files(
     if constants.HF_HUB_OFFLINE and (
         snapshot := _cached_snapshot(name, anchor, revision, cache_dir or constants.HF_HUB_CACHE)
     ):
-        return Files(f"the downloaded copy of {name}", snapshot)
+        return _CachedFiles(name, snapshot)
     try:
         info = hub.model_info(name, revision=revision, token=token, timeout=_HUB_TIMEOUT_SECONDS)
     except Exception as error:  # the hub's client has changed its HTTP library, and so its exceptions, more than once
@@ -100,7 +149,7 @@ def open_files(
                 f"spelling and the connection; a gated model needs hf_token. The hub's client said: {error}"
             ) from None
         logger.debug("Using the downloaded copy of %s: %s", name, error)
-        return Files(f"the downloaded copy of {name}", Path(cached).parent)
+        return _CachedFiles(name, Path(cached).parent)
     options = {"cache_dir": cache_dir, "token": token}
     cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
     if isinstance(cached, str) and Path(cached).parent.name == info.sha:

@@ -48,7 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _worst_case(worst: "WorstCase") -> dict[str, Any]:
     size = max(worst.layouts, key=lambda size: worst.layouts[size].num_rows)
-    return {"size": str(size), "rows": worst.num_rows, "piece": worst.piece_cost, "open_ended": worst.is_open_ended}
+    return {
+        "size": str(worst.sizes[size]),
+        "rows": worst.num_rows,
+        "piece": worst.piece_cost,
+        "open_ended": worst.is_open_ended,
+    }
 
 
 def _cost(setup: "Setup", kind: Kind, file: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """One of a request's answers as it grows, and the rules that end it."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 
 from omnizoo.engine.detokenizer import Detokenizer
 from omnizoo.engine.structure.constraint import Constraint
@@ -12,9 +12,15 @@ _MOST_UNWRITTEN = 32
 
 class Answer:
     def __init__(
-        self, index: int, params: SamplingParams, detokenizer: Detokenizer | Constraint, eos_ids: Set[int], room: int
+        self,
+        index: int,
+        params: SamplingParams,
+        detokenizer: Detokenizer | Constraint,
+        eos_ids: Set[int],
+        hidden_stops: Mapping[int, str],
+        room: int,
     ) -> None:
-        """`room` is how many tokens the context still holds."""
+        """`hidden_stops` has the skipped tokens that stop strings name. The context still has `room` tokens."""
         self.index = index
         self.token_ids: list[int] = []
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
@@ -26,6 +32,9 @@ class Answer:
         self._detokenizer = detokenizer
         self._room = room
         self._text = ""
+        self._hidden_stops = hidden_stops
+        self._hidden: list[tuple[int, int]] = []
+        """Where those stand in the text, only for stop strings to find them."""
         self._unwritten: list[int] = []
         """Tokens that wait until their text is asked for, since many at once cost less than one in each step."""
         self._stop_reason: str | int | None = None
@@ -41,7 +50,10 @@ class Answer:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token].logprob
         stops = token in self.stop_ids
-        if self.constraint:
+        if token in self._hidden_stops and not stops:
+            self._hidden.append((len(self._text), len(self._text) + len(self._hidden_stops[token])))
+            self._write(self._hidden_stops[token])
+        elif self.constraint:
             self._follow(self.constraint, token, stops)
         elif params.detokenize and (not stops or params.include_stop_str_in_output):
             if params.stop:
@@ -88,7 +100,7 @@ class Answer:
         scored = self._params.logprobs is not None
         return CompletionOutput(
             index=self.index,
-            text=self._text[first_character : self._num_sent_characters],
+            text=self._shown(first_character, self._num_sent_characters),
             token_ids=self.token_ids[first_token:],
             cumulative_logprob=self._cumulative_logprob if scored else None,
             logprobs=self._logprobs[first_token:] if scored else None,
@@ -97,6 +109,14 @@ class Answer:
             lora_request=lora_request,
             tool_calls=calls[first_call:],
         )
+
+    def _shown(self, start: int, stop: int) -> str:
+        parts = []
+        for begin, end in self._hidden:
+            if begin < stop and end > start:
+                parts.append(self._text[start:begin])
+                start = end
+        return "".join(parts) + self._text[start:stop]
 
     def _catch_up(self) -> None:
         self._text += "".join(map(self._detokenizer.add, self._unwritten))
@@ -116,6 +136,7 @@ class Answer:
         if found := [(start, stop) for start, stop in starts if start >= 0]:
             start, stop = min(found)
             self._text = self._text[: start + len(stop) * self._params.include_stop_str_in_output]
+            self._hidden = [span for span in self._hidden if span[0] < start]
             self.finish_reason, self._stop_reason = "stop", stop
 
     def _count_doubtful(self) -> int:

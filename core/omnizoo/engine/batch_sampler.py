@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.engine import sampler
+from omnizoo.engine.detokenizer import TokenTexts
 from omnizoo.engine.device import Arrays, download
 from omnizoo.engine.scheduler import Chunk
 from omnizoo.engine.sequence import Sequence
@@ -70,7 +71,7 @@ class BatchSampler:
                 raise fault()
         return int(self._results["tokens"][row])
 
-    def logprobs(self, row: int, token: int, count: int, texts: Mapping[int, str] | None) -> Logprobs:
+    def logprobs(self, row: int, token: int, count: int, texts: TokenTexts | None) -> Logprobs:
         results, index = self._results, self._lists["reported_rows"].index(row)
         best = slice(None if count < 0 else count)
         tokens, values = results["best_tokens"][index, best].astype(int), results["best_logprobs"][index, best]

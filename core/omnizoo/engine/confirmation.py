@@ -35,7 +35,7 @@ def confirm_plan(setup: Setup, model: Model) -> MemoryPlan:
         partial(_encode_dummy, setup, model, modality, size)
         for modality in setup.family.modalities
         if modality.kind in setup.worst_cases
-        for size in setup.worst_cases[modality.kind].layouts
+        for size in setup.worst_cases[modality.kind].sizes.values()
     ]
     encoder_bytes = max((_peak_bytes(dummy, device) for dummy in dummies), default=0)
     decoder_bytes = _peak_bytes(partial(_decode_dummy, setup, model), device)
@@ -69,9 +69,8 @@ def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
 
 def _encode_dummy(setup: Setup, model: Model, modality: AnyModality, size: Size) -> None:
     """A step's worth of this size's costliest piece."""
-    layout, kernels = setup.worst_cases[modality.kind].layouts[size], model.kernels
-    if max(layout.piece_costs) > (most := setup.sizing.max_piece_costs[modality.kind]):  # too long for the context
-        layout = modality.layout(size, setup.items.options(modality.options, []), Budget(max_piece_cost=most))
+    most, kernels = setup.sizing.max_piece_costs[modality.kind], model.kernels
+    layout = modality.layout(size, setup.items.options(modality.options, []), Budget(max_piece_cost=most))
     if (cost := max(layout.piece_costs)) > most:
         return  # every request for it is refused
     pieces = modality.preprocess(_blank(modality, size), layout)

@@ -1,7 +1,6 @@
 """Tokens into text, one at a time, without ever splitting a character."""
 
-from collections.abc import Sequence
-
+from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.tokenizer import PromptTokenizer
 
 _INCOMPLETE = "\ufffd"
@@ -11,10 +10,11 @@ _CONTEXT_TOKENS = 5
 class Detokenizer:
     """Decodes each token after its predecessors, because its leading space and its first bytes depend on them."""
 
-    def __init__(self, tokenizer: PromptTokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: PromptTokenizer, prompt: Prompt, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
+        self._lead = prompt.answer_lead
         self._skip_special_tokens = skip_special_tokens
-        self._context = list(prompt_ids[-_CONTEXT_TOKENS:])
+        self._context = prompt.token_ids[-_CONTEXT_TOKENS:]
         self._pending: list[int] = []
         self._num_given = len(self._decode().rstrip(_INCOMPLETE))
         """Characters of the context and the pending tokens that were returned already."""
@@ -28,6 +28,8 @@ class Detokenizer:
         if new and not text.endswith(_INCOMPLETE):
             self._context, self._pending = self._pending, []
             self._num_given = len(self._decode())
+        if new and self._lead:
+            new, self._lead = new.removeprefix(self._lead), ""
         return new
 
     def rest(self) -> str:
@@ -38,14 +40,15 @@ class Detokenizer:
         return self._tokenizer.decode(self._context + self._pending, self._skip_special_tokens)
 
 
-class TokenTexts(dict[int, str]):
-    """Each token's own text, with the leading space that some tokenizers drop at the start of a string."""
+class TokenTexts(dict[int, tuple[str, bytes]]):
+    """Each token's own text and bytes, with the leading space that some tokenizers drop at the start of a string."""
 
     def __init__(self, tokenizer: PromptTokenizer) -> None:
         self._tokenizer = tokenizer
         self._anchor = tokenizer.encode("a")
         self._anchor_length = len(tokenizer.decode(self._anchor, False))
 
-    def __missing__(self, token: int) -> str:
-        self[token] = self._tokenizer.decode([*self._anchor, token], False)[self._anchor_length :]
+    def __missing__(self, token: int) -> tuple[str, bytes]:
+        text = self._tokenizer.decode([*self._anchor, token], False)[self._anchor_length :]
+        self[token] = text, self._tokenizer.token_bytes(token) if _INCOMPLETE in text else text.encode()
         return self[token]

@@ -10,6 +10,7 @@ from torch import OutOfMemoryError, Tensor
 
 from omnizoo.engine.device import out_of_memory
 from omnizoo.engine.encoder_cache import EncoderCache, Entry
+from omnizoo.engine.failures import detached
 from omnizoo.kernels import Kernels
 from omnizoo.plugin import Piece
 from omnizoo.types import EngineError, InputError
@@ -95,7 +96,7 @@ class Encoding:
             try:
                 task.ready += task.preparing.result()
             except Exception as error:
-                task.error = error
+                task.error = _without_tensors(error)
             task.preparing = None
 
     def _prepare_ahead(self) -> None:
@@ -156,7 +157,7 @@ class Encoding:
 
 
 def _without_tensors(error: Exception) -> Exception:
-    return out_of_memory("encoder") if isinstance(error, OutOfMemoryError) else error
+    return out_of_memory("encoder") if isinstance(error, OutOfMemoryError) else detached(error)
 
 
 def _labelled(error: Exception, label: str) -> Exception:

@@ -1,6 +1,9 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and giving it back."""
 
+import ctypes
+import gc
 import os
+import platform
 import re
 from pathlib import Path
 
@@ -39,3 +42,12 @@ def _figure(path: Path, key: str) -> int | None:
     except OSError:
         return None
     return int(match[1]) if match else None
+
+
+def give_back_memory(device: torch.device) -> None:
+    """Allocators keep what is freed for later use: PyTorch's on a GPU, and glibc's."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

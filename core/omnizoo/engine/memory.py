@@ -170,8 +170,8 @@ class _Planner:
             warm_kv_tokens=warm_tokens,
         )
 
-    def _weight_bytes(self, quantization: Quantization | None) -> int:
-        formats = Formats(self.blueprint.family.decoder, self.precision.matrices, quantization)
+    def _weight_bytes(self, quantization: Quantization | None, matrices: torch.dtype | None = None) -> int:
+        formats = Formats(self.blueprint.family.decoder, matrices or self.precision.matrices, quantization)
         dtype = self.precision.activations
         return sum(self.blueprint.weight_bytes(self.kinds, formats, dtype, shard) for shard in self.shards)
 
@@ -182,6 +182,8 @@ class _Planner:
         args, needed = self.args, self.total - _spare(least)
         parts = ", ".join(f"{name} {_amount(size)}" for name, size in parts_of(least).items() if size)
         remedies = ["raise memory" if args.memory else "free some memory or raise gpu_memory_utilization"]
+        if (size := self._weight_bytes(args.quantization, torch.bfloat16)) < self.weight_bytes:
+            remedies.append(f'pass dtype="bfloat16" (weights {_amount(size)})')
         for quantization in get_args(Quantization):
             if (size := self._weight_bytes(quantization)) < self.weight_bytes:
                 remedies.append(f'pass quantization="{quantization}" (weights {_amount(size)})')

@@ -9,6 +9,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omnizoo.engine.answer import Answer
+from omnizoo.engine.failures import detached
 from omnizoo.model.model import Variant
 from omnizoo.outputs import Logprobs, LoRARequest, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
@@ -37,6 +38,8 @@ class Request:
     banned_sequences: list[list[int]]
     """The token ids of `bad_words`."""
     metrics: RequestMetrics
+    warnings: list[str]
+    """Of the adapter and the grammar."""
     num_cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: Exception | None = None
@@ -77,7 +80,12 @@ class Request:
                 metrics=replace(self.metrics),
                 lora_request=self.lora_request,
                 num_cached_tokens=self.num_cached_tokens,
-                warnings=[*self.prompt.warnings, *dict.fromkeys(a.warning for a in self.answers if a.warning)],
-                error=self.error,
+                warnings=[
+                    *self.prompt.warnings,
+                    *self.warnings,
+                    *dict.fromkeys(a.warning for a in self.answers if a.warning),
+                ],
+                error=self.error and detached(self.error),
+                items=self.prompt.items,
             )
         )

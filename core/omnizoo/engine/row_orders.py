@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from omnizoo.engine.encoder_cache import EncoderCache
+from omnizoo.engine.failures import detached
 from omnizoo.model.model import Variant
 from omnizoo.prompt.items import MediaItem
 
@@ -48,7 +49,7 @@ class RowOrders:
             if isinstance(outcome, Tensor):
                 order.result.set_result(outcome)
             else:
-                order.result.set_exception(outcome)
+                order.result.set_exception(outcome and detached(outcome))
 
     def close(self, error: Exception) -> None:
         for order in list(self._open):

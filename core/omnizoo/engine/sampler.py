@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from omnizoo.engine.detokenizer import TokenTexts
 from omnizoo.engine.sequence import Sequence
 from omnizoo.outputs import Logprob, Logprobs
 from omnizoo.sampling_params import SamplingParams
@@ -27,7 +28,7 @@ class RowSampler:
     def token(self, row: int, sequence: Sequence) -> int:
         return choose_token(self._logits[row], self._likeliest[row], sequence)
 
-    def logprobs(self, row: int, token: int, count: int, texts: Mapping[int, str] | None) -> Logprobs:
+    def logprobs(self, row: int, token: int, count: int, texts: TokenTexts | None) -> Logprobs:
         """Of this token, and of the `count` likeliest."""
         logprobs = self._logits[row].log_softmax(0)
         values, tokens = logprobs.topk(len(logprobs) if count < 0 else min(count, len(logprobs)))
@@ -44,7 +45,9 @@ def nothing_left() -> Exception:
 
 
 def nothing_continues() -> Exception:
-    return InputError("No token can continue the structured answer. Remove bad_words or stop_token_ids.")
+    return InputError(
+        "No token can continue the structured answer. Remove bad_words, stop_token_ids or no_repeat_ngram_size."
+    )
 
 
 def likeliest_tokens(logits: Tensor) -> list[int | None]:
@@ -78,11 +81,11 @@ def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> i
 
 
 def as_logprobs(
-    ranked: dict[int, tuple[float, int]], best_tokens: list[int], values: list[float], texts: Mapping[int, str] | None
+    ranked: dict[int, tuple[float, int]], best_tokens: list[int], values: list[float], texts: TokenTexts | None
 ) -> Logprobs:
     """`ranked` has the value and rank of the token that comes first."""
     ranked.update(zip(best_tokens, zip(values, range(1, len(values) + 1), strict=True), strict=True))
-    return {t: Logprob(value, rank, None if texts is None else texts[t]) for t, (value, rank) in ranked.items()}
+    return {t: Logprob(value, rank, *(() if texts is None else texts[t])) for t, (value, rank) in ranked.items()}
 
 
 def banned_tokens(sequence: Sequence) -> list[int]:
@@ -94,7 +97,22 @@ def banned_tokens(sequence: Sequence) -> list[int]:
     ]
     if len(answer.token_ids) < sequence.request.params.min_tokens:
         banned += answer.stop_ids
+    if size := sequence.request.params.no_repeat_ngram_size:
+        banned += _repeating(sequence.token_ids, size)
     return banned
+
+
+def _repeating(token_ids: list[int], size: int) -> set[int]:
+    """The tokens that would complete a run of `size` that has occurred before."""
+    if size == 1:
+        return set(token_ids)
+    found, recent, end = set(), token_ids[1 - size :], size - 2
+    with suppress(ValueError):  # raised once the latest token has no further occurrence
+        while True:
+            end = token_ids.index(recent[-1], end, -1) + 1
+            if token_ids[end - len(recent) : end] == recent:
+                found.add(token_ids[end])
+    return found
 
 
 def penalties(sequence: Sequence) -> dict[int, float]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from omnizoo.checkpoint import Checkpoint, Files, open_files
+from omnizoo.checkpoint import Checkpoint, Files, generation, open_files
 from omnizoo.engine.config import apply_overrides
 from omnizoo.engine.memory import plan_memory
 from omnizoo.engine_args import EngineArgs
@@ -23,7 +23,6 @@ from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import CheckpointError, InputError
 
 _WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Setup:
@@ -44,7 +43,7 @@ class Setup:
         self._dummy = dummy = args.load_format == "dummy" or not (needs_weights or checkpoint.tensor_shapes)
         self.blueprint = Blueprint(family, checkpoint, dummy=dummy)
         self.worst_cases = {
-            m.kind: self.limits.settle(m, self.items.options(m.options, []))
+            m.kind: self.limits.settle(m, self.items.options(m.options, []), settings.limits)
             for m in family.modalities
             if self.limits.declared[m.kind].count != 0
         }
@@ -89,17 +88,18 @@ class Setup:
 
     @cached_property
     def default_params(self) -> SamplingParams:
-        """What the model's authors would sample with. Like transformers, it is greedy unless their file samples."""
+        """What the model's authors would sample with."""
         if self.args.generation_config == "vllm":
             return SamplingParams()
         config = self._generation_config
-        values = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
-        if not config.get("do_sample", bool(values.keys() - {"repetition_penalty"})):
-            values["temperature"] = 0
-        if config.get("max_new_tokens"):
-            values["max_tokens"] = config["max_new_tokens"]
+        if keys := generation.not_applied(config):
+            logger.warning(
+                "generation_config.json sets %s, which this engine does not apply, so answers may differ from "
+                "transformers'. SamplingParams has min_tokens, stop, bad_words and logit_bias.",
+                ", ".join(keys),
+            )
         try:
-            return SamplingParams(**{**values, **self.family.sampling})
+            return SamplingParams(**{**generation.sampling_defaults(config), **self.family.sampling})
         except InputError as error:
             raise CheckpointError(
                 f'generation_config.json: {error} Mend it, or pass generation_config="vllm".'
@@ -119,6 +119,12 @@ def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
         tokenizer_files = opened(args.tokenizer or args.model, "tokenizer_config.json", args.tokenizer_revision)
     config = apply_overrides(files.json("config.json"), args.hf_overrides)
     _refuse_quantised(files.name, config)
+    if files.has("adapter_config.json"):
+        logger.warning(
+            "%s also holds an adapter (adapter_config.json), which transformers would apply and this engine does not "
+            "unless asked. Pass enable_lora=True, and name the same place in a LoRARequest or in --lora-modules.",
+            files.name,
+        )
     return Checkpoint(
         files,
         config=config,
@@ -157,7 +163,9 @@ def _read_template(template: str | None) -> str | None:
     path = Path(template).expanduser()
     if not path.is_file():
         raise InputError(f"chat_template {template!r} is neither a file nor a Jinja template. Check the path.")
-    return Files(str(path.parent), path.parent).text(path.name)
+    if not (source := Files(str(path.parent), path.parent).text(path.name)).strip():
+        raise InputError(f"The chat_template file {template} is empty. Fill it, or leave the option out.")
+    return source
 
 
 def _as_list(value: Any) -> list[Any]:

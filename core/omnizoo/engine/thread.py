@@ -1,5 +1,6 @@
 """The engine's thread. Other threads reach the engine only by posting functions to it."""
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,6 +11,7 @@ import torch
 
 from omnizoo.engine.device import made_current
 from omnizoo.engine.engine import Engine
+from omnizoo.engine.failures import detached
 from omnizoo.engine.setup import Setup
 from omnizoo.log import logger
 from omnizoo.model.model import Model
@@ -24,6 +26,7 @@ class EngineThread:
         """Why it takes no more work."""
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._lock = threading.RLock()
+        self._process = os.getpid()
         self._device, self._close_model = model.kernels.device, model.close
         inbox = self._inbox
         engine = Engine(setup, model, wake=lambda: inbox.put(None))
@@ -42,13 +45,24 @@ class EngineThread:
                     result.set_exception(error)
                     raise
 
+        self.require_running()  # also before the lock, which a fork may have copied while it was held
         with self._lock:
-            if self.stopped:
-                raise EngineError(*self.stopped.args) from self.stopped.__cause__
+            self.require_running()
             self._inbox.put(call)
         return result
 
+    def require_running(self) -> None:
+        if os.getpid() != self._process:
+            raise EngineError(
+                "This engine belongs to the process that started it, and a fork does not copy its thread. Start an "
+                'engine in each process, best with multiprocessing\'s "spawn", or share one among threads.'
+            )
+        if self.stopped:
+            raise EngineError(*self.stopped.args) from self.stopped.__cause__
+
     def stop(self) -> None:
+        if os.getpid() != self._process:
+            return
         self._refuse_work(EngineError("The engine was shut down."))
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
@@ -68,7 +82,7 @@ class EngineThread:
         except BaseException as error:
             logger.exception("The engine stopped.")
             reason = EngineError(f"The engine stopped after {type(error).__name__}: {error}")
-            reason.__cause__ = error
+            reason.__cause__ = detached(error)
         reason = self._refuse_work(reason)
         try:
             self._read_inbox(engine, wait=False)

@@ -52,7 +52,7 @@ class MediaCost:
         for size, layout in self.worst.layouts.items():
             rows = length if self.worst.is_open_ended else min(layout.num_rows, length)
             items = min(NUM_WORKERS, max(cache_rows // max(rows, 1), 1))
-            decoded = self._decoded_bytes(size, layout) * rows // max(layout.num_rows, 1)
+            decoded = self._decoded_bytes(self.worst.sizes[size], layout) * rows // max(layout.num_rows, 1)
             most = max(most, items * (decoded + self.batch_cost(length) * self.input_bytes))
         return most
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ _UNSUPPORTED_SETTINGS = (
     "alora_invocation_tokens",
     "arrow_config",
     "fan_in_fan_out",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
     "target_parameters",
@@ -29,8 +30,17 @@ _UNSUPPORTED_SETTINGS = (
     "use_dora",
     "use_qalora",
 )
-# These initialisations also change the base weights, which the adapter's files do not hold.
-_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Applied here, told by the tensors themselves, or of use only in training.
+_KNOWN_SETTINGS = {
+    *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "ensure_weight_tying"),
+    *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern", "bias"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "init_lora_weights", "qalora_group_size", "megatron_core", "megatron_config", "runtime_config"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
+    *("monteclora_config", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+}
+# Other initialisations, such as PiSSA, also change the base weights, which the adapter's files do not hold.
+_SAFE_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 # PEFT's wrappers and adapter name show in raw state dicts, and beside biases and whole modules.
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)|\.modules_to_save\.default(?=\.)|(?<=_[AB])\.default")
 
@@ -38,7 +48,10 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)|\.modules_to_sa
 class AdaptedWeights:
     """The base weights with one adapter's low-rank updates and whole replacement tensors."""
 
-    def __init__(self, base: WeightStore, files: Files, tensors: TensorFiles, aliases: Mapping[str, str]) -> None:
+    def __init__(
+        self, base: WeightStore, files: Files, tensors: TensorFiles, aliases: Mapping[str, str], notes: Iterable[str]
+    ) -> None:
+        """`notes` says what else of the adapter's is passed over."""
         self.kernels = base.kernels
         self.folder = files.folder.resolve()
         self.num_reads = 0
@@ -50,6 +63,9 @@ class AdaptedWeights:
         self._stored_names = {canonical_name(_WRAPPERS.sub("", name), aliases): name for name in tensors.shapes}
         self._unread = set(self._stored_names)
         self._check_config()
+        unknown = [key for key, value in self._config.items() if value and key not in _KNOWN_SETTINGS]
+        notes = [*notes, *(f"its setting {key} is unknown here, and is not applied." for key in unknown)]
+        self.warnings = tuple(f"{self._label}: {note}" for note in notes)
         digest = hashlib.sha256(json.dumps(self._config, sort_keys=True).encode())
         for path in tensors.paths:
             with path.open("rb") as file:
@@ -122,7 +138,7 @@ class AdaptedWeights:
         settings = [name for name in _UNSUPPORTED_SETTINGS if config.get(name)]
         if config.get("peft_type", "LORA") != "LORA":
             settings.append("peft_type")
-        if str(config.get("init_lora_weights")).startswith(_BASE_CHANGING_INITS):
+        if str(config.get("init_lora_weights")).lower() not in _SAFE_INITS:
             settings.append("init_lora_weights")
         if config.get("ensure_weight_tying") and any(
             self._changes(head) != self._changes(embedding) for head, embedding in self._base.ties.items()

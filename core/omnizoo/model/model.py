@@ -1,21 +1,21 @@
 """A family with its weights: taken stock of first, then loaded, then adapted on request."""
 
 import math
-import os
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import reduce
 
 import torch
 
-from omnizoo.checkpoint import Checkpoint, TensorFiles, open_files
+from omnizoo.checkpoint import Checkpoint, Files, TensorFiles
 from omnizoo.kernels import Kernels, Quantization, packed_bytes
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
 from omnizoo.model.adapter import AdaptedWeights
+from omnizoo.model.adapter_files import passed_over, tensor_paths
 from omnizoo.model.custom_decoder import CustomDecoder, CustomModules
 from omnizoo.model.decoder import Decoder
 from omnizoo.model.decoder_weights import DecoderModules
@@ -23,12 +23,12 @@ from omnizoo.model.formats import Formats
 from omnizoo.model.shard import Shard
 from omnizoo.model.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
 from omnizoo.plugin import DecoderSpec, Encoder, Family
-from omnizoo.types import CheckpointError, InputError, Kind
+from omnizoo.types import EngineError, Kind
 
 _ADAPTERS_KEPT = 16
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False)
 class Variant:
     """The model as a request sees it: the base, or the base under one adapter."""
 
@@ -37,6 +37,7 @@ class Variant:
     identity: bytes = b""
     encoder_identities: Mapping[Kind, bytes] = field(default_factory=dict)
     """The identity again, for each kind of media whose encoder the adapter changes."""
+    warnings: tuple[str, ...] = ()
 
 
 class Blueprint:
@@ -109,7 +110,7 @@ class Model:
     ) -> None:
         self.family = family = blueprint.family
         self.kernels = kernels
-        self._tensors = blueprint.tensors
+        self._checkpoint, self._tensors = blueprint.checkpoint, blueprint.tensors
         formats = Formats(family.decoder, matrix_dtype, quantization)
         self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, formats, shard or blueprint.shard())
         self._factories = {modality.kind: modality.encoder for modality in family.modalities if modality.kind in kinds}
@@ -124,16 +125,25 @@ class Model:
         self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
         self._adapters: OrderedDict[object, Variant] = OrderedDict()
         self._adapters_lock = threading.Lock()
+        self._is_closed = False
 
-    def adapted(self, path: str | os.PathLike[str]) -> Variant:
-        """The model under the adapter in this folder or hub repository, read again if its files have changed."""
+    def adapted(self, files: Files) -> Variant:
+        """The model under this adapter, which is read again if its files have changed."""
+        paths = tensor_paths(files)  # downloaded before any other adapter must wait
+        stats = [file.stat() for file in (files.path("adapter_config.json"), *paths)]
+        version = (files.folder.resolve(), *((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats))
         with self._adapters_lock:
-            try:
-                return self._adapted(os.fspath(path))
-            except (CheckpointError, re.error) as error:
-                raise InputError(f"The adapter {path} cannot be loaded. {error}") from None
-            finally:
-                self._tensors.close()
+            if self._is_closed:
+                raise EngineError("The engine was shut down.")
+            if version not in self._adapters:
+                notes = passed_over(files, self._checkpoint, self.family)
+                with closing(self._tensors):
+                    adapter = AdaptedWeights(self._store, files, TensorFiles(paths), self.family.aliases, notes)
+                    self._adapters[version] = self._build(adapter)
+                if len(self._adapters) > _ADAPTERS_KEPT:
+                    self._adapters.popitem(last=False)
+            self._adapters.move_to_end(version)
+            return self._adapters[version]
 
     @property
     def is_lost(self) -> bool:
@@ -141,24 +151,15 @@ class Model:
         return False
 
     def close(self) -> None:
-        """Release what outlives the object, once the engine has stopped."""
+        """Let go of the weights, once the engine has stopped, whoever still refers to the model or a variant."""
+        with self._adapters_lock:
+            for variant in (self.base, *self._adapters.values()):
+                del variant.decoder, variant.encoders
+            del self.decoder, self._store
+            self._is_closed = True
 
     def _decoder_modules(self, source: WeightSource) -> DecoderModules:
         return _build_decoder(self.family, Weights(source), self._store.shard.spec)
-
-    def _adapted(self, path: str) -> Variant:
-        files = open_files(path, "adapter_config.json")
-        tensors = TensorFiles.find(files, "adapter_model.safetensors", "adapter_model.bin")
-        if tensors is None:
-            raise CheckpointError("It has neither adapter_model.safetensors nor adapter_model.bin.")
-        stats = [file.stat() for file in (files.path("adapter_config.json"), *tensors.paths)]
-        version = (files.folder.resolve(), *((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats))
-        if version not in self._adapters:
-            self._adapters[version] = self._build(AdaptedWeights(self._store, files, tensors, self.family.aliases))
-            if len(self._adapters) > _ADAPTERS_KEPT:
-                self._adapters.popitem(last=False)
-        self._adapters.move_to_end(version)
-        return self._adapters[version]
 
     def _build(self, adapter: AdaptedWeights) -> Variant:
         weights = Weights(adapter)
@@ -175,4 +176,5 @@ class Model:
             encoders={**self.base.encoders, **changed},
             identity=adapter.identity,
             encoder_identities=dict.fromkeys(changed, adapter.identity),
+            warnings=adapter.warnings,
         )

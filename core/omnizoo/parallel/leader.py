@@ -189,7 +189,7 @@ class ParallelModel(RankModel):
             team.workers.check([line.receive() for line in team.workers.lines])
             team.workers.join()
         except BaseException:
-            self.close()
+            self._disband()
             raise
         self.base = self._shared(self.base, 0)
         self.decoder = cast(Decoder, _LeadingDecoder(self.decoder, team))
@@ -199,6 +199,10 @@ class ParallelModel(RankModel):
         return self._team.workers.end is not None
 
     def close(self) -> None:
+        self._disband()
+        super().close()
+
+    def _disband(self) -> None:
         self._team.workers.close()
         self._team.workers.collectives.leave()
 

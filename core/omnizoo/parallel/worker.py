@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from omnizoo.checkpoint import Files
 from omnizoo.model.backends import choose_kernels
 from omnizoo.model.decoder import Step
 from omnizoo.model.model import Blueprint
@@ -74,7 +76,7 @@ class Worker:
         self._held[handle] = self._model.kernels.allocate_cache(*sizes)
 
     def adapt(self, number: int, folder: str, identity: bytes) -> None:
-        variant = self._model.adapted(folder)
+        variant = self._model.adapted(Files(folder, Path(folder)))
         self._model.kernels.release_threads()
         if variant.identity != identity:
             raise InputError(f"The adapter {folder} changed while it was being read. Send the request again.")

@@ -32,7 +32,7 @@ def embedding_sizes(data: Any, key: str, width: int) -> list[tuple[int, ...]]:
     try:
         entries = table.tolist() if hasattr(table, "tolist") else table
         array = np.array([entry.tolist() if hasattr(entry, "tolist") else entry for entry in entries], dtype=np.float64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         array = np.empty(0)
     if array.shape[-1] != width or not (np.isfinite(array) & (array >= 1) & (array == array.round())).all():
         raise InputError(f"{key} must hold {width} positive integers for each item.")

@@ -9,7 +9,7 @@ from omnizoo.checkpoint import Checkpoint
 from omnizoo.kernels import Kernels
 from omnizoo.plugin.family import Family
 
-CONTRACT = (1, 0)
+CONTRACT = (1, 1)
 """The contract that this core offers. A minor version only adds; a major one may break."""
 
 hookimpl = pluggy.HookimplMarker("omnizoo")

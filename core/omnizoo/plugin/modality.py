@@ -24,7 +24,7 @@ class Limit(Checked):
     count: int | None = option(None, minimum=0)
     width: int | None = option(None, minimum=1)
     height: int | None = option(None, minimum=1)
-    num_frames: int | None = option(None, minimum=1)
+    num_frames: int | None = option(None, minimum=1, maximum=2**24)
     length: int | None = option(None, "audio samples, at the model's rate", minimum=1)
 
 
@@ -51,6 +51,8 @@ class Layout:
     """For each independent piece (tile, frame, window), the tokens that the encoder works on."""
     warnings: tuple[str, ...] = ()
     """Whatever is cut, dropped or shrunk, for the output's `warnings`."""
+    seen_size: ImageSize | None = None
+    """The picture or each frame after resizing, without padding. Coordinates in answers may refer to it."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

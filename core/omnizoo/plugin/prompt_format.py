@@ -1,6 +1,6 @@
 """How a family turns messages into text, and which tokenizer reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -32,7 +32,7 @@ class PromptFormat:
     part_separator = "\n"
     """Joins a message's parts, where the template takes plain strings."""
     tool_format: ToolFormat | None = None
-    """How the model has learnt to call tools. Without one it calls them only when it must, in the default format."""
+    """How the model has learnt to call tools. Without one it is told the default format."""
     unit_prefix: str | None = None
     """Opens each unit of a video with `use_audio`: a frame, as an image, and then its second of sound.
 
@@ -75,6 +75,13 @@ class PromptFormat:
             int(number): AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
             for number, token in self.tokenizer_config.get("added_tokens_decoder", {}).items()
         }
+
+    def answer_tokens(self, special: Collection[str]) -> Iterable[str]:
+        """Those of the tokenizer's `special` tokens that are part of what the model says, such as a document's tags.
+
+        They stay in answers under `skip_special_tokens`, users may type them, and a grammar may write them.
+        """
+        return ()
 
     def arrange(self, request: Request) -> Request:
         """Rules that need the whole request: wrap a bare prompt in a chat, join sounds, warn, or refuse."""

@@ -1,6 +1,7 @@
 """Jinja chat templates, rendered in a sandbox with the conventions that their authors tested them under."""
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -47,6 +48,10 @@ class ChatTemplate:
         except TemplateError as error:
             raise InputError(f"The chat template is not valid Jinja: {error}") from None
         self.variables = meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
+        if "messages" not in self.variables:
+            raise InputError(
+                f"The chat template {reprlib.repr(source)} never reads `messages`. Pass Jinja text that does."
+            )
 
     @cached_property
     def takes_parts(self) -> bool:

@@ -1,12 +1,15 @@
 """A request's road from what the user passed to a `Prompt`."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from omnizoo.fields import unknown_name
+from omnizoo.outputs import PromptItem
 from omnizoo.plugin import Family, Item, Message, Request, ToolFormat
 from omnizoo.prompt.expansion import Span, assign_positions, expand
 from omnizoo.prompt.fitting import fit_clips
@@ -15,10 +18,13 @@ from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
 from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
+from omnizoo.prompt.tool_results import in_call_order
 from omnizoo.prompt.tool_text import write_tools
+from omnizoo.prompt.units import renumbered
 from omnizoo.types import InputError
 
 _END_OF_FINAL_MESSAGE = "\ud802"
+_PROBE = "PROBE"
 # Far beyond any context. Merely listing the tokens of more rows could exhaust the memory.
 _MOST_ROWS = 1 << 22
 
@@ -35,6 +41,26 @@ class Prompt:
     """Of the first generated token, on every axis."""
     warnings: Sequence[str]
     cache_salt: str
+    prefill: str = ""
+    """The start of the answer, under `continue_final_message`."""
+    answer_lead: str = ""
+    """Whitespace that the template writes before each answer, but leaves to the model in the last."""
+
+    @cached_property
+    def items(self) -> list[PromptItem]:
+        tokens: Counter[MediaItem] = Counter()
+        for span in self.spans:
+            tokens[span.item] += span.stop - span.start
+        return [
+            PromptItem(
+                kind=item.modality.kind,
+                index=item.index,
+                tokens=count,
+                width=size.width if (size := item.layout.seen_size) else None,
+                height=size.height if size else None,
+            )
+            for item, count in tokens.items()
+        ]
 
 
 class PromptBuilder:
@@ -64,7 +90,25 @@ class PromptBuilder:
         )
         return self.assemble(given, by_input, max_length)
 
+    def items_alone(self, given: PromptInput) -> list[MediaItem]:
+        """Each as the only item of a prompt would be, since the memory plan has room for no larger one."""
+        items, most = [], self._max_model_len
+        for entry, group in self.items.read(given).items():
+            for item in fit_clips({entry: group}, self.items, most, lambda _: 0)[entry]:
+                if item.layout.num_rows >= most:
+                    raise InputError(
+                        f"{item.label}: it takes {item.layout.num_rows} tokens, and memory is planned for "
+                        f"max_model_len={most}. Make it cheaper with mm_processor_kwargs, or raise max_model_len."
+                    )
+                items.append(item)
+        return items
+
     def assemble(self, given: PromptInput, by_input: ItemsByInput, max_length: int | None) -> Prompt:
+        messages = given.messages
+        if given.involves_tools:
+            messages = in_call_order(messages)
+            parts = (part for message in messages for part in message.parts)
+            by_input = renumbered({part: by_input[part] for part in parts if not isinstance(part, str)})
         items = [item for group in by_input.values() for item in group]
         if (rows := sum(item.layout.num_rows for item in items)) > _MOST_ROWS:
             raise InputError(
@@ -75,7 +119,7 @@ class PromptBuilder:
         request = self._format.arrange(
             Request(
                 prompt=given.text,
-                messages=tuple(self.message(message, by_input, roles) for message in given.messages),
+                messages=tuple(self.message(message, by_input, roles) for message in messages),
                 items=tuple(item.public for item in items),
                 options=self.items.options(self._format.options, self.items.layers(given)),
                 add_generation_prompt=given.chat.add_generation_prompt,
@@ -85,7 +129,9 @@ class PromptBuilder:
         by_public = {item.public: item for item in items}
         joins = [[by_public[member] for member in group] for group in request.joins]
         joined = {member: whole for group in joins for whole in [self.items.join(group)] for member in group}
-        text, segments = self._segments(request, given, items)
+        template = given.chat.template or self._chat_template
+        lead = self._answer_lead(request, template) if request.messages else ""
+        text, segments = self._segments(_without_lead(request, lead), given, items)
         token_ids, spans = expand(segments, joined, self.tokenizer)
         if request.messages:  # most templates write the tokenizer's prefix themselves
             prefix = self.tokenizer.prefix
@@ -101,6 +147,8 @@ class PromptBuilder:
             next_position=next_position,
             warnings=[*request.warnings, *warnings, *_spare_rows(joined, spans)],
             cache_salt=given.cache_salt,
+            prefill=_prefill(given),
+            answer_lead=lead if given.chat.add_generation_prompt else "",
         )
 
     def message(self, message: MessageInput, items: ItemsByInput, roles: set[str]) -> Message:
@@ -111,6 +159,19 @@ class PromptBuilder:
         for part in message.parts:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
         return Message(role=role, parts=tuple(parts), fields=message.fields)
+
+    def _answer_lead(self, request: Request, template: str | None) -> str:
+        """Found by comparing a chat that asks for an answer with the same chat after that answer."""
+        question, answer = Message(role="user", parts=("?",)), Message(role="assistant", parts=(_PROBE,))
+        variables = {name: value for name, value in request.template_variables.items() if name != "tools"}
+        probe = replace(request, messages=(question,), add_generation_prompt=True, template_variables=variables)
+        try:
+            asked = self._format.render(probe, template)
+            answered = self._format.render(replace(probe, messages=(question, answer)), template)
+        except Exception:  # a format that takes no such chat
+            return ""
+        lead = answered.removeprefix(asked).partition(_PROBE)[0]
+        return lead if lead.isspace() else ""
 
     def _segments(
         self, request: Request, given: PromptInput, items: list[MediaItem]
@@ -162,6 +223,23 @@ class PromptBuilder:
                 + (f"make the media cheaper with mm_processor_kwargs ({options}), " if options else "")
                 + f"or raise max_model_len (the model allows {self._family.decoder.context_length})."
             )
+
+
+def _without_lead(request: Request, lead: str) -> Request:
+    """An earlier answer that still has its lead must not get a second one from the template."""
+
+    def bare(message: Message) -> Message:
+        if message.role == "assistant" and message.parts and isinstance(first := message.parts[0], str):
+            return replace(message, parts=(first.removeprefix(lead), *message.parts[1:]))
+        return message
+
+    return replace(request, messages=tuple(map(bare, request.messages))) if lead else request
+
+
+def _prefill(given: PromptInput) -> str:
+    if not given.chat.continue_final_message or given.messages[-1].role != "assistant":
+        return ""
+    return "".join(part for part in given.messages[-1].parts if isinstance(part, str))
 
 
 def _with_prefix(prefix: list[int], token_ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:

@@ -48,6 +48,10 @@ class MediaInput:
         """A video that becomes units of a frame and its sound."""
         return self.kind == "video" and not self.embedded and self.options.get("use_audio") is True
 
+    @property
+    def wants_low_detail(self) -> bool:
+        return self.kind == "image" and not self.embedded and str(self.options.get("detail")) == "low"
+
 
 @dataclass(frozen=True, kw_only=True)
 class MessageInput:
@@ -91,6 +95,10 @@ def is_token_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], numbers.Integral)
 
 
+def _is_token(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value).bit_length() < 64
+
+
 def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
     if isinstance(prompt, str):
         prompt = {"prompt": prompt}
@@ -101,11 +109,11 @@ def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> P
     if "role" in prompt:
         raise InputError("This is a chat message, not a prompt. Pass messages to chat.")
     refuse_unknown("key of a prompt", prompt, {*TextPrompt.__annotations__, *TokensPrompt.__annotations__})
-    text, token_ids, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt") or ""
+    text, token_ids, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), prompt.get("cache_salt")
     if token_ids is not None:
         token_ids = token_ids.tolist() if is_array(token_ids) else token_ids
-        if not is_token_list(token_ids) or not all(isinstance(token, numbers.Integral) for token in token_ids):
-            raise InputError("prompt_token_ids must be a flat list of integers, and not empty.")
+        if not is_token_list(token_ids) or not all(map(_is_token, token_ids)):
+            raise InputError("prompt_token_ids must be a flat list of token ids, and not empty.")
         text, token_ids = None, [int(token) for token in token_ids]
     elif not isinstance(text, str):
         raise InputError('A prompt dict needs a string under "prompt", or a list under "prompt_token_ids".')
@@ -116,7 +124,7 @@ def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> P
         media=read_media(prompt.get("multi_modal_data"), prompt.get("multi_modal_uuids")),
         media_io_kwargs=prompt.get("media_io_kwargs"),
         option_layers=[require_mapping("mm_processor_kwargs", layer) for layer in layers],
-        cache_salt=salt,
+        cache_salt="" if salt is None else salt,
     )
 
 

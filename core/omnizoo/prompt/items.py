@@ -19,7 +19,8 @@ from omnizoo.media.settings import MediaSettings, VideoSettings
 from omnizoo.media.sounds import open_sound
 from omnizoo.media.source import Source, digest_array
 from omnizoo.media.videos import VideoFile, open_video
-from omnizoo.plugin import AnyModality, AudioModality, Family, Features, Item, Layout, Options, VideoModality
+from omnizoo.plugin import AnyModality, AudioModality, Budget, Family, Features, Item, Layout, Options, VideoModality
+from omnizoo.prompt.detail import low_detail
 from omnizoo.prompt.inputs import MediaInput, PromptInput
 from omnizoo.prompt.limits import Limits
 from omnizoo.prompt.uuids import Uuids
@@ -139,16 +140,17 @@ class ItemReader:
                 counts.update(item.modality.kind for item in items[entry])
                 continue
             with about(f"{entry.kind} {index}{suffix}"):
-                refuse_unknown("key of this part", entry.options, modality.options.keys())
+                keys = modality.options.keys()
+                is_low = entry.wants_low_detail and "detail" not in keys
+                refuse_unknown("key of this part", entry.options, {*keys, "detail"} if is_low else keys)
                 total = None if entry.embedded or has_units else totals[entry.kind]
                 options = self.options(modality.options, [*layers, entry.options], index, total)
                 if entry.embedded:
                     items[entry] = self._embedded(modality, entry.payload, options, index)
                 else:
                     sources = enumerate(self._sources(entry, options, settings, given), index)
-                    items[entry] = [
-                        self._laid_out(modality, s, options, i, f"{entry.kind} {i}{suffix}") for i, s in sources
-                    ]
+                    lay_out = self._at_low_detail if is_low else self._laid_out
+                    items[entry] = [lay_out(modality, s, options, i, f"{entry.kind} {i}{suffix}") for i, s in sources]
             counts[entry.kind] += len(items[entry])
             self._check_counts(counts)
         return items
@@ -262,6 +264,16 @@ class ItemReader:
         if isinstance(modality, VideoModality) and (use := modality.frame_use(layout)):
             source = source.narrowed(use)
         return MediaItem(label=label, index=index, modality=modality, options=options, layout=layout, source=source)
+
+    def _at_low_detail(
+        self, modality: AnyModality, source: Source[Any, Any], options: Options, index: int, label: str
+    ) -> MediaItem:
+        budget = low_detail(modality, source.size, options)
+        item = self._laid_out(modality, source, options, index, label, budget.max_rows)
+        if item.layout != modality.layout(source.size, options, budget):  # the engine's limits took it further
+            return item
+        unasked = modality.layout(source.size, options, Budget()).warnings
+        return replace(item, layout=replace(item.layout, warnings=unasked))
 
     def _embedded(self, modality: AnyModality, data: Any, options: Options, first: int) -> list[MediaItem]:
         items = []

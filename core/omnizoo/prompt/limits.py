@@ -1,11 +1,13 @@
 """`limit_mm_per_prompt`: how many items a request may hold, and what each may cost."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omnizoo.fields import refuse_unknown
-from omnizoo.plugin import AnyModality, Budget, Family, Layout, Limit, Options
+from omnizoo.media.settings import MediaLimits
+from omnizoo.plugin import AnyModality, AudioModality, Budget, Family, Layout, Limit, Options
 from omnizoo.types import KINDS, AudioSize, InputError, Kind, Size
 
 _SIZE_KEYS: dict[Kind, tuple[str, ...]] = {
@@ -20,6 +22,8 @@ class WorstCase:
     """The costliest items of one kind that the engine's limits and options allow."""
 
     layouts: Mapping[Size, Layout]
+    sizes: Mapping[Size, Size]
+    """Each dummy, cut down to what `media_limits` lets in. Its layout still bounds the cost of any such item."""
     count: int | None
     is_declared: bool
     is_open_ended: bool
@@ -47,7 +51,7 @@ class Limits:
         self._affordable_costs: Mapping[Kind, int] = {}
         self._max_model_len = 0
 
-    def settle(self, modality: AnyModality, options: Options) -> WorstCase:
+    def settle(self, modality: AnyModality, options: Options, media_limits: MediaLimits) -> WorstCase:
         """Find the costliest items under the engine's options. Where a size was declared, their cost is the budget."""
         kind, limit = modality.kind, self.declared[modality.kind]
         try:
@@ -56,6 +60,7 @@ class Limits:
             raise InputError(f"limit_mm_per_prompt and mm_processor_kwargs allow no {kind}: {error}") from None
         worst = WorstCase(
             layouts=layouts,
+            sizes={size: largest_allowed(size, modality, media_limits) for size in layouts},
             count=limit.count,
             is_declared=bool(_sizes(kind, limit)),
             is_open_ended=kind != "image" and not (limit.num_frames or limit.length),
@@ -104,6 +109,19 @@ class Limits:
                 "limit_mm_per_prompt shrinks such items instead."
             )
         return layout
+
+
+def largest_allowed(size: Size, modality: AnyModality, limits: MediaLimits) -> Size:
+    """`size` itself, or where `media_limits` would refuse that, the largest of its shape that they let in."""
+    if isinstance(size, AudioSize):
+        assert isinstance(modality, AudioModality)
+        return AudioSize(num_samples=math.ceil(min(size.num_samples, limits.max_audio_seconds * modality.sample_rate)))
+    if size.width * size.height <= limits.max_pixels:
+        return size
+    height = min(max(math.isqrt(limits.max_pixels * size.height // size.width), 1), limits.max_pixels)
+    return replace(
+        size, width=min(max(height * size.width // size.height, 1), limits.max_pixels // height), height=height
+    )
 
 
 def _sizes(kind: Kind, limit: Limit) -> str:

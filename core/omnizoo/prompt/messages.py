@@ -1,5 +1,6 @@
 """Chat messages, in OpenAI's, vLLM's and transformers' spellings."""
 
+import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _MEDIA_PARTS: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "image_pil": ("image", ("image_pil",)),
     "input_audio": ("audio", ("input_audio",)),
 }
+_FILE_PARTS = ("file", "input_file")
 
 
 def is_conversation(value: Any) -> bool:
@@ -51,24 +53,26 @@ def read_chat(
         option_layers=[require_mapping("mm_processor_kwargs", mm_processor_kwargs)],
         chat=settings,
         media_io_kwargs=media_io_kwargs,
-        cache_salt=cache_salt or "",
+        cache_salt="" if cache_salt is None else cache_salt,
     )
 
 
 def _read_message(message: Any) -> MessageInput:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError('A message must be a dict with a "role" and "content".')
-    content = message.get("content")
+    content = message.get("refusal") if message.get("content") is None else message["content"]
     fields = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
-    if "content" not in message and "tool_calls" not in message:
+    if not message.keys() & {"content", "tool_calls", "function_call", "refusal"}:
         raise InputError(f'It has no "content"; its keys are {", ".join(map(str, message))}.')
-    if calls := fields.pop("tool_calls", None):
-        fields["tool_calls"] = read_tool_calls(calls)
+    older = [fields.pop("function_call")] if "function_call" in fields else []
+    if calls := read_tool_calls(fields.pop("tool_calls", older)):
+        fields["tool_calls"] = calls
     if content is None or isinstance(content, str):
         content = [content] if content else []
     if not isinstance(content, Sequence) or isinstance(content, bytes):
         raise InputError(f"content must be a string or a list of parts, not {type(content).__name__}.")
-    return MessageInput(role=message["role"], parts=[_read_part(part) for part in content], fields=fields)
+    role = "tool" if message["role"] == "function" else message["role"]
+    return MessageInput(role=role, parts=[_read_part(part) for part in content], fields=fields)
 
 
 def _read_part(part: Any) -> str | MediaInput:
@@ -78,10 +82,14 @@ def _read_part(part: Any) -> str | MediaInput:
         raise InputError(
             f'A part must be a string or a dict such as {{"type": "image", "image": ...}}, not {type(part).__name__}.'
         )
-    known = [*_TEXT_PARTS, *_MEDIA_PARTS]
-    type_name = part.get("type") or next((key for key in known if part.get(key) is not None), None)
-    if type_name not in known:
+    known = [*_TEXT_PARTS, *_MEDIA_PARTS, *_FILE_PARTS]
+    type_name = part.get("type")
+    if type_name is None:
+        type_name = next((key for key in known if part.get(key) is not None), None)
+    if not isinstance(type_name, str) or type_name not in known:
         raise unknown_name("type of part", type_name, known)
+    if type_name in _FILE_PARTS:
+        return _read_part(_file_as_media(part))
     keys = _TEXT_PARTS.get(type_name) or _MEDIA_PARTS[type_name][1]
     key = next((key for key in keys if part.get(key) is not None), None)
     if key is None and type_name in _MEDIA_PARTS and part.get("uuid") is not None:
@@ -94,6 +102,7 @@ def _read_part(part: Any) -> str | MediaInput:
             raise InputError(f"The {key} of a part must be a string, not {type(payload).__name__}.")
         return payload
     options = {name: value for name, value in part.items() if name not in ("type", key) and value is not None}
+    options.pop("prompt_cache_breakpoint", None)  # every prefix is cached anyway
     embedded, uuid = type_name.endswith("_embeds"), options.pop("uuid", None)
     if isinstance(payload, Mapping) and not embedded:
         inner = "data" if type_name == "input_audio" else "url"
@@ -102,10 +111,25 @@ def _read_part(part: Any) -> str | MediaInput:
         # The format is judged from the bytes.
         options |= {name: value for name, value in payload.items() if name not in (inner, "format")}
         payload = payload["url"] if inner == "url" else f"data:;base64,{payload['data']}"
-    if options.get("detail") in ("auto", "high"):  # both ask for what is done anyway
+    if str(options.get("detail")) in ("auto", "high", "original"):  # all ask for what is done anyway
         del options["detail"]
     if not isinstance(use_audio := options.get("use_audio", False), bool):
         raise InputError(f"use_audio must be true or false, not {use_audio!r}.")
     if not use_audio:
         options.pop("use_audio", None)
     return MediaInput(kind=_MEDIA_PARTS[type_name][0], payload=payload, embedded=embedded, options=options, uuid=uuid)
+
+
+def _file_as_media(part: Mapping[str, Any]) -> dict[str, Any]:
+    """Its kind follows from its declared type, or else from its name. A PDF counts as images."""
+    rest = {**part, **require_mapping("file", part.get("file")), "file": None}
+    data, url, file_id, name = (rest.pop(key, None) for key in ("file_data", "file_url", "file_id", "filename"))
+    if not isinstance(source := data or url, str):
+        cause = "No files are stored here, so a file_id means nothing" if file_id else "A file part has no content"
+        raise InputError(f"{cause}. Send it in file_data, as a data URL or as base64.")
+    if data and source[:100].lstrip()[:5].lower() != "data:":
+        source = f"data:;base64,{data}"
+    declared = source[:100].lstrip().lower().removeprefix("data:")
+    types = (declared, mimetypes.guess_type(str(name or url))[0] or "")
+    kind = next((kind for media_type in types for kind in KINDS if media_type.startswith(f"{kind}/")), "image")
+    return {**rest, "type": kind, kind: source}

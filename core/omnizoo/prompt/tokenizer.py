@@ -9,10 +9,9 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from omnizoo.plugin import SPLIT, PromptFormat
 from omnizoo.types import CheckpointError, InputError
@@ -20,6 +19,9 @@ from omnizoo.types import CheckpointError, InputError
 # Lone surrogates are in no valid text.
 MARK = "\ud800"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# `ByteLevel` spells a byte as its Latin-1 character or, if that is invisible, as the next free one from 256 on.
+_INVISIBLE = {256 + index: byte for index, byte in enumerate((*range(33), *range(127, 161), 173))}
+_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
 
 def require_unicode(text: str) -> str:
@@ -48,17 +50,24 @@ class PromptTokenizer:
         stops = (token if isinstance(token, int) else backend.token_to_id(token) for token in stop_tokens)
         self.stop_ids = frozenset(number for number in stops if number is not None)
         placeholders = [placeholder.partition("{n}")[0] for placeholder in placeholders]
+        special = {token.content: number for number, token in added.items() if token.special}
+        self.answer_tokens = frozenset(prompt_format.answer_tokens(special.keys()))
+        self.hidden = {number: token for token, number in special.items() if token not in self.answer_tokens}
+        """What `skip_special_tokens` leaves out."""
         self._special = {
             token.content
             for number, token in added.items()
             if token.special or number in self.stop_ids or any(token.content in text for text in placeholders)
-        } - {*prompt_format.typed_tokens}
+        } - {*prompt_format.typed_tokens, *self.answer_tokens}
         self._special = {token for token in self._special if len(token) > 1}
         self._guarded = {*self._special, *placeholders}
         self._guarded_lengths = sorted({len(text) for text in self._guarded})
         self._guarded_prefixes = {text[:length] for text in self._guarded for length in range(1, len(text))}
         first_characters = re.escape("".join({text[0] for text in self._guarded}))
         self._guarded_start = re.compile(f"[{first_characters}]" if first_characters else "(?!)")
+        decoder = json.dumps(json.loads(backend.decoder.__getstate__())) if backend.decoder else ""
+        self.is_byte_level, self.is_sentencepiece = "ByteLevel" in decoder, "\\u2581" in decoder
+        self._disguised = _DisguisedTokenizer(backend, self._special)
         probe = backend.encode("a")
         own = [index for index, added_here in enumerate(probe.special_tokens_mask) if not added_here] or [len(probe)]
         self.prefix: list[int] = probe.ids[: own[0]]
@@ -97,31 +106,43 @@ class PromptTokenizer:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         """Ids that the tokenizer lacks decode to nothing."""
-        return str(self.backend.decode(token_ids, skip_special_tokens))
+        shown = [token for token in token_ids if token not in self.hidden] if skip_special_tokens else token_ids
+        return str(self.backend.decode(shown, skip_special_tokens=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What an ordinary token adds to a text, which may be part of a character."""
+        spelling = self.backend.id_to_token(token) or ""
+        if self.is_byte_level:
+            return spelling.translate(_INVISIBLE).encode("latin-1", "ignore")
+        if match := _FALLBACK_BYTE.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        return spelling.replace("\u2581", " ").encode()
 
     def _encode_stretch(self, text: str) -> list[int]:
         if MARK not in text:
             return list(self.backend.encode(text, add_special_tokens=False).ids)
         return self._disguised.encode(text)
 
-    @cached_property
-    def _disguised(self) -> "_DisguisedTokenizer":
-        return _DisguisedTokenizer(self.backend, self._special)
-
 
 class _DisguisedTokenizer:
-    """A copy whose special tokens have secret names, so that their usual spellings are ordinary text to it."""
+    """Its special tokens have secret names, so that their usual spellings are ordinary text to it.
+
+    It shares the original's vocabulary, which would take a second to copy.
+    """
 
     def __init__(self, original: Tokenizer, special: set[str]) -> None:
         secret = secrets.token_hex(12)
         self._names = {token: f"\x00{secret}{index}\x00" for index, token in enumerate(special)}
         self._pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
-        state = json.loads(original.to_str())
-        for token in state["added_tokens"]:
-            token["content"] = self._names.get(token["content"], token["content"])
-        state["post_processor"] = None
-        self._tokenizer = Tokenizer.from_str(json.dumps(state))
-        self._original_ids = {self._tokenizer.token_to_id(t["content"]): t["id"] for t in state["added_tokens"]}
+        self._tokenizer = twin = Tokenizer(original.model)
+        twin.normalizer, twin.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        added = {
+            number: AddedToken(self._names.get(token.content, token.content), **{f: getattr(token, f) for f in flags})
+            for number, token in sorted(original.get_added_tokens_decoder().items())
+        }
+        twin.add_tokens(list(added.values()))
+        self._original_ids = {twin.token_to_id(token.content): number for number, token in added.items()}
 
     def encode(self, text: str) -> list[int]:
         text = self._pattern.sub(lambda match: self._names[match[0]], text).replace(MARK, "")

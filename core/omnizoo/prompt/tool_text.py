@@ -70,12 +70,10 @@ def _with_results(messages: list[Message], form: ToolFormat) -> list[Message]:
 
 
 def _instructions(descriptions: Sequence[Any], tools: ToolSettings, form: ToolFormat) -> str:
-    demand = {
-        "none": "Do not call any of them now.",
-        "auto": "Call them where that helps you to answer.",
-        "required": "Answer by calling them.",
-        "named": f"Answer by calling {next(iter(tools.schemas))}.",
-    }[tools.choice]
+    them = "them" if len(tools.schemas) == len(descriptions) and tools.choice != "named" else " or ".join(tools.schemas)
+    demand = {"none": "Do not call any of them now.", "auto": f"Call {them} where that helps you to answer."}.get(
+        tools.choice, f"Answer by calling {them}."
+    )
     listed = "\n".join(map(_as_json, descriptions))
     example = _call("<the function's name>", "<a JSON object>", form)
     return (

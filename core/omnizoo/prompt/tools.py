@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from omnizoo.fields import require_mapping, unknown_name
+from omnizoo.fields import refuse_unknown, require_mapping
 from omnizoo.outputs import ToolCall
 from omnizoo.sampling_params import read_schema
 from omnizoo.types import InputError
+
+ToolMode = Literal["none", "auto", "required", "named"]
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -21,8 +24,10 @@ class ToolSettings:
     """Of every tool, in OpenAI's spelling, for the prompt."""
     schemas: Mapping[str, Mapping[str, Any]]
     """The parameters of the tools that may be called, by name."""
-    choice: Literal["none", "auto", "required", "named"]
+    choice: ToolMode
     parallel: bool
+    strict: Collection[str] = ()
+    """The tools whose parameters must be enforced whole."""
 
 
 def read_tools(tools: Any, choice: Any, parallel: Any) -> ToolSettings | None:
@@ -31,10 +36,11 @@ def read_tools(tools: Any, choice: Any, parallel: Any) -> ToolSettings | None:
     if not isinstance(tools, list | tuple | None):
         raise InputError(f"tools must be a list, not {type(tools).__name__}.")
     if not tools:
-        if choice not in (None, "none", "auto"):
+        if mode_of(choice) not in ("none", "auto"):
             raise InputError("tool_choice asks for a call, but there are no tools. Pass tools.")
         return None
-    descriptions, schemas = [], {}
+    descriptions: list[dict[str, Any]] = []
+    schemas = {}
     for index, tool in enumerate(tools):
         function = {key: value for key, value in _function(f"tools[{index}]", tool).items() if value is not None}
         if function["name"] in schemas:
@@ -43,18 +49,40 @@ def read_tools(tools: Any, choice: Any, parallel: Any) -> ToolSettings | None:
             function["parameters"] = _parameters(function)
         schemas[function["name"]] = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
         descriptions.append({"type": "function", "function": json.loads(_as_json(f"tools[{index}]", function))})
+    mode = mode_of(choice)
     if isinstance(choice, Mapping):
-        if (name := _function("tool_choice", choice)["name"]) not in schemas:
-            raise unknown_name("tool in tool_choice", name, schemas)
-        return ToolSettings(descriptions=descriptions, schemas={name: schemas[name]}, choice="named", parallel=False)
-    if choice not in (None, "none", "auto", "required"):
-        raise InputError(
-            f'tool_choice must be "none", "auto", "required" or {{"type": "function", "function": {{"name": ...}}}}, '
-            f"not {choice!r}."
-        )
+        refuse_unknown("tool in tool_choice", names := _allowed_names(choice), schemas)
+        schemas = {name: schemas[name] for name in names}
     return ToolSettings(
-        descriptions=descriptions, schemas=schemas, choice=choice or "auto", parallel=parallel is not False
+        descriptions=descriptions,
+        schemas=schemas,
+        choice=mode if schemas else "none",
+        parallel=parallel is not False and mode != "named",
+        strict={tool["function"]["name"] for tool in descriptions if tool["function"].get("strict")},
     )
+
+
+def mode_of(choice: Any) -> ToolMode:
+    """What a `tool_choice` demands."""
+    if isinstance(choice, Mapping):
+        if choice.get("type") != "allowed_tools":
+            return "named"
+        choice = require_mapping("tool_choice.allowed_tools", choice.get("allowed_tools", choice)).get("mode")
+    modes: tuple[ToolMode, ...] = ("auto", "none", "required")
+    for mode in modes:
+        if choice is None or (isinstance(choice, str) and choice == mode):
+            return mode
+    raise InputError(
+        'tool_choice must be "none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+        f'of the type "allowed_tools", not {reprlib.repr(choice)}.'
+    )
+
+
+def _allowed_names(choice: Mapping[str, Any]) -> list[str]:
+    listed = [choice] if mode_of(choice) == "named" else choice.get("allowed_tools", choice).get("tools")
+    if not isinstance(listed, list | tuple) or not (listed or mode_of(choice) != "required"):
+        raise InputError("tool_choice.allowed_tools needs a list of tools, and one at least if a call is required.")
+    return [_function("tool_choice", tool)["name"] for tool in listed]
 
 
 def read_tool_calls(calls: Any) -> list[dict[str, Any]]:
@@ -79,7 +107,10 @@ def read_tool_calls(calls: Any) -> list[dict[str, Any]]:
 def _function(what: str, given: Any) -> dict[str, Any]:
     entry = require_mapping(what, given)
     if entry.get("type", "function") != "function":
-        raise unknown_name(f"type of {what}", entry["type"], ["function"])
+        raise InputError(
+            f"{what} has the type {entry['type']!r}, but a call's arguments are JSON here. Make it a function; "
+            "free text can be a parameter of type string."
+        )
     function = require_mapping(f"{what}.function", entry.get("function", entry))
     if not isinstance(name := function.get("name"), str) or not _NAME.fullmatch(name):
         raise InputError(f"{what} needs a name of up to 128 letters, digits and signs such as _ and -, not {name!r}.")

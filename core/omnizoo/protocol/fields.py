@@ -35,10 +35,10 @@ class Fields:
     def given(self, **kinds: type) -> dict[str, Any]:
         return {name: value for name, kind in kinds.items() if (value := self.get(name, kind)) is not None}
 
-    def refuse(self, name: str, *harmless: Any) -> None:
+    def refuse(self, name: str, *harmless: Any, because: str = "a request has no such setting") -> None:
         if (value := self.any(name)) is not None and value not in harmless:
             param = self._prefix + name
-            raise RequestError(f"{param}={reprlib.repr(value)} is not supported in a request. Leave it out.", param)
+            raise RequestError(f"{param}={reprlib.repr(value)} is not supported: {because}. Leave it out.", param)
 
     def choice(self, name: str, *allowed: str) -> str | None:
         if (value := self.get(name, str)) is not None and value not in allowed:

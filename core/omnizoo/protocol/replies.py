@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from omnizoo.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
@@ -56,6 +56,8 @@ class Reply:
         """One finished output for each prompt, in order."""
         choices = [choice for number, output in enumerate(outputs) for choice in self._choices(number, output)]
         body = {**self._head, "choices": choices, "usage": self._usage(), "warnings": self._new_warnings(outputs)}
+        if self._call.is_chat:
+            body["items"] = [asdict(item) for item in outputs[0].items]
         if self._call.is_chat and outputs[0].prompt_logprobs:
             body["prompt_logprobs"] = _prompt_logprobs(outputs[0])
         if self._call.is_chat and self._call.return_token_ids:
@@ -73,6 +75,8 @@ class Reply:
         chunks: list[Body] = [{**self._head, "choices": [c]} for c in opening + self._choices(prompt_number, output)]
         if chunks and (warnings := self._new_warnings([output])):
             chunks[0]["warnings"] = warnings
+        if chunks and is_first and output.items:
+            chunks[0]["items"] = [asdict(item) for item in output.items]
         if chunks and is_first and self._call.is_chat and self._call.return_token_ids:
             chunks[0]["prompt_token_ids"] = output.prompt_token_ids
         return [{**chunk, "usage": self._usage()} for chunk in chunks] if self._call.continuous_usage else chunks
@@ -102,17 +106,18 @@ class Reply:
         for tool_call in answer.tool_calls:
             function = {"name": tool_call.name, "arguments": tool_call.arguments}
             entry: Body = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(
-                entry | ({"index": progress.num_tool_calls} if call.stream else {})
-            )
+            if call.calls_field == "function_call":
+                message["function_call"] = function
+            else:
+                place = {"index": progress.num_tool_calls} if call.stream else {}
+                message.setdefault("tool_calls", []).append(entry | place)
             message["content"] = answer.text or None
             progress.num_tool_calls += 1
         if call.audio_format:
             message |= {"content": None, "audio": self._audio(answer, progress, call.audio_format)}
         choice: Body = {"delta" if call.stream else "message": message, "logprobs": None}
-        is_named = isinstance(call.keywords.get("tool_choice"), dict)
-        if progress.num_tool_calls and answer.finish_reason == "stop" and not is_named:
-            choice["finish_reason"] = "tool_calls"
+        if progress.num_tool_calls and answer.finish_reason == "stop" and call.tool_mode != "named":
+            choice["finish_reason"] = call.calls_field
         if answer.logprobs is not None:
             content = [
                 {**_entry(step[token]), "top_logprobs": [_entry(logprob) for logprob in self._likeliest(step)]}
@@ -183,8 +188,11 @@ def _finite(logprob: Logprob) -> float:
 
 
 def _entry(logprob: Logprob) -> Body:
-    text = logprob.decoded_token or ""
-    return {"token": text, "logprob": _finite(logprob), "bytes": list(text.encode())}
+    return {
+        "token": logprob.decoded_token or "",
+        "logprob": _finite(logprob),
+        "bytes": list(logprob.token_bytes or b""),
+    }
 
 
 def _by_text(step: Logprobs) -> dict[str, float]:

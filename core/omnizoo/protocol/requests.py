@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omnizoo.prompt.inputs import is_token_list
+from omnizoo.prompt.tools import ToolMode, mode_of
 from omnizoo.protocol.errors import RequestError, in_field
 from omnizoo.protocol.fields import Fields
 from omnizoo.protocol.parts import media_parts
@@ -21,21 +22,35 @@ _SAMPLING = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("include_stop_str_in_output", "allowed_token_ids", "bad_words", "prompt_logprobs", "skip_special_tokens"),
-    *("spaces_between_special_tokens", "response_format"),
+    *("spaces_between_special_tokens", "response_format", "no_repeat_ngram_size"),
 )
 _GUIDED = ("json", "regex", "choice", "grammar")
-# They describe the request to its provider, and change no answer.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "guided_decoding_backend")
-# Known fields that cannot be honoured, and the values at which they ask for nothing.
+# They describe the request to its provider, or ask for speed, and change no answer.
+_HARMLESS = (
+    *("user", "metadata", "safety_identifier", "service_tier", "guided_decoding_backend", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+# The answer is the same without them, but the client expects something else to happen.
+_NOT_DONE = {"store": "completions are not stored", "moderation": "there is no moderation model"}
+# Known fields that cannot be honoured: why, and the values at which they ask for nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("chat_template", "function_call", "prediction", "prompt_embeds", "reasoning_effort"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "web_search_options", "guided_whitespace_pattern"), ()),
-    **dict.fromkeys(("use_beam_search", "store", "return_tokens_as_token_ids"), (False,)),
-    **dict.fromkeys(("functions", "documents", "logits_processors", "logprob_token_ids"), ([],)),
-    **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "multi_modal_data"), ({},)),
-    "suffix": ("",),
-    "length_penalty": (1,),
-    "verbosity": ("medium",),
+    "reasoning_effort": ("this model does not reason before it answers", "none"),
+    "verbosity": ("the model has no such control, though a prompt can ask for brevity", "medium"),
+    "web_search_options": ("the server searches nothing",),
+    "suffix": ("the model only continues a text", ""),
+    "chat_template": ("only the server's own template is run",),
+    "prompt_embeds": ("only media can be given as embeddings",),
+    "truncate_prompt_tokens": ("prompts are never cut",),
+    "guided_whitespace_pattern": ("it is whitespace_pattern in structured_outputs",),
+    "use_beam_search": ("there is no beam search", False),
+    "length_penalty": ("there is no beam search", 1),
+    "return_tokens_as_token_ids": ("return_token_ids gives the ids", False),
+    "documents": ("documents belong in messages", []),
+    "logits_processors": ("a request runs no code", []),
+    "logprob_token_ids": ("only the likeliest tokens are reported", []),
+    "vllm_xargs": ("there are no extensions to read it", {}),
+    "kv_transfer_params": ("keys and values stay in one engine", {}),
+    "multi_modal_data": ("media belong in the parts of chat messages", {}),
 }
 
 
@@ -56,7 +71,13 @@ class Call:
     return_token_ids: bool = False
     audio_format: str | None = None
     """None unless the answer is to be spoken."""
+    calls_field: str = "tool_calls"
+    """Or `function_call`, for a request with the older `functions`."""
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def tool_mode(self) -> ToolMode:
+        return mode_of(self.keywords.get("tool_choice"))
 
 
 @dataclass(kw_only=True)
@@ -77,8 +98,8 @@ def read_chat_request(
     Without `transcripts`, speech is refused.
     """
     fields = Fields(body)
-    fields.refuse("echo", False)
-    fields.refuse("add_special_tokens", False)
+    fields.refuse("echo", False, because="only completions echo")
+    fields.refuse("add_special_tokens", False, because="the chat template writes them")
     messages = _read_messages(fields, allow_torch_save, transcripts)
     wanted, count = fields.get("logprobs", bool), fields.get("top_logprobs", int)
     if count and not wanted:
@@ -89,6 +110,7 @@ def read_chat_request(
     params = _read_params(fields, defaults, None, changes)
     keywords = _read_chat_keywords(fields)
     call = Call(is_chat=True, prompts=[messages], params=params, keywords=keywords)
+    _read_functions(fields, call)
     _read_modalities(fields, call, may_speak=transcripts is not None)
     return _finish(fields, call)
 
@@ -98,9 +120,9 @@ def read_speech_request(body: Any, transcripts: Transcripts) -> SpeechCall:
     text = fields.get("input", str) or ""
     if not text.strip() or len(text) > _MOST_SPEECH_CHARACTERS:
         raise RequestError(f"input must be the text to say, of 1 to {_MOST_SPEECH_CHARACTERS} characters.", "input")
-    fields.refuse("speed", 1)
-    fields.refuse("instructions", "")
-    fields.refuse("stream_format", "audio")
+    fields.refuse("speed", 1, because="the model speaks at its own pace")
+    fields.refuse("instructions", "", because="the voice follows a sample in messages")
+    fields.refuse("stream_format", "audio", because="this route sends one file, and chat streams speech")
     fields.get("model", str)
     return SpeechCall(
         text=text,
@@ -113,9 +135,10 @@ def read_speech_request(body: Any, transcripts: Transcripts) -> SpeechCall:
 
 def read_completion_request(body: Any, defaults: SamplingParams) -> Call:
     fields = Fields(body)
-    fields.refuse("add_special_tokens", True)
-    fields.refuse("modalities", ["text"])
-    fields.refuse("audio")
+    fields.refuse("add_special_tokens", True, because="a prompt of token ids is taken as it is, and text is not")
+    fields.refuse("modalities", ["text"], because="only chat speaks")
+    for name in ("audio", "functions", "function_call"):
+        fields.refuse(name, [], because="it belongs to chat")
     given = fields.any("prompt")
     prompts = given if isinstance(given, list) and not is_token_list(given) else [given]
     if not prompts or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in prompts):
@@ -126,6 +149,18 @@ def read_completion_request(body: Any, defaults: SamplingParams) -> Call:
     changes = {"logprobs": count, **({"prompt_logprobs": count} if echo and count is not None else {})}
     params = _read_params(fields, defaults, _COMPLETION_MAX_TOKENS, changes)
     return _finish(fields, Call(is_chat=False, prompts=prompts, params=params, echo=echo))
+
+
+def _read_functions(fields: Fields, call: Call) -> None:
+    """How OpenAI spelt `tools` and `tool_choice` before a message could hold several calls."""
+    functions, choice = fields.get("functions", list), fields.any("function_call")
+    if not functions:
+        fields.refuse("function_call", "none", "auto", because="there are no functions")
+        return
+    if call.keywords.keys() & {"tools", "tool_choice"}:
+        raise RequestError("functions is the older spelling of tools. Give only one of the two.", "functions")
+    call.keywords |= {"tools": functions, "tool_choice": choice, "parallel_tool_calls": False}
+    call.calls_field = "function_call"
 
 
 def _read_modalities(fields: Fields, call: Call, may_speak: bool) -> None:
@@ -200,11 +235,12 @@ def _read_params(
 
 def _finish(fields: Fields, call: Call) -> Call:
     """Read what both kinds of request share."""
-    for name, harmless in _REFUSED.items():
-        fields.refuse(name, *harmless)
-    fields.refuse("best_of", call.params.n)
-    for name in _LABELS:
+    for name, (reason, *harmless) in _REFUSED.items():
+        fields.refuse(name, *harmless, because=reason)
+    fields.refuse("best_of", call.params.n, because="all n answers are returned, each with its logprobs if asked")
+    for name in _HARMLESS:
         fields.any(name)
+    call.warnings += [f"{name} has no effect: {reason}." for name, reason in _NOT_DONE.items() if fields.any(name)]
     call.keywords |= fields.given(priority=int)
     call.model, call.request_id = fields.get("model", str), fields.get("request_id", str)
     call.stream = bool(fields.get("stream", bool))
@@ -215,6 +251,7 @@ def _finish(fields: Fields, call: Call) -> Call:
     if call.stream and fields.any("prompt_logprobs") is not None:
         raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
     options = Fields(stream_options or {}, "stream_options.")
+    options.get("include_obfuscation", bool)  # padding, which no client reads
     call.include_usage = bool(options.get("include_usage", bool))
     call.continuous_usage = bool(options.get("continuous_usage_stats", bool)) and call.include_usage
     call.warnings += fields.warnings() + options.warnings()

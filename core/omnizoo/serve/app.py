@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response, WebSocket
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Receive, Scope, Send
 
 from omnizoo.outputs import RequestOutput
 from omnizoo.protocol import Call, Reply, RequestError, error_reply, read_chat_request, read_completion_request
@@ -27,6 +28,13 @@ from omnizoo.serve.realtime import Connection
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.serve.streams import EventStream, merged
 
+_POST_ROUTES = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "complete",
+    "/v1/audio/speech": "speak",
+    "/tokenize": "tokenize",
+    "/detokenize": "detokenize",
+}
 _MOST_CHOICES = 1024
 _WARNINGS_HEADER = "X-Omnizoo-Warnings"
 _MOST_HEADER_WARNINGS = 8
@@ -40,13 +48,11 @@ def build_app(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard) -> Fa
 
 def build_routes(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard, engine_number: int = 0) -> FastAPI:
     routes = _Routes(llm, settings, guard, Metrics(llm.names[0], engine_number))
-    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    app.post("/v1/chat/completions")(routes.chat)
-    app.post("/v1/completions")(routes.complete)
-    app.post("/v1/audio/speech")(routes.speak)
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _as_api_error})
+    app.router.default = _not_served
+    for path, name in _POST_ROUTES.items():
+        app.post(path)(getattr(routes, name))
     app.websocket("/v1/realtime")(routes.realtime)
-    app.post("/tokenize")(routes.tokenize)
-    app.post("/detokenize")(routes.detokenize)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.api_route("/health", methods=["GET", "HEAD"])(routes.health)
@@ -58,7 +64,7 @@ def build_routes(llm: ServedLLM, settings: ServerSettings, guard: MediaGuard, en
 
 
 def add_guards(app: FastAPI, settings: ServerSettings) -> None:
-    app.add_middleware(Gate, settings=settings, is_open=_needs_no_key)
+    app.add_middleware(Gate, settings=settings, is_open=_needs_no_key, post_paths=_POST_ROUTES.keys())
     if settings.allowed_origins:
         origins = settings.allowed_origins
         app.add_middleware(
@@ -74,8 +80,18 @@ def _needs_no_key(path: str) -> bool:
     return path == "/health" or is_page_file(path)
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
-    message = f"{request.method} {request.scope['path'][:200]}: {error.detail}. The API's base URL ends in /v1."
+async def _not_served(scope: Scope, receive: Receive, send: Send) -> None:
+    served = ", ".join(path for path in _POST_ROUTES if path.startswith("/v1/"))
+    raise RequestError(
+        f"{scope.get('method', 'WebSocket')} {scope['path'][:200]} is not served here. The API's base URL ends in /v1, "
+        f"and it has {served}, /v1/realtime and /v1/models. Files go inside a chat message.",
+        None,
+        404,
+    )
+
+
+async def _as_api_error(request: Request, error: HTTPException) -> Response:
+    message = f"{request.method} {request.scope['path'][:200]}: {error.detail}."
     return json_response(error_reply(RequestError(message, None, error.status_code))[1], error.status_code)
 
 
@@ -113,7 +129,7 @@ class _Routes:
         if not is_chat and fields.get("prompt", str) is None:
             raise RequestError("Give prompt, as a string, or messages.", "prompt")
         if is_chat:
-            fields.refuse("add_special_tokens", False)
+            fields.refuse("add_special_tokens", False, because="the chat template writes them")
         with_strings, with_special = fields.get(own[0], bool) is True, fields.get(own[1], bool) is not False
         call = await self._read({k: v for k, v in request.state.body.items() if k not in own}, is_chat)
         return json_response(await asyncio.to_thread(self._llm.tokenize, call, with_special, with_strings))

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,8 +60,10 @@ async def explained(app: ASGIApp, scope: Scope, receive: Receive, send: Send) ->
 class Gate:
     """A POST's route finds the parsed JSON in `request.state.body`, and is cancelled when its client leaves."""
 
-    def __init__(self, app: ASGIApp, settings: ServerSettings, is_open: Callable[[str], bool]) -> None:
-        self._app, self._settings, self._is_open = app, settings, is_open
+    def __init__(
+        self, app: ASGIApp, settings: ServerSettings, is_open: Callable[[str], bool], post_paths: Collection[str]
+    ) -> None:
+        self._app, self._settings, self._is_open, self._post_paths = app, settings, is_open, post_paths
         self._key_digests = [_digest(key.encode()) for key in settings.api_key or ()]
         self._num_requests = 0
 
@@ -70,11 +72,13 @@ class Gate:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, is_post = Headers(scope=scope), scope["method"] == "POST"
-        if is_post or not self._is_open(scope["path"].removeprefix(scope.get("root_path", ""))):
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if is_post or not self._is_open(path):
             self._require_key(headers.get("authorization", ""))
         if is_post and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             self._require_allowed(headers.get("origin"))
-        await (self._post if is_post else self._app)(scope, receive, send)
+        # Any other POST is refused by the router, whatever its body is.
+        await (self._post if is_post and path in self._post_paths else self._app)(scope, receive, send)
 
     async def _connect(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)

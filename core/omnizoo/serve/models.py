@@ -2,12 +2,13 @@
 
 import json
 import time
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from omnizoo.async_llm import AsyncLLM
 from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import chat_settings
+from omnizoo.log import logger
 from omnizoo.outputs import LoRARequest
 from omnizoo.prompt.inputs import PromptInput, read_prompt
 from omnizoo.prompt.messages import read_chat
@@ -30,7 +31,8 @@ class ServedLLM(AsyncLLM):
         self.setup = self._front.setup
         self._created = int(time.time())
         for adapter in self.adapters.values():  # a bad one is the operator's mistake, not a client's
-            self._front.variant(adapter)
+            for warning in self._front.variant(adapter).warnings:
+                logger.warning("%s", warning)
 
     def adapter(self, model: str | None) -> LoRARequest | None:
         if model and model not in self.names and model not in self.adapters:
@@ -64,15 +66,12 @@ class ServedLLM(AsyncLLM):
         tokens = prompt.token_ids
         if not call.is_chat and not add_special_tokens:
             tokens = tokens[len(tokenizer.prefix) : len(tokens) - len(tokenizer.suffix)]
-        costs = {span.item: 0 for span in prompt.spans}
-        for span in prompt.spans:
-            costs[span.item] += span.stop - span.start
         return {
             "count": len(tokens),
             "max_model_len": self.memory_plan.max_model_len,
             "tokens": tokens,
             "token_strs": [tokenizer.backend.id_to_token(token) for token in tokens] if with_strings else None,
-            "items": [{"kind": item.modality.kind, "index": item.index, "tokens": n} for item, n in costs.items()],
+            "items": [asdict(item) for item in prompt.items],
             "warnings": [*call.warnings, *prompt.warnings],
         }
 

@@ -21,6 +21,7 @@ from omnizoo.engine.row_orders import RowOrder
 from omnizoo.engine.scheduler import GrowingPrompt
 from omnizoo.fields import require_mapping
 from omnizoo.frontend import Frontend
+from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, RequestOutput
 from omnizoo.plugin import Features, Piece, SessionState
 from omnizoo.prompt.builder import Prompt
@@ -54,6 +55,7 @@ class Draft:
     held: Held
     items: Sequence[MediaItem]
     carried: Mapping[MediaItem, Sequence[Piece]]
+    variant: Variant
 
 
 @dataclass
@@ -78,7 +80,8 @@ class Conversation:
         defaults = {key: value for key, value in form.options.items() if key not in engine_options} if form else {}
         self._layers = [defaults, dict(require_mapping("mm_processor_kwargs", mm_processor_kwargs))]
         builder.items.check_options(self._layers)
-        front.variant(lora_request)
+        if lora_request is not None:
+            front.adapter_name(lora_request)
         context: Context = ChatContext(builder=builder, given=PromptInput(option_layers=self._layers), items={})
         if form:
             roles, num_axes = setup.family.prompt_format.roles, setup.family.decoder.rotary.num_axes
@@ -98,7 +101,7 @@ class Conversation:
         self._ledger.close(self._account, "is closed")
 
     def draft(self, held: Held, message: Any) -> Draft:
-        builder = self._front.builder
+        builder, variant = self._front.builder, self._front.variant(self._lora_request)
         if not isinstance(message, Mapping):
             raise InputError('append takes one message, such as {"role": "user", "content": "Hello"}.')
         given = replace(read_chat([message], ChatSettings(), None), option_layers=self._layers)
@@ -121,13 +124,13 @@ class Conversation:
         self._front.model.kernels.release_threads()  # preprocessing computes on this thread
         warnings = [*held.warnings, *(warning for item in items for warning in item.warnings)]
         drafted = Held(context=context, counts=counts, num_bytes=self._bytes_of(prompt, counts), warnings=warnings)
-        return Draft(held=drafted, items=items, carried=carried)
+        return Draft(held=drafted, items=items, carried=carried, variant=variant)
 
     @contextmanager
     def encoding(self, draft: Draft) -> Iterator[list[Future[Any]]]:
         """Futures whose results `absorb` takes. Leaving withdraws the work that is not yet done."""
         self._ledger.reserve(self._account, draft.held.num_bytes)
-        front, variant = self._front, self._front.variant(self._lora_request)
+        front, variant = self._front, draft.variant
         kernels, context = front.model.kernels, draft.held.context
         orders = [RowOrder(item, variant) for item in _independent(draft)]
         carrying: Future[tuple[list[Tensor], SessionState | None]] = Future()

@@ -8,6 +8,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
+from omnizoo.engine.failures import raise_failure
 from omnizoo.engine.request import Request
 from omnizoo.frontend import Frontend, checks_keywords
 from omnizoo.outputs import LoRARequest, RequestOutput
@@ -25,6 +26,7 @@ class Session:
         self, front: Frontend, mm_processor_kwargs: Mapping[str, Any] | None, lora_request: LoRARequest | None
     ) -> None:
         self._front = front
+        front.variant(lora_request)
         self._conversation = Conversation(front, mm_processor_kwargs, lora_request)
         self._lock = threading.Lock()
 
@@ -68,8 +70,7 @@ class Session:
         except BaseException:  # Ctrl-C too
             self._front.abort([request])
             raise
-        if output.error:
-            raise output.error
+        raise_failure(output)
         return output
 
 

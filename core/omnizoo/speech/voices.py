@@ -1,7 +1,5 @@
 """An engine's speech: checking what is asked for, loading on first use, and the thread that speaks."""
 
-import math
-import numbers
 import random
 import threading
 from collections.abc import Callable
@@ -12,10 +10,11 @@ from typing import Any
 import torch
 
 from omnizoo.engine.device import made_current
+from omnizoo.engine.failures import raise_failure
 from omnizoo.engine.request import Request
 from omnizoo.engine.setup import Setup
 from omnizoo.engine.thread import EngineThread
-from omnizoo.fields import refuse_unknown
+from omnizoo.fields import checked, refuse_unknown
 from omnizoo.kernels import Kernels
 from omnizoo.log import logger
 from omnizoo.outputs import RequestOutput
@@ -39,13 +38,12 @@ def wants_audio(modalities: Any) -> bool:
 def check_script(text: Any, temperature: Any) -> None:
     if not isinstance(text, str) or not require_unicode(text).strip():
         raise InputError(f"The text to speak must be a string that is not blank, not {text!r}.")
-    if temperature is not None and not (isinstance(temperature, numbers.Real) and 0 <= float(temperature) < math.inf):
-        raise InputError(f"temperature must be a number of at least 0, or None, not {temperature!r}.")
+    if temperature is not None and checked("temperature", temperature, float) < 0:
+        raise InputError(f"temperature must be at least 0, or None, not {temperature!r}.")
 
 
 def audio_of(output: RequestOutput) -> Audio:
-    if output.error:
-        raise output.error
+    raise_failure(output)
     for warning in output.warnings:
         logger.warning("%s", warning)
     assert output.outputs[0].audio is not None
@@ -97,6 +95,10 @@ class Voices:
             script,
             tokenizer.added_token_id(speech.end_token) if speech.end_token else None,
         )
+
+    def close(self) -> None:
+        with self._loading:
+            self._make_speaker = None
 
     def _loaded(self) -> MakeSpeaker:
         with self._loading, made_current(self._kernels.device):

@@ -3,8 +3,10 @@
 import dataclasses
 from contextlib import suppress
 
+from omnizoo.media.settings import MediaLimits
 from omnizoo.plugin import AnyModality, Budget, Layout, Limit, Rows
 from omnizoo.prompt.inputs import MediaInput, PromptInput
+from omnizoo.prompt.limits import largest_allowed
 from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.samples import Sample, sizes_within, small_sizes, with_changes
 from omnizoo.testing.subject import Subject
@@ -50,6 +52,10 @@ def check_dummy(subject: Subject, modality: AnyModality) -> None:
                 with blame(member, given):
                     sizes = modality.dummy(limit, sample.options)
                     worst[given] = [modality.layout(size, sample.options, Budget()) for size in sizes]
+                for size in sizes:
+                    if largest_allowed(size, modality, MediaLimits()) != size:
+                        problem = f"{size} exceeds the default media_limits. Give the smallest of the costliest sizes."
+                        raise Breach(member, given, problem)
             rows = max((dummy.num_rows for dummy in worst[given]), default=0)
             if bounds_rows and layout.num_rows > rows:
                 raise Breach(member, given, f"it has {rows} rows at most, but {sample.size} has {layout.num_rows}.")

@@ -51,7 +51,7 @@ _NAMES = DecoderNames(
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("GLM-4V-9B", "CogAgent-9B"))
+    return PluginInfo(contract=(1, 1), models=("GLM-4V-9B", "CogAgent-9B"))
 
 
 @hookimpl

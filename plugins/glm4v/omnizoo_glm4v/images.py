@@ -30,7 +30,8 @@ class Images(ImageModality[Options, Layout]):
             Rows(count=count, token=_PATCH, positions=positions),
             Rows(count=1, token=_CLOSING),
         )
-        self._layout = Layout(num_rows=count + 2, piece_costs=(vision.tower.num_positions,))
+        seen = ImageSize(width=self._side, height=self._side)
+        self._layout = Layout(num_rows=count + 2, piece_costs=(vision.tower.num_positions,), seen_size=seen)
 
     def layout(self, size: ImageSize, options: Options, budget: Budget) -> Layout:
         """The tower has no smaller size to offer a budget."""
@@ -47,5 +48,5 @@ class Images(ImageModality[Options, Layout]):
         return [ImageSize(width=limit.width or self._side, height=limit.height or self._side)]
 
     def from_embeddings(self, data: Any, options: Options) -> list[Embedded]:
-        layout = Layout(num_rows=self._layout.num_rows)
+        layout = Layout(num_rows=self._layout.num_rows, seen_size=self._layout.seen_size)
         return [Embedded(layout=layout, features=item.features) for item in super().from_embeddings(data, options)]

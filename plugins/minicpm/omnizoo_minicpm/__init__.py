@@ -25,7 +25,7 @@ _SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 100, "repetition_penalty
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=tuple(variant.name for variant in VARIANTS.values()))
+    return PluginInfo(contract=(1, 1), models=tuple(variant.name for variant in VARIANTS.values()))
 
 
 @hookimpl
@@ -61,7 +61,9 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
 def _pictures(checkpoint: Checkpoint, variant: Variant) -> list[AnyModality]:
     config = checkpoint.config
     # Each release moved the settings one place on.
-    settings = {**config, **(config.get("slice_config") or {}), **checkpoint.processor_config("image_processor")}
+    settings = {**config, **(config.get("slice_config") or {})}
+    if variant.has_processor or checkpoint.files.has("preprocessor_config.json"):
+        settings |= checkpoint.processor_config("image_processor")
     if not (config.get("slice_mode", True) and settings.get("slice_mode", True)):
         raise CheckpointError("slice_mode false is not supported. For pictures without slices, set max_slice_nums=1.")
     vision = VisionSpec(

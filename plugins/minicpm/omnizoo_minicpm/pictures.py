@@ -80,6 +80,10 @@ class _Crops:
             warnings.append(f"{size} was scaled down to {math.prod(crop)} patches a crop to fit the limits.")
         return crop
 
+    def _pixels(self, crop: Pair, grid: Pair = (1, 1)) -> ImageSize:
+        patch = self.slicer.patch_size
+        return ImageSize(width=crop[0] * grid[0] * patch, height=crop[1] * grid[1] * patch)
+
     def _cut(self, image: Image, crop: Pair, grid: Pair, length: int) -> Iterator[Crop]:
         """Resize the picture to a grid of crops, and give them row by row."""
         width, height = (patches * self.slicer.patch_size for patches in crop)
@@ -114,6 +118,7 @@ class Images(_Crops, ImageModality[SliceOptions, CropLayout]):
             warnings=(*fewer, *smaller),
             size=(size.width, size.height),
             overview=overview,
+            seen_size=self._pixels(cell, grid) if any(grid) else self._pixels(overview),
             slice=cell,
             grid=grid,
             numbered=isinstance(options, NumberingOptions) and options.use_image_id,
@@ -186,6 +191,7 @@ class Videos(_Crops, VideoModality[Options, CropLayout]):
             warnings=tuple(warnings),
             size=(size.width, size.height),
             overview=crop,
+            seen_size=self._pixels(crop),
         )
 
     def replace(self, layout: CropLayout, index: int) -> list[str | Rows]:

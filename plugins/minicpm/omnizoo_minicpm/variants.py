@@ -20,6 +20,8 @@ class Variant:
     images: type[Images] = Images
     query_positions: bool = False
     """The resampler's queries have stored position embeddings."""
+    has_processor: bool = True
+    """It is published with a preprocessor_config.json."""
     video: bool = False
     audio: bool = False
     prompt_format: type[PromptFormat] = GroundingFormat
@@ -38,7 +40,12 @@ def _minicpm_scales(config: Config) -> dict[str, Any]:
 
 
 _V_2_0 = Variant(
-    name="MiniCPM-V 2.0", tower=TimmTower, query_positions=True, prompt_format=PlainFormat, decoder=_minicpm_scales
+    name="MiniCPM-V 2.0",
+    tower=TimmTower,
+    query_positions=True,
+    has_processor=False,
+    prompt_format=PlainFormat,
+    decoder=_minicpm_scales,
 )
 _V_2_5 = Variant(name="MiniCPM-V 2.5", tower=LineTower, stop_tokens=("<|eot_id|>", "<|end_of_text|>"))
 _V_2_6 = Variant(

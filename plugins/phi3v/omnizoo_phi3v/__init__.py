@@ -42,7 +42,7 @@ class PhiFormat(PromptFormat):
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("Phi-3-vision", "Phi-3.5-vision"))
+    return PluginInfo(contract=(1, 1), models=("Phi-3-vision", "Phi-3.5-vision"))
 
 
 @hookimpl

@@ -39,7 +39,10 @@ def crop_layout(size: ImageSize, num_crops: int) -> CropLayout:
     # A separator ends each line of cells, and one more stands between the crops and the overview.
     num_rows = CELLS * down * (CELLS * across + 1) + 1 + CELLS * (CELLS + 1)
     costs = (TILE_TOKENS,) * (down * across + 1)
-    return CropLayout(num_rows=num_rows, piece_costs=costs, down=down, across=across, sides=(long, short))
+    seen = ImageSize(width=short, height=long) if size.width < size.height else ImageSize(width=long, height=short)
+    return CropLayout(
+        num_rows=num_rows, piece_costs=costs, down=down, across=across, sides=(long, short), seen_size=seen
+    )
 
 
 def costliest(limit: Limit, num_crops: int) -> ImageSize:

@@ -30,7 +30,7 @@ class ToolCallingFormat(QwenFormat):
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=tuple(name for name, _ in _GENERATIONS.values()))
+    return PluginInfo(contract=(1, 1), models=tuple(name for name, _ in _GENERATIONS.values()))
 
 
 @hookimpl

@@ -82,7 +82,8 @@ class Grids:
                     f"and patches, in multiples of {merge}."
                 )
             down, across = height // merge, width // merge
-            layouts.append(GridLayout(num_rows=steps * down * across, grid=(steps, down, across)))
+            grid = (steps, down, across)
+            layouts.append(GridLayout(num_rows=steps * down * across, grid=grid, seen_size=self._pixels(down, across)))
         wanted, given = [layout.num_rows for layout in layouts], [len(rows) for rows in tensors]
         if given not in (wanted, [sum(wanted)]):
             raise InputError(f"{grid_key} describes items of {wanted} rows, but {rows_key} has {given}.")
@@ -123,8 +124,15 @@ class Grids:
     def _grid_layout(self, steps: int, down: int, across: int, *warnings: str) -> GridLayout:
         costs = (down * across * self.vision.merge_size**2,) * steps
         return GridLayout(
-            num_rows=steps * down * across, piece_costs=costs, grid=(steps, down, across), warnings=warnings
+            num_rows=steps * down * across,
+            piece_costs=costs,
+            grid=(steps, down, across),
+            warnings=warnings,
+            seen_size=self._pixels(down, across),
         )
+
+    def _pixels(self, down: int, across: int) -> ImageSize:
+        return ImageSize(width=across * self.vision.token_side, height=down * self.vision.token_side)
 
     def _piece(self, frames: Sequence[Image], layout: GridLayout) -> Piece:
         _, down, across = layout.grid

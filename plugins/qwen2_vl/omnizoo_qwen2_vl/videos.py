@@ -156,7 +156,7 @@ def _given_seconds(data: Any, count: int) -> list[float | None]:
         return [None] * count
     try:
         seconds = torch.as_tensor(data[_SECONDS_KEY], dtype=torch.float64).flatten()
-    except (TypeError, ValueError, RuntimeError):
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         seconds = torch.empty(0)
     if len(seconds) != count or not (seconds > 0).all():
         raise InputError(f"{_SECONDS_KEY} must hold a positive number for each of the {count} video(s).")

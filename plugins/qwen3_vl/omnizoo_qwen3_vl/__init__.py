@@ -26,7 +26,7 @@ class Qwen3Format(PromptFormat):
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("Qwen3-VL",))
+    return PluginInfo(contract=(1, 1), models=("Qwen3-VL",))
 
 
 @hookimpl

@@ -64,7 +64,8 @@ class Sizing:
             (short, max(min(long, max_long, MAX_ASPECT * short), 1))
             for short, long in self._candidates(max_short, max_long)
         ]
-        short, long = max(sizes, key=lambda size: (math.prod(self.grid(*size)), min(size) / max(size)))
+        # Among equals the smallest, since the plan must hold it decoded, and then the squarest.
+        short, long = max(sizes, key=lambda size: (math.prod(self.grid(*size)), -math.prod(size), min(size)))
         return (short, long) if height <= width else (long, short)
 
     def _candidates(self, max_short: int, max_long: int) -> Iterator[tuple[int, int]]:

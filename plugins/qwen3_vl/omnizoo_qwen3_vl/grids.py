@@ -1,7 +1,7 @@
 """What pictures and video share: each time step is a grid of tokens, with positions of its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from omnizoo.plugin import (
     Embedded,
     Encoder,
     Features,
+    ImageSize,
     InputError,
     Layout,
     Piece,
@@ -77,7 +78,7 @@ class Grids:
             raise InputError(f"{grid_key} describes items of {counts} rows, but {rows_key} has {given}.")
         return [
             Embedded(
-                layout=GridLayout(num_rows=len(rows), steps=t, down=h // merge, across=w // merge),
+                layout=self._grid(t, h // merge, w // merge),
                 features=Features(rows=rows),
             )
             for (t, h, w), rows in zip(grids, tensors, strict=True)
@@ -97,10 +98,13 @@ class Grids:
         if tokens < down * across:
             (down, across), unit = squeezed(down, across, tokens), self.vision.token_side
             warnings.append(f"{name} was scaled down to {across * unit}x{down * unit} to fit the limits.")
+        costs = (down * across * patches,) * steps
+        return replace(self._grid(steps, down, across), piece_costs=costs, warnings=tuple(warnings))
+
+    def _grid(self, steps: int, down: int, across: int) -> GridLayout:
         return GridLayout(
             num_rows=steps * down * across,
-            piece_costs=(down * across * patches,) * steps,
-            warnings=tuple(warnings),
+            seen_size=ImageSize(width=across * self.vision.token_side, height=down * self.vision.token_side),
             steps=steps,
             down=down,
             across=across,

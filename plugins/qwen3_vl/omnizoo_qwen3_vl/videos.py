@@ -91,7 +91,7 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
         steps = [item.layout.steps for item in items]
         try:
             times = [torch.as_tensor(entry, dtype=torch.float64).flatten() for entry in data.get("timestamps")]
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, RuntimeError, OverflowError):
             times = []
         if sum(map(len, times)) != sum(steps) or not torch.cat(times).isfinite().all():
             raise InputError(f"timestamps must hold the seconds of each time step of each video: {steps} numbers.")

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -14,11 +13,11 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 import conformance
-from conformance import TOLERANCE
+from conformance import BACK_ENDS, TOLERANCE, pack
+from conformance.record_qwen3_vl import IMAGE, VIDEO, their_inputs
 from omnizoo import LLM, LoRARequest, SamplingParams
 from omnizoo.plugin import CheckpointError, InputError
 
-IMAGE, VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True)
 SETTINGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4}
 PROCESSOR = {"patch_size": 16, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
@@ -75,36 +74,9 @@ def load(folder):
     return Qwen3VLForConditionalGeneration.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def their_inputs(folder, prompt, picture=None, frames=None, numbers=None, fps=None):
-    """The video processor needs torchvision, so each frame's patches come from the image processor."""
-    from transformers import AutoTokenizer, Qwen3VLProcessor
-    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-
-    images, tokenizer = Qwen2VLImageProcessorPil.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    inputs = {}
-    if picture is not None:
-        inputs |= images(picture, return_tensors="pt")
-        prompt = prompt.replace("<|image_pad|>", "<|image_pad|>" * (len(inputs["pixel_values"]) // 4))
-    if frames is not None:
-        single = images([*frames, *frames[-1:] * (len(frames) % 2)], return_tensors="pt")
-        _, down, across = single["image_grid_thw"][0].tolist()
-        pairs = single["pixel_values"].view(-1, 2, down * across, 3, 2, 256)[..., 0, :].permute(0, 2, 3, 1, 4)
-        inputs |= {
-            "pixel_values_videos": pairs.reshape(-1, 1536),
-            "video_grid_thw": torch.tensor([[len(pairs), down, across]]),
-        }
-        processor = object.__new__(Qwen3VLProcessor)
-        processor.video_processor = SimpleNamespace(merge_size=2, temporal_patch_size=2)
-        processor.vision_start_token, processor.vision_end_token = "<|vision_start|>", "<|vision_end|>"
-        processor.video_token = "<|video_pad|>"
-        timing = {"video_metadata": [SimpleNamespace(fps=fps, frames_indices=list(numbers))]}
-        prompt = prompt.replace(VIDEO, processor.replace_video_token(inputs | timing, 0))
-    return inputs | {"input_ids": tokenizer(prompt, return_tensors="pt").input_ids}
-
-
 @pytest.fixture(scope="module")
 def mixed(folder):
-    return their_inputs(folder, MIXED["prompt"], PICTURE, list(FRAMES), range(5), 3)
+    return their_inputs(folder, MIXED["prompt"], [PICTURE], list(FRAMES), range(5), 3)
 
 
 def assert_matches(output, model, inputs):
@@ -117,6 +89,13 @@ def assert_matches(output, model, inputs):
     assert list(answer.token_ids) == expected.argmax(-1).tolist()
     for found, row in zip(answer.logprobs, expected, strict=True):
         assert [entry.logprob for entry in found.values()] == pytest.approx(row[list(found)].tolist(), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("kernels", BACK_ENDS)
+def test_the_pack(kernels):
+    llm = pack("qwen3-vl").llm(kernels=kernels)
+    for case in pack("qwen3-vl").cases.values():
+        case.check(case.run(llm))
 
 
 def test_text_and_media_in_one_batch(folder, llm, model, mixed):

@@ -1,5 +1,7 @@
 """SmolVLM, SmolVLM2 and Idefics3: square tiles through SigLIP, into a Llama decoder."""
 
+import re
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -31,7 +33,15 @@ _LLAMA_DEFAULTS = {
 }
 
 
+# The prompt's own markup: turns, pictures and their tiles.
+_MARKUP = re.compile(r"<(\|.*\||image|fake_token_around_image|global-img|row_\d+_col_\d+|end_of_utterance)>")
+
+
 class SmolFormat(PromptFormat):
+    def answer_tokens(self, special: Collection[str]) -> list[str]:
+        """A tokenizer that has DocTags belongs to a model that answers in them."""
+        return [token for token in special if not _MARKUP.fullmatch(token)] if "<doctag>" in special else []
+
     def part(self, part: str | Item) -> dict[str, Any]:
         # The published template has no branch for video, and would drop it.
         return super().part(part.placeholder if isinstance(part, Item) and part.kind == "video" else part)
@@ -39,7 +49,7 @@ class SmolFormat(PromptFormat):
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("SmolVLM", "SmolVLM2", "Idefics3"))
+    return PluginInfo(contract=(1, 1), models=("SmolVLM", "SmolVLM2", "Idefics3", "granite-docling"))
 
 
 @hookimpl

@@ -122,7 +122,12 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
         count = _num_pieces(down, across)
         costs = (self.tile.num_patches,) * count
         return TileLayout(
-            num_rows=count * self.tile.num_rows, piece_costs=costs, down=down, across=across, scaled=scaled
+            num_rows=count * self.tile.num_rows,
+            piece_costs=costs,
+            down=down,
+            across=across,
+            scaled=scaled,
+            seen_size=ImageSize(width=across * side, height=down * side),
         )
 
 

@@ -17,6 +17,7 @@ from omnizoo.plugin import (
     Features,
     FrameChoice,
     FrameUse,
+    ImageSize,
     InputError,
     Layout,
     Limit,
@@ -162,6 +163,7 @@ class Videos(VideoModality[VideoOptions, VideoLayout]):
             num_rows=kept * self.tile.num_rows,
             timestamps=tuple(int(times[index]) for index in _evenly(count, kept)),
             duration=int(duration),
+            seen_size=ImageSize(width=self.tile.side, height=self.tile.side),
             warnings=("fps has no effect: the video has its own timing.",) if fps and own_times else (),
         )
 
@@ -176,7 +178,7 @@ def _given_timing(data: Any, count: int) -> tuple[list[Any], list[Any]]:
     try:
         times = [None] * count if times is None else [[float(time) for time in video] for video in times]
         durations = [None] * count if durations is None else [float(duration) for duration in durations]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         times = durations = []
     if not len(times) == len(durations) == count:
         raise InputError(

@@ -13,7 +13,7 @@ import PIL.Image
 import pytest
 import torch
 
-from conformance import BACK_ENDS, TOLERANCE, _download, image
+from conformance import BACK_ENDS, TOLERANCE, download, image
 from conformance.families import embeddings_of, modality_of, size_of
 from omnizoo import LLM, InputError, LoRARequest, SamplingParams
 from omnizoo.plugin import Budget, Limit, Video, VideoSize
@@ -25,7 +25,7 @@ TIMING = {"fps": 30, "frames_indices": [45, 1900], "total_num_frames": 2000, "du
 
 @pytest.fixture(scope="module")
 def published():
-    return _download("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+    return download("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
 
 
 @pytest.fixture(scope="module")

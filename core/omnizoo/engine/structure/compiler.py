@@ -1,13 +1,20 @@
 """Compiling requests' grammars, on their callers' threads. Importing this imports llguidance."""
 
+import json
 import re
+import reprlib
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
+from itertools import chain
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from omnizoo.engine.structure import lark
 from omnizoo.engine.structure.calls import CallReader
 from omnizoo.engine.structure.constraint import Constraint
+from omnizoo.engine.structure.json_text import DigitCounter, unfinished_json
+from omnizoo.engine.structure.schemas import Schema, UnenforceableError, closed, enforceable
 from omnizoo.engine.structure.vocabulary import Vocabulary
 from omnizoo.plugin import Family, ToolFormat
 from omnizoo.prompt.tokenizer import PromptTokenizer, require_unicode
@@ -22,70 +29,123 @@ _QUOTATION = re.compile(r"^at \d+\(\d+\):|^ *\d* *\|.*|^ *\^+ *$", re.MULTILINE)
 
 class Compiler:
     def __init__(self, family: Family, tokenizer: PromptTokenizer) -> None:
-        self._family = family
         self._form = form = family.prompt_format.tool_format or ToolFormat()
         self._vocabulary = Vocabulary(tokenizer, family.decoder.vocab_size, (form.opening, form.closing))
         tokens = LLTokenizer(TokenizerWrapper(self._vocabulary))
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(_compile, tokens))
 
-    def constraints(self, params: SamplingParams, tools: ToolSettings | None) -> list[Constraint]:
-        """One for each answer. `tools` are those that may be called."""
-        structure = params.structure
+    def constraints(
+        self, params: SamplingParams, tools: ToolSettings | None, prefill: str = "", lead: str = ""
+    ) -> tuple[list[Constraint], list[str]]:
+        """One for each answer, and warnings. `tools` are those that may be called; the rest is from `Prompt`."""
+        structure, warnings = params.structure, list[str]()
+        if tools and structure and not (tools.choice == "auto" and structure.is_json):
+            raise InputError(
+                'With tools, structured_outputs needs tool_choice="none", or "auto" if it is JSON. Remove one of them.'
+            )
         opens_freely = bool(tools and tools.choice == "auto" and not structure)
-        if tools:
-            self._check_tools(tools, structure)
-            matcher, padded = self._compile("tools", lark.tool_grammar(tools, self._form, structure)), not opens_freely
+        if tools or (structure and structure.is_json):
+            matchers = self._for_json(structure, tools, warnings)
+            matcher, begun = self._after_prefill(matchers, prefill, self._form.opening if tools else None)
+            padding = lead if opens_freely else " "
         else:
             assert structure
-            matcher, padded = self._for_structure(structure)
+            matcher, padding = self._for_text(structure)
+            begun = self._accepted(matcher, prefill) or []
         _refuse_conflicts(params, "tools" if tools else "structured_outputs")
-        return [
+        constraints = [
             Constraint(
                 matcher.deep_copy(),
                 self._vocabulary,
                 CallReader(self._form, after_text=opens_freely) if tools else None,
-                padded=padded,
+                DigitCounter() if tools or (structure and structure.is_json) else None,
+                padding=padding,
                 opens_freely=opens_freely,
                 skip_special_tokens=params.skip_special_tokens,
             )
             for _ in range(params.n)
         ]
+        for constraint in constraints:
+            for token in begun:
+                constraint.add(token)
+        return constraints, warnings
 
-    def _for_structure(self, structure: StructuredOutputsParams) -> tuple[LLMatcher, bool]:
+    def _for_text(self, structure: StructuredOutputsParams) -> tuple[LLMatcher, str]:
         """Many models begin every answer with a space. They may, where it cannot be taken for part of the answer."""
         if structure.grammar is not None:
-            return self._compile("structured_outputs (the grammar)", lark.own_grammar(structure.grammar)), False
-        form = "JSON schema" if structure.is_json else "choice" if structure.choice else "regex"
+            return self._compile("structured_outputs (the grammar)", lark.own_grammar(structure.grammar)), ""
         for text in (structure.regex or "", *(structure.choice or ())):
             require_unicode(text)
-        what, rule = f"structured_outputs (the {form})", lark.answer_rule(structure)
-        if not structure.is_json:
-            exact = self._compile(what, f"start: answer\n{rule}")
-            if exact.deep_copy().validate_tokens(self._vocabulary(b" ")):
-                return exact, False
-        return self._compile(what, f'start: " "? answer\n{rule}'), True
+        what, rule = f"structured_outputs (the {'choice' if structure.choice else 'regex'})", lark.text_rule(structure)
+        if self._accepted(exact := self._compile(what, f"start: answer\n{rule}"), " "):
+            return exact, ""
+        return self._compile(what, f'start: " "? answer\n{rule}'), " "
 
-    def _check_tools(self, tools: ToolSettings, structure: StructuredOutputsParams | None) -> None:
-        if tools.choice == "auto" and self._family.prompt_format.tool_format is None:
-            raise InputError(
-                f'tool_choice is "auto", the default, but {self._family.name} has not learnt when to call a tool. '
-                'Pass tool_choice="required" or name a tool, and "none" for an answer in words.'
-            )
-        if structure and not (tools.choice == "auto" and structure.is_json):
-            raise InputError(
-                'With tools, structured_outputs needs tool_choice="none", or "auto" if it is JSON. Remove one of them.'
-            )
+    def _for_json(
+        self, structure: StructuredOutputsParams | None, tools: ToolSettings | None, warnings: list[str]
+    ) -> Iterator[LLMatcher]:
+        """In the usual layout, and then in any."""
+
+        def enforced(what: str, body: Mapping[str, Any], strict: bool) -> Schema:
+            try:
+                schema = enforceable(json.dumps(body), strict)
+            except UnenforceableError as error:
+                raise _unenforceable(what, str(error)) from None
+            if schema.unenforced:
+                reasons = _explain("; ".join(schema.unenforced)).rstrip(".")
+                warnings.append(f"{what} is enforced only in part, so check the answer against it: {reasons}.")
+            return schema
+
+        answer, what = None, "structured_outputs (the JSON schema)"
+        if structure:
+            body = {"type": "object"} if structure.json_object else structure.json
+            answer = enforced(what, closed(body) if structure.disable_additional_properties else body, structure.strict)
+        bodies, strict = (tools.schemas, tools.strict) if tools else ({}, ())
+        schemas = {name: enforced(f"tools: the schema of {name!r}", b, name in strict) for name, b in bodies.items()}
+        for layout in (lark.USUAL_LAYOUT, lark.FREE_LAYOUT):
+            rule = lark.json_rule(structure, answer, layout) if structure and answer else None
+            if tools:
+                yield self._compile(
+                    "tools", lark.tool_grammar(tools, schemas, self._form, rule, layout), bool(warnings)
+                )
+            else:
+                yield self._compile(what, f'start: " "? answer\n{rule}', bool(warnings))
+
+    def _after_prefill(
+        self, matchers: Iterator[LLMatcher], prefill: str, opening: str | None
+    ) -> tuple[LLMatcher, list[int]]:
+        """The grammar, and the tokens of it that the prefill has written. Words before the JSON are no part of it."""
+        usual = next(matchers)
+        if (begun := self._accepted(usual, prefill)) is not None:
+            return usual, begun
+        start = prefill[prefill.index(opening) :] if opening and opening in prefill else unfinished_json(prefill)
+        for matcher in chain([usual], matchers):
+            if (begun := self._accepted(matcher, start or "")) is not None:
+                return matcher, begun
+        raise InputError(
+            f"continue_final_message: the last message ends in {reprlib.repr(start)}, which is not how the schema lets "
+            "an answer begin. Mend it; properties come in the schema's order."
+        )
+
+    def _accepted(self, matcher: LLMatcher, text: str) -> list[int] | None:
+        """The tokens of `text`, if the grammar can begin with it."""
+        tokens = self._vocabulary(text.encode()) if text else []
+        return tokens if not tokens or matcher.deep_copy().validate_tokens(tokens) == len(tokens) else None
 
 
-def _compile(tokens: LLTokenizer, what: str, grammar: str) -> LLMatcher:
+def _compile(tokens: LLTokenizer, what: str, grammar: str, has_warned: bool = False) -> LLMatcher:
     """The result is shared: advance only copies of it."""
     source = LLMatcher.grammar_from_lark(require_unicode(grammar))
     matcher = LLMatcher(tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     if not matcher.is_error():
         matcher.compute_bitmask()  # finds a grammar that nothing can satisfy
-    if reason := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
-        raise InputError(f"{what} cannot be enforced: {_explain(reason)}. Mend or remove that part.")
+    if reason := matcher.get_error() or ("" if has_warned else "; ".join(matcher.get_grammar_warnings())):
+        raise _unenforceable(what, reason)
     return matcher
+
+
+def _unenforceable(what: str, reason: str) -> InputError:
+    return InputError(f"{what} cannot be enforced: {_explain(reason)}. Mend or remove that part.")
 
 
 def _explain(reason: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnizoo.engine.structure.calls import CallReader
+from omnizoo.engine.structure.json_text import DigitCounter
 from omnizoo.engine.structure.vocabulary import Vocabulary
 from omnizoo.outputs import ToolCall
 from omnizoo.types import InputError
@@ -24,16 +25,18 @@ class Constraint:
         matcher: "LLMatcher",
         vocabulary: Vocabulary,
         reader: CallReader | None,
+        digits: DigitCounter | None,
         *,
-        padded: bool,
+        padding: str,
         opens_freely: bool,
         skip_special_tokens: bool,
     ) -> None:
-        """A `padded` grammar allows a space before the answer. One that `opens_freely` has any text before a call."""
+        """`padding` may come first, and is no part of the answer. With `opens_freely`, any text may precede a call."""
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._reader = reader
-        self._padding = b" " if padded else b""
+        self._digits = digits
+        self._padding = padding.encode()
         self._opens_freely = opens_freely
         self._skip_special_tokens = skip_special_tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -60,6 +63,9 @@ class Constraint:
         if self.in_free_text:
             allowed |= textless
         allowed[[token for token in stop_ids if token < len(allowed)]] = self._matcher.is_accepting()
+        if self._digits and self._digits.room is not None:
+            within = allowed & (self._vocabulary.leading_digits <= max(self._digits.room, 0))
+            return within if within.any() else allowed  # the schema itself may demand more
         return allowed
 
     def add(self, token: int) -> str:
@@ -69,7 +75,10 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
         text, self._padding = self._decoder.decode(piece.removeprefix(self._padding)), b""
-        return self._reader.add(text) if self._reader else text
+        shown = self._reader.add(text) if self._reader else text
+        if self._digits and not self.in_free_text:
+            self._digits.add(text.removeprefix(shown) if self._opens_freely else text)
+        return shown
 
     def rest(self) -> str:
         """Text that was held back. Half a call is not text."""

@@ -1,7 +1,5 @@
 """A tokenizer as llguidance wants it: the bytes of every token, and a way to tokenise what a grammar forces."""
 
-import json
-import re
 from collections.abc import Collection
 
 import numpy as np
@@ -9,9 +7,6 @@ import numpy as np
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.types import InputError
 
-# `ByteLevel` spells a byte as its Latin-1 character or, if that is invisible, as the next free one from 256 on.
-_INVISIBLE = {256 + index: byte for index, byte in enumerate((*range(33), *range(127, 161), 173))}
-_FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 _ANCHOR = "\n"
 """Text is tokenised after this, which takes the space that some tokenizers put at the start."""
 
@@ -25,6 +20,7 @@ class Vocabulary:
         self.tokens = _read_bytes(tokenizer, size, markers)
         self.textless = np.array([not token for token in self.tokens])
         """Special tokens, stop tokens and ids past the tokenizer's own. No grammar allows them."""
+        self.leading_digits = np.array([len(token) - len(token.lstrip(b"0123456789")) for token in self.tokens])
         # Which tokens end an answer differs between requests, so llguidance gets one that no model can choose.
         self.eos_token_id = size
         self.tokens.append(b"\xff<end>")
@@ -50,22 +46,13 @@ class Vocabulary:
 
 
 def _read_bytes(tokenizer: PromptTokenizer, size: int, markers: Collection[str]) -> list[bytes]:
-    backend = tokenizer.backend
-    decoder = json.dumps(json.loads(backend.decoder.__getstate__())) if backend.decoder else ""
-    if "ByteLevel" not in decoder and "\\u2581" not in decoder:
+    if not (tokenizer.is_byte_level or tokenizer.is_sentencepiece):
         raise InputError("Structured answers and tools need a byte-level or SentencePiece tokenizer; this is neither.")
-    byte_level, tokens = "ByteLevel" in decoder, [b""] * size
-    added = backend.get_added_tokens_decoder()
-    for spelling, number in backend.get_vocab(with_added_tokens=True).items():
-        if number >= size or number in tokenizer.stop_ids:
-            continue
-        if number in added:
-            tokens[number] = b"" if added[number].special and spelling not in markers else spelling.encode()
-        elif byte_level:
-            tokens[number] = spelling.translate(_INVISIBLE).encode("latin-1", "ignore")
-        elif match := _FALLBACK_BYTE.fullmatch(spelling):
-            tokens[number] = bytes.fromhex(match[1])
-        else:
-            tokens[number] = spelling.replace("\u2581", " ").encode()
+    # Token by token, since `get_vocab` holds the interpreter's lock, and so every stream, until it is done.
+    tokens = [tokenizer.token_bytes(number) for number in range(size)]
+    for number, token in tokenizer.backend.get_added_tokens_decoder().items():
+        if number < size:
+            is_hidden = number in tokenizer.hidden and token.content not in markers
+            tokens[number] = b"" if is_hidden else token.content.encode()
     # No text has the byte 0xFF, with which llguidance marks its special tokens.
-    return [b"" if b"\xff" in token else token for token in tokens]
+    return [b"" if b"\xff" in token or number in tokenizer.stop_ids else token for number, token in enumerate(tokens)]

@@ -1,0 +1,73 @@
+"""As much of a JSON schema as a grammar can enforce, for schemas that are not strict."""
+
+import json
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher
+
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+
+class Schema(NamedTuple):
+    body: Mapping[str, Any]
+    unenforced: tuple[str, ...] = ()
+    """What is passed over, in llguidance's words or ours."""
+
+    def rule(self, layout: Mapping[str, Any]) -> str:
+        """In Lark. The schema's own `x-guidance` is replaced, for it could ask to have keywords ignored."""
+        lenience = {"lenient": True, "coerce_one_of": True} if self.unenforced else {}
+        return f"%json {json.dumps({**self.body, 'x-guidance': {**layout, **lenience}})}"
+
+
+class UnenforceableError(Exception):
+    """With llguidance's reason."""
+
+
+@lru_cache(maxsize=256)
+def enforceable(schema_json: str, strict: bool) -> Schema:
+    whole = Schema(json.loads(schema_json))
+    failed, reasons = _validate(whole)
+    if not failed:
+        return whole
+    if not strict:
+        dropped: list[str] = []
+
+        def without_bad_pattern(schema: dict[str, Any]) -> dict[str, Any]:
+            if "pattern" in schema and _validate(Schema({"type": "string", "pattern": schema["pattern"]}))[0]:
+                dropped.append(f"the pattern {schema.pop('pattern')!r}")
+            return schema
+
+        body = _each_subschema(whole.body, without_bad_pattern)
+        failed, reasons = _validate(Schema(body, tuple(reasons)))
+        if not failed:
+            return Schema(body, (*dropped, *reasons))
+    raise UnenforceableError(reasons[0])
+
+
+def closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With no further properties in the objects that list theirs and say nothing of others."""
+    changed: Mapping[str, Any] = _each_subschema(
+        schema, lambda own: {"additionalProperties": False, **own} if "properties" in own else own
+    )
+    return changed
+
+
+def _validate(schema: Schema) -> tuple[bool, list[str]]:
+    return LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(f"start: {schema.rule({})}"))
+
+
+def _each_subschema(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    if isinstance(schema, list):
+        return [_each_subschema(entry, change) for entry in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in _SUBSCHEMAS:
+            copy[key] = _each_subschema(value, change)
+        elif key in _SCHEMA_MAPS and isinstance(value, dict):
+            copy[key] = {name: _each_subschema(entry, change) for name, entry in value.items()}
+    return change(copy)

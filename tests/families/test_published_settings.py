@@ -1,0 +1,90 @@
+"""Every family, with default options, at the sizes, pixel bounds, context and sampling that its authors publish.
+
+The packs have those settings beside their tiny widths, and benchmarks/published_sizes.py has the widths.
+"""
+
+import json
+import math
+import os
+import re
+import runpy
+
+import pytest
+import torch
+
+from conformance import ROOT, download, image, media, published
+from gpu.pretend import PretendedGpu
+from omnizoo import LLM
+from omnizoo.cli import main
+from omnizoo.media.settings import MediaLimits
+from omnizoo.model.store import RandomTensors
+
+from .conftest import TINY_PACKS
+
+sizes = runpy.run_path(ROOT.parents[1] / "benchmarks/published_sizes.py")
+ON_THE_HUB = ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"]
+# Each has the widths of another, and takes up to a minute.
+SLOW_TWINS = () if os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1" else ("cogagent", "phi3-vision")
+H100 = 80 << 30
+
+
+@pytest.fixture
+def two_layers(request, tmp_path):
+    if request.param in ON_THE_HUB:
+        return download(request.param)
+    return sizes["write_published_size"](request.param, tmp_path, sizes["two_layers"](request.param))
+
+
+def inspect(capsys, model):
+    assert main(["inspect", str(model), "--memory", "70GiB", "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("name", TINY_PACKS)
+def test_the_plan_holds_the_whole_context_and_no_absurd_picture(name, tmp_path, capsys):
+    report = inspect(capsys, sizes["write_published_size"](name, tmp_path))
+    config = json.loads((tmp_path / "config.json").read_text())
+    text = config.get("text_config", config)
+    if not name.startswith("phi"):  # whose 131,072 tokens take 48 GiB in 16 bits
+        assert report["max_model_len"] == text.get("max_position_embeddings", text.get("seq_length"))
+    assert report["media_bytes"] < 3 << 30
+    for kind in report["worst_case"].keys() - {"audio"}:
+        pixels = math.prod(map(int, re.search(r"(\d+)x(\d+)", report["worst_case"][kind]["size"]).groups()))
+        assert pixels < MediaLimits().max_pixels / 8
+
+
+@pytest.mark.parametrize("name", TINY_PACKS)
+def test_those_settings_are_the_published_ones(name, tmp_path, capsys):
+    folder = published(name)
+    theirs, ours = inspect(capsys, folder), inspect(capsys, sizes["write_published_size"](name, tmp_path))
+    for key in ("family", "options", "worst_case", "weight_bytes", "rotary"):
+        assert ours[key] == theirs[key], key
+    if name != "glm-4v":  # the copy at hand has a shortened context
+        assert ours["max_model_len"] == theirs["max_model_len"]
+    if (generation := folder / "generation_config.json").exists():
+        wanted, own = (json.loads(path.read_text()) for path in (generation, tmp_path / generation.name))
+        for key in ("do_sample", "temperature", "top_p", "top_k", "repetition_penalty"):
+            assert own.get(key) == wanted.get(key), key
+
+
+@pytest.mark.parametrize("two_layers", TINY_PACKS + ON_THE_HUB, indirect=True)
+def test_the_profile_run_passes_on_a_gpu(two_layers, monkeypatch):
+    gpu = PretendedGpu(is_hollow=True)
+    gpu.memory, rows = H100, []
+    gpu.before_product = lambda x: rows.append(x.shape[:-1].numel())
+    monkeypatch.setattr(RandomTensors, "read", lambda self, name, shape: torch.empty(shape, device="meta").bfloat16())
+    with gpu.installed(monkeypatch), LLM(two_layers, load_format="dummy") as llm:
+        assert llm.memory_plan.kv_cache_tokens >= llm.memory_plan.max_model_len
+        assert max(rows) >= max(worst.piece_cost for worst in llm._front.setup.worst_cases.values())
+
+
+@pytest.mark.parametrize("two_layers", [name for name in TINY_PACKS if name not in SLOW_TWINS], indirect=True)
+def test_it_answers_with_its_own_sampling(two_layers):
+    with LLM(two_layers, load_format="dummy") as llm:
+        kind = "audio" if llm._front.setup.family.name == "Qwen2-Audio" else "image"
+        item = media(kind, "short.flac") if kind == "audio" else image("square.png")
+        params = llm.get_default_sampling_params()
+        params.max_tokens, params.ignore_eos, params.logprobs = 2, True, 0
+        (output,) = llm.chat([{"role": "user", "content": [{"type": kind, kind: item}, "What is this?"]}], params)
+    assert [item.kind for item in output.items] == [kind] and output.warnings == []
+    assert len(output.outputs[0].token_ids) == 2 and math.isfinite(output.outputs[0].cumulative_logprob)
