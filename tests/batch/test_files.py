@@ -55,6 +55,16 @@ def test_a_csv_that_a_spreadsheet_saved_resumes(tmp_path, encoding, delimiter):
     assert found == [("é", "'-x;=1", "yes"), ("7", ANSWERS["007"], ""), ("'@b", "é\n\n", "")]
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_a_resume_keeps_rows_to_the_byte_even_beside_a_stray_one(tmp_path, name):
+    resume(path := tmp_path / name)
+    whole = path.read_bytes()
+    kept = whole[: whole.rindex(b"\n", 0, whole.index(b"@b")) + 1].replace(b"-x;", b"-x caf\xc3\xa9 \xff;")
+    path.write_bytes(kept)
+    assert resume(path) == ["@b"]
+    assert path.read_bytes().startswith(kept)
+
+
 def test_version_1_of_the_stored_format_opens_and_a_later_one_is_refused(tmp_path):
     path, settings = tmp_path / "out.jsonl", tmp_path / "out.jsonl.job"
     path.write_text('{"error": null, "fingerprint": "629f4cf9337b0d0c-6d9695b0f6f0de8c"}\n')
@@ -94,3 +104,14 @@ def test_a_glob_finds_each_kind_once(tmp_path):
         (tmp_path / name).touch()
     found = sorted((job.source, job.kind) for job in MediaFiles(f"{tmp_path}/**", []))
     assert found == [("a.pdf", "image"), ("sub/b.MOV", "video"), ("sub/c.m4a", "audio")]
+
+
+def test_a_batch_file_that_shrinks_while_the_job_runs_is_an_error(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text('{"custom_id": "a", "body": {}}')
+    jobs = BatchFile(str(source))
+    with Output(tmp_path / "out.jsonl", Columns(None, with_vllm_fields=True), {}) as output:
+        output.plan(jobs, retry_failed=False, redo_changed=False)
+        source.write_text("")
+        assert list(output.remaining(jobs)) == []
+        with pytest.raises(InputError, match="1 of its requests have no row"):
+            output.finish()

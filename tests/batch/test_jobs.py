@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ import soundfile
 
 from conformance import MEDIA, pack
 from omnizoo import SamplingParams
+from omnizoo.batch.output import Output
 
 FOLDER = ("-i", "scans", "--prompt", "What?")
 CHAT = "/v1/chat/completions"
@@ -59,6 +61,33 @@ def test_a_folder_gets_the_apis_answers_and_bad_files_fail_alone(batch, scans):
     assert rows("scans/out.jsonl")["bad.jpg"]["answer"] == found["a.png"]["answer"]
 
 
+def test_every_input_is_answered(batch, scans):
+    shutil.copy(scans / "a.png", "a.png")
+    assert batch("-i", "a.png", "-i", "scans/a.png", "-i", "scans/a*", "--prompt", "What?", "-o", "out.csv").status == 0
+    assert rows("out.csv").keys() == {"a.png", "scans/a.png"}
+    assert "nothing to answer in 'scans/*.jpg'" in batch(*FOLDER, "-i", "scans/*.jpg", "-o", "more.csv").stderr
+    for name in "ab":
+        Path(f"{name}.jsonl").write_text(request(name))
+    assert batch("-i", "a.jsonl", "-i", "b.jsonl", "-o", "out.jsonl").status == 0
+    assert rows("out.jsonl").keys() == {"a", "b"}
+
+
+def test_files_that_go_away_during_the_job_get_rows_that_say_so(batch, scans, monkeypatch):
+    def plan_then_unmount(*arguments, plan=Output.plan, **options):
+        plan(*arguments, **options)
+        (scans / "deep").rename("away")
+
+    (scans / "deep").mkdir()
+    shutil.copy(scans / "a.png", scans / "deep")
+    with monkeypatch.context() as patch:
+        patch.setattr(Output, "plan", plan_then_unmount)
+        assert batch(*FOLDER, "-o", "out.csv").status == 3
+    assert [name for name, row in rows("out.csv").items() if row["error"]] == ["deep/a.png"]
+    Path("away").rename(scans / "deep")
+    assert batch(*FOLDER, "-o", "out.csv").status == 0
+    assert rows("out.csv")["deep/a.png"]["answer"] == rows("out.csv")["a.png"]["answer"]
+
+
 def test_a_batch_file_has_vllms_fields_and_bad_lines_fail_alone(batch):
     completion = json.dumps({"custom_id": "text", "url": "/v1/completions", "body": {"prompt": "Hi"}})
     lines = [request("a"), "{oops", request("a"), request("s", stream=True), request("u", url="/v1/x")]
@@ -82,7 +111,7 @@ def test_schema_fields_become_columns_and_cut_json_is_an_error(batch, scans):
     Path("schema.json").write_text(json.dumps({"properties": fields, "required": list(fields)}), encoding="utf-16")
     command = (*FOLDER, "-o", "out.csv", "--schema", "schema.json")
     assert batch(*command).status == 3
-    assert "cut the JSON short" in rows("out.csv")["a.png"]["error"]
+    assert re.search(r"cut the JSON short.*It had come to: {", rows("out.csv")["a.png"]["error"])
     assert batch(*command, "--max-tokens", 300).status == 3
     assert batch(*command, "--max-tokens", 300, "--retry-failed").status == 0
     row = rows("out.csv")["'=1+1.png"]

@@ -85,7 +85,10 @@ def record(folder, model, case):
         render = AutoTokenizer.from_pretrained(folder).apply_chat_template
         prompt = render(case["messages"], chat_template=template, tokenize=False, add_generation_prompt=True)
         parts = [part for message in case["messages"] for part in message["content"] if isinstance(part, dict)]
-        media = {"image": [p["file"] for p in parts if "file" in p], "video": [p["frames"] for p in parts if "frames" in p]}
+        media = {
+            "image": [p["file"] for p in parts if "file" in p],
+            "video": [p["frames"] for p in parts if "frames" in p],
+        }
     pictures, frames = [*map(image, media.get("image", ()))], [*map(image, media.get("video", [()])[0])]
     inputs = their_inputs(folder, prompt, pictures, frames, **case.get("mm_processor_kwargs", {}))
     ids, tokens, logprobs = inputs["input_ids"], [], []

@@ -1,7 +1,9 @@
 """Qwen2-VL, with a fault for pictures of certain widths."""
 
+import weakref
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -29,7 +31,7 @@ class Faulty:
 
         def faulty_encoder(weights):
             encoder = make_encoder(weights)
-            encode = encoder.encode
+            encode = partial(type(encoder).encode, weakref.proxy(encoder))  # so that the encoder forms no cycle
 
             def faulty_encode(pieces):
                 faults = [FAULTS.get(piece.values.shape[-1]) for piece in pieces]

@@ -30,6 +30,7 @@ def as_row(logprobs):
         ({"temperature": 0.5}, [generation.TemperatureLogitsWarper(0.5)]),
         ({"top_k": 3}, [generation.TopKLogitsWarper(3)]),
         ({"top_p": 0.6}, [generation.TopPLogitsWarper(0.6)]),
+        ({"top_p": 0}, [generation.TopPLogitsWarper(0.0)]),
         ({"min_p": 0.3}, [generation.MinPLogitsWarper(0.3)]),
         (
             {"temperature": 2, "top_k": 20, "top_p": 0.5},
@@ -90,6 +91,21 @@ def test_repetition_penalty_and_prompt_logprobs_match_transformers(llm):
         assert set(step) == {token, *row.topk(2).indices.tolist()}
         assert step[token].logprob == pytest.approx(float(row[token]), abs=1e-3)
         assert step[token].rank == (row > row[token]).sum() + 1
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_no_repeat_ngram_size_bans_what_transformers_bans(llm, size):
+    bias = dict.fromkeys(llm.get_tokenizer().encode(PROMPT)[:3], 30)  # so that it would repeat itself
+    output = ask(llm, PROMPT * 3, greedy(40, logprobs=-1, logit_bias=bias, no_repeat_ngram_size=size))
+    answer, ban = output.outputs[0], generation.NoRepeatNGramLogitsProcessor(size)
+    for index, step in enumerate(answer.logprobs):
+        row = as_row(step)
+        row[0, list(bias)] += 30
+        assert (
+            answer.token_ids[index]
+            == ban(torch.tensor([output.prompt_token_ids + answer.token_ids[:index]]), row).argmax()
+        )
+    assert answer.token_ids != ask(llm, PROMPT * 3, greedy(40, logit_bias=bias)).outputs[0].token_ids
 
 
 def test_bias_and_allowed_tokens_choose_but_leave_logprobs_raw(llm):

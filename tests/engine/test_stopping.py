@@ -21,6 +21,18 @@ def test_a_stop_string_may_span_tokens(llm, letters, include):
     assert (answer.finish_reason, answer.stop_reason) == ("stop", stop)
 
 
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_stop_string_may_be_a_special_token(llm, skip):
+    ids = llm.get_tokenizer().convert_tokens_to_ids(["a", "<|box_start|>", "<|box_end|>"])
+    options = {"allowed_token_ids": ids, "temperature": 2, "skip_special_tokens": skip}
+    answers = (ask(llm, "Go", greedy(30, seed=seed, **options)).outputs[0] for seed in range(20))
+    seed, whole = next((n, a) for n, a in enumerate(answers) if ids[2] in a.token_ids and a.token_ids.index(ids[2]) > 2)
+    end = whole.token_ids.index(ids[2])
+    answer = ask(llm, "Go", greedy(30, seed=seed, stop=["<|box_end|>"], **options)).outputs[0]
+    assert (answer.token_ids, answer.stop_reason) == (whole.token_ids[: end + 1], "<|box_end|>")
+    assert answer.text == llm.get_tokenizer().decode(whole.token_ids[:end], skip_special_tokens=skip)
+
+
 def test_a_stop_token_is_in_the_ids_but_not_in_the_text(llm, letters):
     whole = ask(llm, "Go", letters()).outputs[0]
     token = whole.token_ids[5]

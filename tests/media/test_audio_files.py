@@ -36,6 +36,35 @@ def test_a_file_equals_libsndfile_and_soxr_as_librosa_calls_them(tmp_path, name,
     assert np.abs(samples[: len(expected)] - expected).max() <= tolerance
 
 
+@pytest.mark.parametrize("seconds", [0.01, 0.5, 9])
+@pytest.mark.parametrize(
+    ("form", "subtype", "endian"),
+    [
+        *(("WAV", subtype, "BIG") for subtype in ("PCM_16", "PCM_24", "FLOAT")),
+        *(("WAV", subtype, "FILE") for subtype in ("IMA_ADPCM", "GSM610")),
+        *((form, "PCM_16", "FILE") for form in ("AIFF", "AU", "CAF", "W64", "RF64", "NIST", "FLAC")),
+        *(("OGG", subtype, "FILE") for subtype in ("VORBIS", "OPUS")),
+    ],
+)
+def test_what_soundfile_reads_is_read_as_soundfile_reads_it(tmp_path, form, subtype, endian, seconds):
+    sound = 0.4 * np.sin(np.arange(int(16000 * seconds)) / 7)
+    soundfile.write(path := tmp_path / "sound", sound, 16000, subtype, endian, form)
+    np.testing.assert_array_equal(load_audio(path, 16000).samples, soundfile.read(path, 10**6, dtype="float32")[0])
+
+
+def test_ogg_files_joined_end_to_end_are_heard_whole(tmp_path):
+    for name in "ab":
+        soundfile.write(tmp_path / f"{name}.ogg", tones(16000, 1), 16000)
+    joined = b"".join((tmp_path / f"{name}.ogg").read_bytes() for name in "ab")
+    assert len(load_audio(joined, 16000).samples) == pytest.approx(2 * 16123, rel=0.05)
+
+
+def test_a_flac_cut_short_gives_what_it_has_with_a_warning(tmp_path, caplog):
+    soundfile.write(path := tmp_path / "a.flac", np.tile(tones(16000, 1), (4, 1)), 16000)
+    assert 16000 < len(load_audio(path.read_bytes()[: path.stat().st_size // 2], 16000).samples) < 48000
+    assert "damaged" in caplog.text
+
+
 def test_aac_starts_on_time(tmp_path):
     with av.open(str(path := tmp_path / "memo.m4a"), "w") as container:
         track = container.add_stream("aac", rate=48000, layout="mono")

@@ -221,3 +221,20 @@ def test_a_cmyk_profile_is_applied():
     assert np.abs(seen(data) - 119).max() <= 2
     converted = Image.open(io.BytesIO(data)).convert("RGB")  # keeps a profile that no longer fits its mode
     assert np.abs(seen(converted) - (0, 255, 255)).max() <= 2
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+@pytest.mark.parametrize(("form", "dpi"), [("TIFF", (204, 98)), ("TIFF", (600, 300)), ("PNG", (204, 98))])
+def test_a_faxs_tall_pixels_become_square(form, dpi, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    height, width, _ = STORED[orientation].shape
+    squashed = Image.fromarray(STORED[orientation]).resize((width, round(height * dpi[1] / dpi[0])))
+    image = opened(saved(squashed, form, dpi=dpi, exif=exif))
+    assert image.load().size == (image.size.width, image.size.height) == pytest.approx((96, 64), abs=1)
+    assert np.abs(np.asarray(image.load().resize((96, 64))).astype(int) - UPRIGHT).mean() < 6
+
+
+def test_junk_resolutions_stretch_nothing():
+    for form, dpi in [("JPEG", (72, 300)), ("PNG", (96, 72)), ("TIFF", (1, 300))]:
+        assert seen(saved(UPRIGHT, form, dpi=dpi)).shape == UPRIGHT.shape

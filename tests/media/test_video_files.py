@@ -40,6 +40,16 @@ def test_every_format_gives_the_frames_asked_for(tmp_path, name, options):
     assert np.array_equal(whole[::13], video.frames)
 
 
+@pytest.mark.parametrize("form", ["WEBP", "PNG", "GIF"])
+def test_every_animated_picture_is_a_video_with_its_own_timing(form):
+    first, *rest = (PIL.Image.fromarray(numbered(number)) for number in range(4))
+    first.save(file := io.BytesIO(), form, save_all=True, append_images=rest, duration=[500, 1000, 500, 1000])
+    video = load_video(file.getvalue())
+    assert numbers_in(video.frames) == [0, 1, 2, 3]
+    assert [*video.timestamps, video.duration] == pytest.approx([0, 0.5, 1.5, 2, 3])
+    assert numbers_in(load_video(file.getvalue(), fps=1).frames) == [0, 1, 3]
+
+
 @pytest.mark.parametrize("degrees", [90, 180, -90])
 def test_a_turned_clip_is_upright(tmp_path, degrees):
     frames = load_video(write_clip(tmp_path / "phone.mov", rotation=degrees), num_frames=2).frames

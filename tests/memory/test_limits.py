@@ -91,3 +91,13 @@ def test_a_length_bounds_each_sound_and_not_those_that_are_joined():
     omni = pack("minicpm-o-2.6")
     case = omni.cases["omni-chat"]
     case.check(case.run(omni.llm(limit_mm_per_prompt={"audio": {"length": 16000}})))
+
+
+def test_encode_keeps_to_the_limits_of_a_prompt(caplog):
+    limited = start("qwen2-vl", {"image": {"count": 1, "width": 224, "height": 224}})
+    assert limited.encode({"image": picture(1200, 1200)})["image"]["image_grid_thw"].tolist() == [[1, 16, 16]]
+    assert "encode: image 0" in caplog.text
+    with pytest.raises(InputError, match="At most 1 image"):
+        limited.encode({"image": [picture(56, 56)] * 2})
+    with pytest.raises(InputError, match="max_model_len=256"):
+        start("qwen2-vl", max_model_len=256).encode({"image": picture(1200, 1200)})

@@ -109,3 +109,11 @@ def test_inspect_counts_a_sound_that_switches_the_template(inspect):
     (cost,) = inspect(pack("minicpm-o-2.6").model, "--audio", ROOT / "media/short.flac")["files"]
     markers, newline, speech_header = 2 * 3, 1, 4
     assert (cost["rows"], cost["tokens"]) == (67, 67 + markers + newline + speech_header)
+
+
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+def test_the_advice_has_bfloat16_where_that_would_help(tmp_path, stored):
+    write_published_size("qwen2-vl", tmp_path, {"torch_dtype": stored})
+    with pytest.raises(InputError, match="quantization") as refusal:
+        LLM(tmp_path, load_format="dummy", memory="1GiB")
+    assert ('dtype="bfloat16"' in str(refusal.value)) == (stored == "float32")

@@ -229,7 +229,19 @@ def test_no_odd_value_is_the_servers_fault(http, route):
         "model messages prompt seed stop logit_bias logprobs top_logprobs top_k priority cache_salt tools tool_choice"
     )
     names += " response_format structured_outputs guided_json stream_options media_io_kwargs chat_template_kwargs"
-    values = [10**30, "\ud800", [[]], [None], [{"role": "user", "content": [{"text": {}}]}], {"type": [], "self": 1}]
+    names += (
+        " temperature top_p n max_tokens min_tokens repetition_penalty no_repeat_ngram_size functions function_call"
+    )
+    values = [
+        10**30,
+        10**400,
+        True,
+        "\ud800",
+        [[]],
+        [None],
+        [{"role": "user", "content": [{"text": {}}]}],
+        {"type": [], "self": 1},
+    ]
     usual = {"max_tokens": 1, **({"prompt": "A"} if route == "/v1/completions" else {"messages": HELLO})}
     bodies = [json.dumps({**usual, name: value}) for name in names.split() for value in values]
     assert [body for body in bodies if http.post(route, content=body).status_code >= 500] == []

@@ -1,6 +1,7 @@
 """Answers of random weights, which only the grammar keeps in form, judged by jsonschema and `re`."""
 
 import json
+import math
 import re
 import subprocess
 import sys
@@ -161,3 +162,52 @@ def test_the_command_takes_a_schema_file_a_regex_or_choices(tmp_path, capsys):
     assert re.fullmatch("[0-9]{4}", answer("--regex", "[0-9]{4}"))
     assert answer("--choice", "a, b", "--choice", "c") in ("a, b", "c")
     assert answer("--structured-outputs.regex", "ab") == "ab"
+
+
+def continued(prefill, **options):
+    messages = [*HELLO, {"role": "assistant", "content": prefill}]
+    params = SamplingParams(n=4, seed=0, max_tokens=300, **options)
+    [output] = engine().chat(messages, params, add_generation_prompt=False, continue_final_message=True)
+    return [answer.text for answer in output.outputs]
+
+
+@pytest.mark.parametrize("words", ["", "Here it is:\n```json\n"])
+@pytest.mark.parametrize("start", ["{", '{"café": ', '{"café":"a', '{\n\t"café" : "", "sizes":[1'])
+def test_a_prefill_is_continued_not_begun_again(words, start):
+    for text in continued(words + start, structured_outputs={"json": SCHEMA}):
+        jsonschema.validate(json.loads(start + text), SCHEMA)
+
+
+def test_a_prefill_counts_towards_a_regex_if_it_can():
+    form = {"regex": "ab[0-9]{2}"}
+    assert all(re.fullmatch("[0-9]{2}", text) for text in continued("ab", structured_outputs=form))
+    assert all(re.fullmatch("ab[0-9]{2}", text) for text in continued("The code:", structured_outputs=form))
+
+
+def test_a_prefill_that_breaks_the_schema_is_refused():
+    with pytest.raises(InputError, match="not how the schema lets an answer begin"):
+        continued('{"tea": ', structured_outputs={"json": SCHEMA})
+
+
+@pytest.mark.parametrize("favourites", ["0", "1", "1.", "9e", "1.e"])
+@pytest.mark.parametrize("kind", ["number", "integer"])
+def test_a_model_that_loves_digits_still_ends_with_a_finite_number(kind, favourites):
+    bias = {engine().get_tokenizer().encode(text)[0]: 100 for text in favourites}
+    schema = {"type": "array", "items": {"type": kind}, "minItems": 1, "maxItems": 1}
+    for text in texts(engine(), logit_bias=bias, structured_outputs={"json": schema}):
+        assert math.isfinite(json.loads(text)[0]) and len(text) < 70
+
+
+def test_digits_are_not_bounded_in_strings_or_against_the_schema():
+    bias = {engine().get_tokenizer().encode("1")[0]: 100}
+    [text] = texts(engine(), n=1, logit_bias=bias, structured_outputs={"json": {"type": "string", "maxLength": 40}})
+    assert json.loads(text) == "1" * 40
+    [text] = texts(engine(), n=1, structured_outputs={"json": {"const": 1e22}})
+    assert json.loads(text) == 10**22
+
+
+def test_a_response_format_that_is_not_strict_is_enforced_as_far_as_can_be():
+    schema = {"type": "array", "items": {"const": 1}, "maxItems": 2, "uniqueItems": True}
+    output = ask(engine(), response_format={"type": "json_schema", "json_schema": {"schema": schema, "strict": False}})
+    assert all(json.loads(answer.text) in ([], [1], [1, 1]) for answer in output.outputs)
+    assert "uniqueItems" in output.warnings[0]

@@ -7,7 +7,7 @@ from functools import cache
 import jsonschema
 import pytest
 
-from conformance import pack
+from conformance import image, pack
 from omnizoo import AsyncLLM, InputError, RequestOutputKind, SamplingParams, ToolCall
 
 FAMILIES = ["qwen2.5-vl", "phi3.5-vision", "minicpm-v-2.0", "minicpm-o-2.6", "glm-4v", "qwen2-audio"]
@@ -74,6 +74,61 @@ def test_under_auto_the_model_decides():
         [call] = answer.tool_calls
         check(call)
         assert set(answer.text) == {"x"}
+
+
+def test_a_family_without_a_format_of_its_own_is_told_the_default_one():
+    [output] = engine("phi3.5-vision").chat(HELLO, sampling(max_tokens=4), tools=TOOLS)
+    assert "<tool_call>" in output.prompt and "Łódź" in output.prompt and output.warnings == []
+
+
+def test_only_allowed_tools_are_called_though_all_are_described():
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [SAY]}}
+    [output] = engine().chat(HELLO, sampling(), tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
+    assert {call.name for answer in output.outputs for call in answer.tool_calls} == {"say"}
+    assert "Łódź" in output.prompt
+
+
+def test_a_tool_that_is_not_strict_is_enforced_as_far_as_can_be():
+    tags = {"type": "array", "items": {"enum": ["a"]}, "maxItems": 2}
+    code = {"type": "string", "maxLength": 2}
+    known = {"properties": {"tags": tags, "code": code}, "required": ["tags", "code"], "additionalProperties": False}
+    properties = {"tags": tags | {"uniqueItems": True}, "code": code | {"pattern": "(?=a)a"}}
+    tools = [{"name": "label", "parameters": known | {"properties": properties}}, *TOOLS]
+    [output] = engine().chat(HELLO, sampling(), tools=tools, tool_choice={"type": "function", "name": "label"})
+    for answer in output.outputs:
+        jsonschema.validate(json.loads(answer.tool_calls[0].arguments), known)
+    [warning] = engine().chat(HELLO, sampling(max_tokens=1), tools=tools)[0].warnings
+    assert all(word in warning for word in ("'label'", "uniqueItems", "(?=a)a"))
+
+
+def prompt_with_results(*results):
+    calls = [{"id": city, "function": {"name": "weather", "arguments": {"city": city}}} for city in ("Oslo", "Cairo")]
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}]
+    messages += [{"role": "tool", "tool_call_id": name, "content": content} for name, content in results]
+    return engine().chat(messages, sampling(n=1, max_tokens=1, logprobs=0), tools=TOOLS)[0]
+
+
+def test_results_are_paired_with_their_calls_by_id():
+    in_order = prompt_with_results(("Oslo", "Snow"), ("Cairo", "Sun")).prompt
+    assert in_order.index("Snow") < in_order.index("Sun")
+    assert prompt_with_results(("Cairo", "Sun"), ("Oslo", "Snow")).prompt == in_order
+    assert prompt_with_results(("Cairo", "Sun"), (None, "Snow")).prompt == in_order
+    only_second = prompt_with_results(("Cairo", "Sun")).prompt
+    assert only_second.index('{"city": "Cairo"}') < only_second.index('{"city": "Oslo"}')
+    with pytest.raises(InputError, match="'Rome' is none of the calls"):
+        prompt_with_results(("Rome", "Sun"))
+    with pytest.raises(InputError, match="already has a result"):
+        prompt_with_results(("Oslo", "Sun"), ("Oslo", "Snow"))
+
+
+def test_pictures_in_results_move_with_them():
+    results = [
+        (city, [{"type": "image", "image": image(file)}])
+        for city, file in (("Oslo", "tiny.png"), ("Cairo", "wide.png"))
+    ]
+    wanted, got = prompt_with_results(*results), prompt_with_results(*reversed(results))
+    assert (got.prompt_token_ids, got.items) == (wanted.prompt_token_ids, wanted.items)
+    assert got.outputs[0].cumulative_logprob == pytest.approx(wanted.outputs[0].cumulative_logprob, abs=1e-3)
 
 
 def test_under_auto_a_schema_shapes_the_answer_that_is_no_call():
