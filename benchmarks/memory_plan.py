@@ -17,8 +17,8 @@ from PIL import Image
 
 from benchmarks.published_sizes import two_layers, write_published_size
 from omnizoo import LLM, SamplingParams
-from omnizoo.engine.setup import Setup
 from omnizoo.engine_args import EngineArgs
+from omnizoo.startup.config import configure
 from omnizoo.types import KINDS, AudioSize, ImageSize, Size
 
 MIB = 1 << 20
@@ -53,7 +53,7 @@ def measure(case: str, folder: Path) -> tuple[int, int]:
         "max_num_batched_tokens": 64,
         "mm_processor_cache_gb": 0,
     }
-    (worst,) = Setup(EngineArgs(**options)).worst_cases.values()
+    (worst,) = configure(EngineArgs(**options)).worst_cases.values()
     size = max(worst.layouts, key=lambda size: (max(worst.layouts[size].piece_costs), worst.layouts[size].num_rows))
     llm = LLM(**options, max_model_len=worst.num_rows + 128)
     params = SamplingParams(max_tokens=1)

@@ -13,7 +13,7 @@ class Engine:
         self._quantization = quantization
 
     def describe(self) -> Description:
-        precision = self._llm._front.setup.precision
+        precision = self._llm._front.config.precision
         instructions = getattr(self._llm._front.model.kernels, "instruction_set", self._llm.kernels)
         arithmetic = "bfloat16" if precision.is_approximate and instructions == "avx512_bf16" else "float32"
         cache = str(precision.kv_cache).removeprefix("torch.")

@@ -2,30 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import aclosing
 from dataclasses import fields
 from functools import partial
 from typing import Any, Self
 
-from omnizoo.engine.failures import raise_failure
-from omnizoo.engine.memory import MemoryPlan
+from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
-from omnizoo.frontend import Frontend, chat_settings, checks_keywords, read_metrics
+from omnizoo.frontend import Frontend, chat_settings, checks_keywords
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.prompt.inputs import read_prompt
 from omnizoo.prompt.messages import read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import AsyncSession
 from omnizoo.speech.voices import audio_of
+from omnizoo.startup.memory import MemoryPlan
 from omnizoo.types import Audio, InputError
-
-
-class _Stream:
-    def __init__(self) -> None:
-        self.request: Request | None = None
-        """None while it is being prepared."""
-        self.aborted = False
 
 
 class AsyncLLM:
@@ -33,7 +26,7 @@ class AsyncLLM:
 
     def __init__(self, model: Any, **options: Any) -> None:
         self._front = Frontend(EngineArgs(model=model, **options))
-        self._streams: dict[str, _Stream] = {}
+        self._handles: dict[str, RequestHandle] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -115,20 +108,19 @@ class AsyncLLM:
         self, mm_processor_kwargs: Mapping[str, Any] | None = None, lora_request: LoRARequest | None = None
     ) -> AsyncSession:
         """A conversation whose parts are encoded and prefilled as they are appended."""
-        return AsyncSession(self._front, self._stream, mm_processor_kwargs, lora_request)
+        return AsyncSession(self._front, mm_processor_kwargs, lora_request)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the finish reason `abort`. Ids that are not running are passed over."""
         for name in [request_id] if isinstance(request_id, str) else request_id:
-            if stream := self._streams.get(name):
-                stream.aborted = True
-                self._front.abort([stream.request] if stream.request else [])
+            if handle := self._handles.get(name):
+                handle.abort()
 
     async def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None = None) -> int:
         return await asyncio.to_thread(self._front.count_tokens, prompt_or_messages, mm_processor_kwargs)
 
     async def get_metrics(self) -> list[Metric]:
-        return await asyncio.wrap_future(self._front.thread.post(read_metrics))
+        return await asyncio.wrap_future(self._front.metrics())
 
     async def reset_prefix_cache(self) -> bool:
         await asyncio.wrap_future(self._front.thread.post(lambda engine: engine.pool.forget_prefixes()))
@@ -139,7 +131,7 @@ class AsyncLLM:
 
     @property
     def memory_plan(self) -> MemoryPlan:
-        return self._front.setup.plan
+        return self._front.config.plan
 
     @property
     def kernels(self) -> str:
@@ -148,7 +140,7 @@ class AsyncLLM:
     @property
     def errored(self) -> bool:
         """Whether the engine has stopped, so that every request fails."""
-        return self._front.thread.stopped is not None or self._front.model.is_lost
+        return self._front.errored
 
     def get_tokenizer(self) -> Any:
         return self._front.transformers_tokenizer
@@ -162,31 +154,16 @@ class AsyncLLM:
     async def _stream(
         self, prepare: Callable[[str], Request], request_id: str | None = None
     ) -> AsyncGenerator[RequestOutput, None]:
-        front, loop = self._front, asyncio.get_running_loop()
-        name = f"request-{front.next_id()}" if request_id is None else request_id
-        if name in self._streams:
+        name = f"request-{self._front.next_id()}" if request_id is None else request_id
+        if name in self._handles:
             raise InputError(f"A request with the id {name!r} is already running. Choose another id.")
-        stream = self._streams[name] = _Stream()
-        outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
-
-        def deliver(output: RequestOutput) -> None:
-            with suppress(RuntimeError):  # the loop has closed, and nobody listens
-                loop.call_soon_threadsafe(outputs.put_nowait, output)
-
+        handle = self._handles[name] = self._front.handle()
         try:
-            request = await asyncio.to_thread(prepare, name)
-            request.deliver, stream.request = deliver, request
-            front.submit([request])
-            if stream.aborted:
-                front.abort([request])
-            while not (output := await outputs.get()).finished:
-                yield output
-            stream.request = None
+            async with aclosing(handle.stream(partial(prepare, name))) as outputs:
+                while not (output := await anext(outputs)).finished:
+                    yield output
         finally:
-            del self._streams[name]
-            if stream.request:
-                front.abort([stream.request])
-        raise_failure(output)
+            del self._handles[name]
         yield output
 
 

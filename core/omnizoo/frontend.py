@@ -9,37 +9,39 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from omnizoo.checkpoint import Files, open_files
-from omnizoo.engine.answer import Answer
-from omnizoo.engine.confirmation import confirm_plan
-from omnizoo.engine.cpus import settle_thread_count
-from omnizoo.engine.detokenizer import Detokenizer
-from omnizoo.engine.device import made_current
-from omnizoo.engine.engine import Engine
-from omnizoo.engine.machine import give_back_memory
+from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
-from omnizoo.engine.setup import Setup
-from omnizoo.engine.structure.constraint import Constraint
 from omnizoo.engine.thread import EngineThread
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
+from omnizoo.model.device import made_current
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
+from omnizoo.sampling.completion import Completion
+from omnizoo.sampling.detokenizer import Detokenizer
+from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
-from omnizoo.types import CheckpointError, EngineError, InputError
+from omnizoo.startup.config import configure, load_model
+from omnizoo.startup.machine import give_back_memory
+from omnizoo.startup.profile_run import profile_run
+from omnizoo.startup.prompting import default_params, prompt_builder
+from omnizoo.startup.threads import settle_thread_count
+from omnizoo.types import CheckpointError, InputError
 
 if TYPE_CHECKING:
-    from omnizoo.engine.structure.compiler import Compiler
+    from omnizoo.sampling.structured.compiler import Compiler
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,32 +52,43 @@ class Frontend:
 
     def __init__(self, args: EngineArgs) -> None:
         settle_thread_count()
-        self.setup = setup = Setup(args)
-        self.builder = setup.builder
-        self.default_params = setup.default_params
-        self.model = model = setup.load_model()
+        config = configure(args)
+        self.builder, self.default_params = prompt_builder(config), default_params(config)
+        self.model = model = load_model(config)
         try:
             with made_current(model.kernels.device):
                 if model.kernels.device.type == "cuda":
-                    setup.plan = confirm_plan(setup, model)
+                    config = replace(config, plan=profile_run(config, model))
                 model.kernels.release_threads()
-                self.thread = EngineThread(setup, model)
+                self.thread = EngineThread(config, model, self.builder.tokenizer)
         except BaseException:
             model.close()
             raise
+        self.config = config
         self._stop = weakref.finalize(self, self.thread.stop)
-        self._voices = Voices(setup, model.kernels, self.thread)
+        self._voices = Voices(config, self.builder.tokenizer, model.kernels, self.thread)
         self._numbers = itertools.count()
         self._hub_adapters: dict[str, Files] = {}
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
-        logger.info("%s on the %s kernels\n%s", setup.family.name, self.model.kernels.name, setup.plan)
+        logger.info("%s on the %s kernels\n%s", config.family.name, self.model.kernels.name, config.plan)
 
     def shutdown(self) -> None:
         if self._stop.alive:
             self._stop()
             self._voices.close()
             give_back_memory(self.model.kernels.device)
+
+    @property
+    def errored(self) -> bool:
+        """Whether the engine has stopped, so that every request fails."""
+        return self.thread.stopped is not None or self.model.is_lost
+
+    def handle(self) -> RequestHandle:
+        return RequestHandle(self.thread)
+
+    def metrics(self) -> Future[list[Metric]]:
+        return self.thread.post(lambda engine: [Metric(f"vllm:{name}", n) for name, n in engine.metrics().items()])
 
     def next_id(self) -> str:
         return str(next(self._numbers))
@@ -94,7 +107,7 @@ class Frontend:
         self.thread.require_running()
         arrival_time = time.time()
         given = self._voices.with_header(given) if wants_audio(modalities) else given
-        prompt = self.builder.build(given, self.setup.plan.max_model_len - 1)
+        prompt = self.builder.build(given, self.config.plan.max_model_len - 1)
         request = self.request_for(
             request_id, prompt, params, lora_request, priority, tools=given.chat.tools, modalities=modalities
         )
@@ -128,7 +141,7 @@ class Frontend:
         metrics, tokenizer = RequestMetrics(arrival_time=time.time()), self.builder.tokenizer
         params = self._checked_params(params)
         priority = checked("priority", priority, int)
-        variant, max_model_len = self.variant(lora_request), self.setup.plan.max_model_len
+        variant, max_model_len = self.variant(lora_request), self.config.plan.max_model_len
         constraints, warnings = self._constraints(params, tools, prompt)
         for span in prompt.spans:
             _ = span.item.key  # hashed here, where it holds up nobody else
@@ -140,13 +153,13 @@ class Frontend:
         room = max_model_len - len(prompt.token_ids)
         hidden = tokenizer.hidden if params.stop and params.skip_special_tokens else {}
         named = {token: text for token, text in hidden.items() if any(text in stop for stop in params.stop or ())}
-        answers = [Answer(i, params, writer, tokenizer.stop_ids, named, room) for i, writer in enumerate(writers)]
+        answers = [Completion(i, params, writer, tokenizer.stop_ids, named, room) for i, writer in enumerate(writers)]
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         request = Request(
             request_id=request_id,
             prompt=prompt,
             params=params,
-            answers=answers,
+            completions=answers,
             variant=variant,
             lora_request=lora_request,
             priority=priority,
@@ -158,28 +171,13 @@ class Frontend:
             self._voices.attach(request)
         return request
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        def add_all(engine: Engine) -> None:
-            for request in requests:
-                engine.add(request)
-
-        self.thread.post(add_all)
-
-    def abort(self, requests: Sequence[Request]) -> None:
-        def abort_all(engine: Engine) -> None:
-            for request in requests:
-                engine.abort(request)
-
-        with suppress(EngineError):  # an engine that has stopped holds no requests
-            self.thread.post(abort_all)
-
     def adapter_name(self, lora_request: Any) -> str:
         """All that can be checked without reading anything."""
         if not isinstance(lora_request, LoRARequest):
             raise InputError(f"lora_request must be a LoRARequest, not {type(lora_request).__name__}.")
         if not isinstance(path := lora_request.lora_path, str | os.PathLike):
             raise InputError(f"lora_path must be a folder or a name on the hub, not {path!r}.")
-        if not self.setup.args.enable_lora:
+        if not self.config.args.enable_lora:
             raise InputError("This request names an adapter. Start the engine with enable_lora=True.")
         return os.fspath(path)
 
@@ -199,7 +197,7 @@ class Frontend:
         """The hub is asked once about each name, so every request gets the same commit."""
         if name in self._hub_adapters:
             return self._hub_adapters[name]
-        args = self.setup.args
+        args = self.config.args
         files = open_files(name, "adapter_config.json", cache_dir=args.download_dir, token=args.hf_token)
         return files if os.path.isdir(os.path.expanduser(name)) else self._hub_adapters.setdefault(name, files)
 
@@ -214,7 +212,7 @@ class Frontend:
     def transformers_tokenizer(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
-        prompt_format = self.setup.family.prompt_format
+        prompt_format = self.config.family.prompt_format
         named = {
             key: token for key, token in prompt_format.named_tokens.items() if key[:-6] in ("bos", "eos", "pad", "unk")
         }
@@ -231,9 +229,9 @@ class Frontend:
             return [], []
         with self._compiler_lock:
             if self._compiler is None:
-                from omnizoo.engine.structure.compiler import Compiler
+                from omnizoo.sampling.structured.compiler import Compiler
 
-                self._compiler = Compiler(self.setup.family, self.builder.tokenizer)
+                self._compiler = Compiler(self.config.family, self.builder.tokenizer)
         return self._compiler.constraints(params, tools, prompt.prefill, prompt.answer_lead)
 
     def _checked_params(self, params: Any) -> SamplingParams:
@@ -241,7 +239,7 @@ class Frontend:
             return self.default_params.clone()
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling_params must be a SamplingParams, not {type(params).__name__}.")
-        vocab_size, most = self.setup.family.decoder.vocab_size, self.setup.args.max_logprobs
+        vocab_size, most = self.config.family.decoder.vocab_size, self.config.args.max_logprobs
         own: SamplingParams = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             for token in getattr(own, name) or ():
@@ -297,7 +295,3 @@ def checks_keywords(method: Callable[P, T]) -> Callable[P, T]:
         return method(*arguments, **keywords)
 
     return wrapper
-
-
-def read_metrics(engine: Engine) -> list[Metric]:
-    return [Metric(f"vllm:{name}", value) for name, value in engine.metrics().items()]

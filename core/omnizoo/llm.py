@@ -2,30 +2,31 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from queue import SimpleQueue
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 from tqdm import tqdm
 
-from omnizoo.engine.config import ConfigView
+from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.failures import detached
-from omnizoo.engine.memory import MemoryPlan
 from omnizoo.engine.request import Request
-from omnizoo.engine.row_orders import RowOrder
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import refuse_unknown, require_mapping
-from omnizoo.frontend import Frontend, chat_settings, checks_keywords, read_metrics
+from omnizoo.frontend import Frontend, chat_settings, checks_keywords
 from omnizoo.log import logger
 from omnizoo.media.arrays import is_array
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.inputs import PromptInput, is_token_list, read_media, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
-from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import Session
 from omnizoo.speech.voices import audio_of
+from omnizoo.startup.hf_overrides import ConfigView
+from omnizoo.startup.memory import MemoryPlan
 from omnizoo.types import Audio, InputError
 
 OnError = Literal["raise", "return"]
@@ -106,15 +107,7 @@ class LLM:
     ) -> Audio:
         """Say `text`, in the voice that `messages` ask for. A temperature of 0 is greedy, and None is the authors'."""
         request = self._front.prepare_speech(self._front.next_id(), text, messages, temperature, mm_processor_kwargs)
-        finished: SimpleQueue[RequestOutput] = SimpleQueue()
-        request.deliver = finished.put
-        try:
-            self._front.submit([request])
-            output = finished.get()
-        except BaseException:  # Ctrl-C too
-            self._front.abort([request])
-            raise
-        return audio_of(output)
+        return audio_of(self._front.handle().result(request))
 
     def session(
         self, mm_processor_kwargs: Mapping[str, Any] | None = None, lora_request: LoRARequest | None = None
@@ -138,12 +131,12 @@ class LLM:
         items = front.builder.items_alone(PromptInput(media=read_media(multi_modal_data), option_layers=layers))
         for warning in dict.fromkeys(warning for item in items for warning in item.warnings):
             logger.warning("encode: %s", warning)
-        orders = [RowOrder(item, variant) for item in items]
+        orders = [EncodeRequest(item, variant) for item in items]
         by_kind: dict[Any, list[Embedded]] = {}
         try:
             for order in orders:
                 _ = order.item.key  # hashed here, where it holds up nobody else
-                front.thread.post(lambda engine, order=order: engine.row_orders.add(order))  # type: ignore[misc]
+                front.thread.post(lambda engine, order=order: engine.encode_requests.add(order))  # type: ignore[misc]
             for order in orders:
                 features = Features(rows=order.result.result().to("cpu", copy=True))
                 embedded = Embedded(layout=order.item.layout, features=features)
@@ -155,7 +148,7 @@ class LLM:
 
     @property
     def memory_plan(self) -> MemoryPlan:
-        return self._front.setup.plan
+        return self._front.config.plan
 
     @property
     def kernels(self) -> str:
@@ -165,7 +158,7 @@ class LLM:
     @property
     def llm_engine(self) -> Any:
         """Only `model_config`, with `max_model_len`, `hf_config` and `hf_text_config`, for scripts written for vLLM."""
-        config = ConfigView(self._front.setup.checkpoint.config)
+        config = ConfigView(self._front.config.checkpoint.config)
         model_config = SimpleNamespace(
             max_model_len=self.memory_plan.max_model_len,
             hf_config=config,
@@ -182,7 +175,7 @@ class LLM:
         return self._front.default_params.clone()
 
     def get_metrics(self) -> list[Metric]:
-        return self._front.thread.post(read_metrics).result()
+        return self._front.metrics().result()
 
     def reset_prefix_cache(self) -> bool:
         self._front.thread.post(lambda engine: engine.pool.forget_prefixes()).result()
@@ -219,38 +212,26 @@ class LLM:
             "priority": 0 if priority is None else priority,
         }
         rows = zip(readers, *(_one_each(name, value, count) for name, value in columns.items()), strict=True)
-        finished: SimpleQueue[tuple[int, RequestOutput]] = SimpleQueue()
+        places = {self._front.next_id(): index for index in range(count)}
         requests: list[Request] = []
-
-        def deliver(index: int, output: RequestOutput) -> None:
-            finished.put((index, output))
-
-        for index, (read, *settings) in enumerate(rows):
-            request_id = self._front.next_id()
+        refused: list[RequestOutput] = []
+        for (request_id, index), (read, *settings) in zip(places.items(), rows, strict=True):
             try:
-                request = self._front.prepare(request_id, read(), *settings, modalities=modalities)
+                requests.append(self._front.prepare(request_id, read(), *settings, modalities=modalities))
             except Exception as error:
                 if on_error == "raise":
                     raise _naming(index, error) from error.__cause__
-                deliver(index, _refused(request_id, error))
-            else:
-                request.params.output_kind, request.deliver = RequestOutputKind.FINAL_ONLY, partial(deliver, index)
-                requests.append(request)
-        outputs: dict[int, RequestOutput] = {}
+                refused.append(_refused(request_id, error))
+        outputs: dict[str, RequestOutput] = {}
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm or count < 2)
-        try:
-            self._front.submit(requests)
-            with make_bar(total=count, desc="Answering", unit="request") as bar:
-                while len(outputs) < count:
-                    index, output = finished.get()
-                    if output.error and on_error == "raise":
-                        raise _naming(index, copy.copy(output.error)) from output.error.__cause__
-                    outputs[index] = output
-                    bar.update()
-        except BaseException:  # Ctrl-C too
-            self._front.abort(requests)
-            raise
-        return [outputs[index] for index in range(count)]
+        results = self._front.handle().results(requests)
+        with closing(results), make_bar(total=count, desc="Answering", unit="request") as bar:
+            for output in chain(refused, results):
+                if output.error and on_error == "raise":
+                    raise _naming(places[output.request_id], copy.copy(output.error)) from output.error.__cause__
+                outputs[output.request_id] = output
+                bar.update()
+        return [outputs[request_id] for request_id in places]
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

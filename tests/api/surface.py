@@ -59,10 +59,10 @@ def exported(name, value):
 
 
 def python_names():
-    from omnizoo.engine.memory import MemoryPlan
     from omnizoo.outputs import Metric, RequestMetrics
     from omnizoo.plugin import hooks
     from omnizoo.sessions.session import AsyncSession, Session
+    from omnizoo.startup.memory import MemoryPlan
 
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:

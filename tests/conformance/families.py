@@ -24,7 +24,7 @@ def prompt_builder(folder):
     family = Plugins().family(checkpoint_in(folder))
     placeholders = [modality.placeholder for modality in family.modalities]
     tokenizer = PromptTokenizer(family.prompt_format, family.stop_tokens, placeholders)
-    return PromptBuilder(family, tokenizer, ItemReader(family, {}, Limits(None, family), MediaSettings()), None)
+    return PromptBuilder(family, tokenizer, ItemReader(family, {}, Limits.read(None, family), MediaSettings()), None)
 
 
 def size_of(item):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from conformance import pack
-from omnizoo.engine.cpus import thread_count
+from omnizoo.startup.threads import thread_count
 
 
 def python(code, **environment):

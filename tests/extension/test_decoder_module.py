@@ -7,8 +7,8 @@ from tokenizers.models import WordLevel
 
 from conformance import BACK_ENDS
 from omnizoo import LLM, EngineArgs, InputError, SamplingParams
-from omnizoo.engine.setup import Setup
 from omnizoo.plugin import register_plugin
+from omnizoo.startup.config import configure
 
 from . import neox
 
@@ -84,7 +84,7 @@ def test_int8_rounds_the_modules_weights(oracle, folder):
 
 
 def test_the_memory_plan_counts_the_modules_weights(oracle, folder):
-    plan = Setup(EngineArgs(folder, dtype="float32")).plan
+    plan = configure(EngineArgs(folder, dtype="float32")).plan
     assert plan.weight_bytes == pytest.approx(4 * oracle.num_parameters(), rel=0.01)
 
 
@@ -95,7 +95,7 @@ def test_tensor_parallelism_is_refused(folder):
 
 def test_cuda_graphs_are_switched_off(folder):
     args = EngineArgs(folder, device="cuda:0", memory="1GiB")
-    assert Setup(args).args.enforce_eager
+    assert configure(args).args.enforce_eager
     assert not args.enforce_eager
 
 

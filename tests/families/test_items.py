@@ -36,7 +36,7 @@ def test_qwens_sizes_are_those_of_its_processor(name):
 
 
 def test_low_detail_costs_no_more_than_a_picture_of_512_by_512(family, llm):
-    if "image" not in llm._front.setup.worst_cases:
+    if "image" not in llm._front.config.worst_cases:
         pytest.skip("It takes no pictures.")
     [square], [low] = items(llm, blank(512, 512)), items(llm, blank(2400, 1800, detail="low"))
     assert low.tokens <= square.tokens

@@ -17,7 +17,7 @@ from gpu.pretend import PretendedGpu
 from omnizoo import LLM
 from omnizoo.cli import main
 from omnizoo.media.settings import MediaLimits
-from omnizoo.model.store import RandomTensors
+from omnizoo.model.loading.store import RandomTensors
 
 from .conftest import TINY_PACKS
 
@@ -75,13 +75,13 @@ def test_the_profile_run_passes_on_a_gpu(two_layers, monkeypatch):
     monkeypatch.setattr(RandomTensors, "read", lambda self, name, shape: torch.empty(shape, device="meta").bfloat16())
     with gpu.installed(monkeypatch), LLM(two_layers, load_format="dummy") as llm:
         assert llm.memory_plan.kv_cache_tokens >= llm.memory_plan.max_model_len
-        assert max(rows) >= max(worst.piece_cost for worst in llm._front.setup.worst_cases.values())
+        assert max(rows) >= max(worst.piece_cost for worst in llm._front.config.worst_cases.values())
 
 
 @pytest.mark.parametrize("two_layers", [name for name in TINY_PACKS if name not in SLOW_TWINS], indirect=True)
 def test_it_answers_with_its_own_sampling(two_layers):
     with LLM(two_layers, load_format="dummy") as llm:
-        kind = "audio" if llm._front.setup.family.name == "Qwen2-Audio" else "image"
+        kind = "audio" if llm._front.config.family.name == "Qwen2-Audio" else "image"
         item = media(kind, "short.flac") if kind == "audio" else image("square.png")
         params = llm.get_default_sampling_params()
         params.max_tokens, params.ignore_eos, params.logprobs = 2, True, 0

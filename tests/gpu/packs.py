@@ -9,7 +9,7 @@ from conformance import pack
 from engine.support import QWEN, assert_same, greedy
 from families.conftest import TINY_PACKS
 from families.support import cheapest_with_each_kind
-from omnizoo.engine import device_steps
+from omnizoo.engine import graphs
 from omnizoo.engine.runner import Runner
 
 _running = {}
@@ -48,10 +48,10 @@ def take_the_path_of_graphs(patch):
 
     def start_with_buckets(runner, setup, model, *others):
         start(runner, setup, model, *others)
-        buckets = device_steps.bucket_sizes(setup.args.max_num_seqs)
-        runner._device_steps = device_steps.DeviceSteps(model, runner._cache, buckets, setup.plan.max_model_len)
+        buckets = graphs.bucket_sizes(setup.args.max_num_seqs)
+        runner._device_steps = graphs.DeviceSteps(model, runner._cache, buckets, setup.plan.max_model_len)
 
-    patch.setattr(device_steps, "capture", list)
+    patch.setattr(graphs, "capture", list)
     patch.setattr(Runner, "__init__", start_with_buckets)
 
 

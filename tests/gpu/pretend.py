@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from omnizoo.engine import device_steps
+from omnizoo.engine import graphs
 from omnizoo.engine.thread import EngineThread
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.model import backends
@@ -142,7 +142,7 @@ class PretendedGpu:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, answer)
         patch.setattr(backends, "_triton_kernels", lambda precision: _Kernels(self, precision.activations))
-        patch.setattr(device_steps, "capture", lambda functions: [self._captured(f) for f in functions])
+        patch.setattr(graphs, "capture", lambda functions: [self._captured(f) for f in functions])
         serve = EngineThread._serve
 
         def serve_by_the_rules(thread, engine):

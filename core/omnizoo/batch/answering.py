@@ -29,10 +29,10 @@ class Answerer:
             changes["structured_outputs"] = {"json": question.schema}
         self._params = replace(llm.get_default_sampling_params(), **changes)
         if question and self._params.structure:  # one that cannot be enforced would fail every row
-            from omnizoo.engine.structure.compiler import Compiler
+            from omnizoo.sampling.structured.compiler import Compiler
 
-            setup = llm._front.setup
-            Compiler(setup.family, setup.tokenizer).constraints(self._params, None)
+            config = llm._front.config
+            Compiler(config.family, llm._front.builder.tokenizer).constraints(self._params, None)
 
     async def answer_all(self, jobs: Iterable[Job], at_once: int) -> AsyncGenerator[Result, None]:
         """Results as they finish. Raises only if the engine stops, which is no fault of any job."""
@@ -70,7 +70,7 @@ class Answerer:
                 completion_tokens=body["usage"]["completion_tokens"],
                 warnings=body["warnings"] + self._warnings(call, answers, body["warnings"]),
             )
-            values = [_value(call, answer, self._llm._front.setup.tokenizer) for answer in answers]
+            values = [_value(call, answer, self._llm._front.builder.tokenizer) for answer in answers]
             return replace(result, answer=values[0] if len(values) == 1 else values, body=body)
         except Exception as error:
             if self._llm.errored:

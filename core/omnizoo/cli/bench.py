@@ -50,19 +50,19 @@ def run(arguments: argparse.Namespace) -> int:
     from omnizoo.llm import LLM
 
     with LLM(**_engine_options(arguments) | {"model": args.model}) as llm:
-        load_seconds, setup = time.perf_counter() - start, llm._front.setup
+        load_seconds, config = time.perf_counter() - start, llm._front.config
         bench = _Bench(llm, arguments)
         report = {
             "model": args.model,
-            "family": setup.family.name,
-            "device": str(setup.precision.device),
+            "family": config.family.name,
+            "device": str(config.precision.device),
             "dtype": args.dtype,
             "quantization": args.quantization,
             "kernels": llm.kernels,
             "threads": torch.get_num_threads(),
             "settings": {name: getattr(arguments, name) for name in _COUNTS},
             "load_seconds": load_seconds,
-            "inputs": {kind: bench.measure(kind) for kind in ("text", *setup.worst_cases)},
+            "inputs": {kind: bench.measure(kind) for kind in ("text", *config.worst_cases)},
             "peak_bytes": _peak_bytes(),
             "machine": describe_machine(),
             "versions": {name: metadata.version(name) for name in ("omnizoo", "torch")},

@@ -91,8 +91,8 @@ class Replicas:
         import ray
         import torch
 
-        from omnizoo.engine.cpus import thread_count
-        from omnizoo.engine.machine import usable_bytes
+        from omnizoo.startup.machine import usable_bytes
+        from omnizoo.startup.threads import thread_count
 
         with suppress(OSError):
             os.chdir(self.folder)

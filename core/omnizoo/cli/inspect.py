@@ -10,8 +10,8 @@ from omnizoo.cli.flags import add_engine_flags, read_engine_args
 from omnizoo.types import KINDS, CheckpointError, Kind
 
 if TYPE_CHECKING:
-    from omnizoo.engine.setup import Setup
     from omnizoo.prompt.limits import WorstCase
+    from omnizoo.startup.config import EngineConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,24 +25,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     args = read_engine_args(arguments)
-    from omnizoo.engine.description import describe_options
-    from omnizoo.engine.setup import Setup
+    from omnizoo.startup.config import configure
+    from omnizoo.startup.description import describe_options
 
-    setup = Setup(args, needs_weights=False)
-    family, rotary = setup.family, setup.family.decoder.rotary
+    config = configure(args, needs_weights=False)
+    family, rotary = config.family, config.family.decoder.rotary
     report = {
         "family": family.name,
-        "device": str(setup.precision.device),
+        "device": str(config.precision.device),
         "dtype": args.dtype,
-        "kv_cache_dtype": str(setup.precision.kv_cache).removeprefix("torch."),
+        "kv_cache_dtype": str(config.precision.kv_cache).removeprefix("torch."),
         "quantization": args.quantization,
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
-        "options": describe_options(setup),
-        "worst_case": {kind: _worst_case(worst) for kind, worst in setup.worst_cases.items()},
-        "files": [_cost(setup, kind, file) for kind in KINDS for file in getattr(arguments, kind)],
-        **dataclasses.asdict(setup.plan),
+        "options": describe_options(config),
+        "worst_case": {kind: _worst_case(worst) for kind, worst in config.worst_cases.items()},
+        "files": [_cost(config, kind, file) for kind in KINDS for file in getattr(arguments, kind)],
+        **dataclasses.asdict(config.plan),
     }
-    print(json.dumps(report, indent=2, default=str) if arguments.json else "\n".join(_lines(report, str(setup.plan))))
+    print(json.dumps(report, indent=2, default=str) if arguments.json else "\n".join(_lines(report, str(config.plan))))
     return 0
 
 
@@ -56,31 +56,33 @@ def _worst_case(worst: "WorstCase") -> dict[str, Any]:
     }
 
 
-def _cost(setup: "Setup", kind: Kind, file: str) -> dict[str, Any]:
+def _cost(config: "EngineConfig", kind: Kind, file: str) -> dict[str, Any]:
     """`rows` counts features, and `tokens` all that the file adds to a chat message; that takes the tokenizer."""
     from omnizoo.prompt.inputs import ChatSettings
     from omnizoo.prompt.messages import read_chat
 
     # Media may switch the template to one without the default system message, which would lower the count.
-    system = [{"role": "system", "content": "?"}] if "system" in setup.family.prompt_format.roles else []
+    from omnizoo.startup.prompting import prompt_builder
+
+    system = [{"role": "system", "content": "?"}] if "system" in config.family.prompt_format.roles else []
 
     def chat(*parts: Any) -> Any:
         return read_chat([*system, {"role": "user", "content": [*parts, "?"]}], ChatSettings(), None)
 
     given = chat({"type": kind, kind: file})
     try:
-        builder = setup.builder
+        builder = prompt_builder(config)
         bare = len(builder.build(chat()).token_ids)
     except CheckpointError:
-        items = [item for group in setup.items.read(given).values() for item in group]
+        items = [item for group in config.items.read(given).values() for item in group]
         tokens, warnings = None, [warning for item in items for warning in item.warnings]
     else:
         prompt = builder.build(given)
         items = list(dict.fromkeys(span.item for span in prompt.spans))
         tokens, warnings = len(prompt.token_ids) - bare, list(prompt.warnings)
     rows = sum(item.layout.num_rows for item in items)
-    if rows >= setup.plan.max_model_len:
-        warnings.append(f"It exceeds max_model_len={setup.plan.max_model_len}.")
+    if rows >= config.plan.max_model_len:
+        warnings.append(f"It exceeds max_model_len={config.plan.max_model_len}.")
     return {"file": file, "kind": kind, "rows": rows, "tokens": tokens, "warnings": warnings}
 
 

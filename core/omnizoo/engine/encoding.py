@@ -8,10 +8,10 @@ from itertools import islice
 
 from torch import OutOfMemoryError, Tensor
 
-from omnizoo.engine.device import out_of_memory
 from omnizoo.engine.encoder_cache import EncoderCache, Entry
 from omnizoo.engine.failures import detached
 from omnizoo.kernels import Kernels
+from omnizoo.model.device import out_of_memory
 from omnizoo.plugin import Piece
 from omnizoo.types import EngineError, InputError
 

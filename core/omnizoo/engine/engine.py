@@ -4,60 +4,65 @@ import itertools
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
-from omnizoo.engine.batch_sampler import BatchSampler
-from omnizoo.engine.detokenizer import TokenTexts
-from omnizoo.engine.device import out_of_memory
+from omnizoo.engine.encode_requests import EncodeRequest, EncodeRequests
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.encoding import Encoding
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.request import Request
-from omnizoo.engine.row_orders import RowOrder, RowOrders
 from omnizoo.engine.runner import Runner
-from omnizoo.engine.sampler import RowSampler
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
-from omnizoo.engine.setup import Setup
 from omnizoo.kernels import PAGE_SIZE
+from omnizoo.model.device import out_of_memory
 from omnizoo.model.model import Model
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.sampling.batch_sampler import BatchSampler
+from omnizoo.sampling.detokenizer import TokenTexts
+from omnizoo.sampling.sampler import RowSampler
+from omnizoo.startup.config import EngineConfig
 from omnizoo.types import EngineError, InputError
 
 
 class Engine:
-    def __init__(self, setup: Setup, model: Model, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, model: Model, tokenizer: PromptTokenizer, wake: Callable[[], None]
+    ) -> None:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
-        args, plan, spec = setup.args, setup.plan, setup.family.decoder
-        self.pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, setup.sizing.warm_kv_tokens // PAGE_SIZE)
+        args, plan, spec = config.args, config.plan, config.family.decoder
+        self.pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, config.sizing.warm_kv_tokens // PAGE_SIZE)
         row_bytes = spec.feature_size * model.kernels.dtype.itemsize
-        self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, setup.sizing.idle_feature_bytes)
-        self.row_orders = RowOrders(self.media)
-        self._encoding = Encoding(self.media, model.kernels, spec.feature_size, setup.sizing.encoder_step_cost, wake)
+        self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, config.sizing.idle_feature_bytes)
+        self.encode_requests = EncodeRequests(self.media)
+        self._encoding = Encoding(self.media, model.kernels, spec.feature_size, config.sizing.encoder_step_cost, wake)
         self._scheduler = Scheduler(
             self.pool, self.media, args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching
         )
-        self._runner = Runner(setup, model, self.media, self.pool.num_pages)
-        self._token_texts = TokenTexts(setup.tokenizer)
+        self._runner = Runner(config, model, self.media, self.pool.num_pages)
+        self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
         self._arrivals = itertools.count()
         self._requests: dict[Request, list[Sequence]] = {}
         self._counts: Counter[str] = Counter()
 
-    def add(self, request: Request) -> None:
-        seed = self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
-        self._requests[request] = [Sequence(request, a, next(self._arrivals), seed) for a in request.answers]
-        for sequence in self._requests[request]:
-            self._scheduler.add(sequence)
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            seed = self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
+            self._requests[request] = [Sequence(request, c, next(self._arrivals), seed) for c in request.completions]
+            for sequence in self._requests[request]:
+                self._scheduler.add(sequence)
 
-    def abort(self, request: Request) -> None:
-        if request in self._requests:
-            for answer in request.answers:
-                answer.finish("abort")
-            self._report(request)
-        elif request.listener:
-            request.listener.abort()
+    def abort(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            if request in self._requests:
+                for completion in request.completions:
+                    completion.finish("abort")
+                self._report(request)
+            elif request.listener:
+                request.listener.abort()
 
     def close(self, error: EngineError) -> None:
         """Fail all that is unfinished. The caches may be in any state."""
@@ -66,18 +71,18 @@ class Engine:
             request.error = error
             request.report()
         self._requests = {}
-        self.row_orders.close(error)
+        self.encode_requests.close(error)
 
     def step(self) -> bool:
         """Whether there was anything to do."""
-        served = self.row_orders.serve()
+        served = self.encode_requests.serve()
         self._scheduler.make_room()
         encoded = self._encoding.step()
         for holder, error in self._encoding.take_failures():
             if isinstance(holder, Sequence):
                 self._fail(holder.request, error)
-            elif isinstance(holder, RowOrder):
-                self.row_orders.settle(holder, error)
+            elif isinstance(holder, EncodeRequest):
+                self.encode_requests.settle(holder, error)
         chunks = self._scheduler.plan()
         if chunks:
             self._run(sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity))
@@ -145,12 +150,12 @@ class Engine:
         texts = self._token_texts if params.detokenize else None
         logprobs = None if params.logprobs is None else sampler.logprobs(row, token, params.logprobs, texts)
         sequence.token_ids.append(token)
-        sequence.answer.append(token, logprobs)
+        sequence.completion.append(token, logprobs)
         self._counts["generation_tokens"] += 1
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
             self._counts.update(prompt_tokens=sequence.prompt_length, cached_tokens=request.num_cached_tokens)
-        if sequence.answer.finish_reason:
+        if sequence.completion.finish_reason:
             self._scheduler.remove(sequence)
 
     def _fail(self, request: Request, error: Exception) -> None:

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from torch import Tensor
 
-from omnizoo.engine.answer import Answer
 from omnizoo.engine.failures import detached
 from omnizoo.model.model import Variant
 from omnizoo.outputs import Logprobs, LoRARequest, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
+from omnizoo.sampling.completion import Completion
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -31,7 +31,7 @@ class Request:
     request_id: str
     prompt: Prompt
     params: SamplingParams
-    answers: list[Answer]
+    completions: list[Completion]
     variant: Variant
     lora_request: LoRARequest | None
     priority: int
@@ -52,7 +52,7 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return self.error is not None or all(answer.finish_reason for answer in self.answers)
+        return self.error is not None or all(answer.finish_reason for answer in self.completions)
 
     @property
     def awaited_state(self) -> int | None:
@@ -66,7 +66,7 @@ class Request:
         elif kind is RequestOutputKind.FINAL_ONLY and not self.listener:
             return
         only_new = kind is RequestOutputKind.DELTA
-        answers = [] if self.error else [answer for answer in self.answers if answer.has_news or not only_new]
+        answers = [] if self.error else [answer for answer in self.completions if answer.has_news or not only_new]
         scored = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) == len(self.prompt.token_ids)
         deliver = partial(self.listener.hear, self) if self.listener else self.deliver
         deliver(
@@ -83,7 +83,7 @@ class Request:
                 warnings=[
                     *self.prompt.warnings,
                     *self.warnings,
-                    *dict.fromkeys(a.warning for a in self.answers if a.warning),
+                    *dict.fromkeys(a.warning for a in self.completions if a.warning),
                 ],
                 error=self.error and detached(self.error),
                 items=self.prompt.items,

@@ -7,28 +7,28 @@ import torch
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from omnizoo.engine.batch_sampler import BatchSampler, Draws
-from omnizoo.engine.device_steps import DeviceSteps, bucket_sizes
 from omnizoo.engine.encoder_cache import EncoderCache
-from omnizoo.engine.sampler import RowSampler
+from omnizoo.engine.graphs import DeviceSteps, bucket_sizes
 from omnizoo.engine.scheduler import Chunk
-from omnizoo.engine.setup import Setup
 from omnizoo.engine.step_inputs import StepInputs, page_table
 from omnizoo.kernels import PAGE_SIZE, PagedBatch
 from omnizoo.model.decoder import Group, Step
 from omnizoo.model.model import Model
+from omnizoo.sampling.batch_sampler import BatchSampler, Draws
+from omnizoo.sampling.sampler import RowSampler
+from omnizoo.startup.config import EngineConfig
 
 
-def graph_buckets(setup: Setup, model: Model) -> list[int]:
+def graph_buckets(config: EngineConfig, model: Model) -> list[int]:
     """The batch sizes that decode in CUDA graphs. Only the Triton back end decodes without reading values back."""
-    args, kernels = setup.args, model.kernels
+    args, kernels = config.args, model.kernels
     if args.enforce_eager or args.tensor_parallel_size > 1 or (kernels.name, kernels.device.type) != ("triton", "cuda"):
         return []
     return bucket_sizes(min(args.max_num_seqs, args.max_num_batched_tokens))
 
 
 class Runner:
-    def __init__(self, setup: Setup, model: Model, media: EncoderCache, num_pages: int) -> None:
+    def __init__(self, config: EngineConfig, model: Model, media: EncoderCache, num_pages: int) -> None:
         spec = model.family.decoder
         self._decoder = model.decoder
         self._pages: list[list[int]] = []
@@ -37,14 +37,14 @@ class Runner:
         self._num_axes = spec.rotary.num_axes
         self._vocab_size = spec.vocab_size
         self._cache = model.kernels.allocate_cache(
-            spec.num_layers, num_pages, spec.num_kv_heads, spec.head_size, setup.precision.kv_cache
+            spec.num_layers, num_pages, spec.num_kv_heads, spec.head_size, config.precision.kv_cache
         )
         self._draws = Draws()
         self._device_steps = None
         if model.kernels.device.type != "cpu":
             with torch.inference_mode():
-                buckets = graph_buckets(setup, model)
-                self._device_steps = DeviceSteps(model, self._cache, buckets, setup.plan.max_model_len)
+                buckets = graph_buckets(config, model)
+                self._device_steps = DeviceSteps(model, self._cache, buckets, config.plan.max_model_len)
 
     def run(self, chunks: list[Chunk]) -> RowSampler | BatchSampler:
         """Its rows are the wanted logits of each chunk in turn. Chunks that share an adapter should lie together."""

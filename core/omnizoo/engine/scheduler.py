@@ -147,7 +147,7 @@ class Scheduler:
 
     def _count_reuse(self, sequence: Sequence, num_pages: int) -> None:
         request, reused = sequence.request, num_pages * PAGE_SIZE
-        if sequence.answer.index == 0 and not sequence.answer.token_ids:
+        if sequence.completion.index == 0 and not sequence.completion.token_ids:
             # After a preemption it finds its own pages again, which must not count twice.
             request.num_cached_tokens = min(reused, request.num_cached_tokens + reused - sequence.num_computed)
         sequence.num_computed = reused

@@ -7,19 +7,19 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from omnizoo.engine.answer import Answer
 from omnizoo.engine.request import Request
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.expansion import Span
+from omnizoo.sampling.completion import Completion
 
 _PRIORITY_STEP_NS = 600 * 10**9
 """A step of priority counts as arriving this much later, so that no stream of urgent requests can starve another."""
 
 
 class Sequence:
-    def __init__(self, request: Request, answer: Answer, arrival: int, seed: int) -> None:
+    def __init__(self, request: Request, answer: Completion, arrival: int, seed: int) -> None:
         self.request = request
-        self.answer = answer
+        self.completion = answer
         self.rank = (time.monotonic_ns() + request.priority * _PRIORITY_STEP_NS, arrival)
         """The lowest is served first and preempted last."""
         self.random = random.Random(f"{seed} {answer.index}")
@@ -53,7 +53,7 @@ class Sequence:
     @property
     def first_scored(self) -> int:
         request = self.request
-        scoring = request.params.prompt_logprobs is not None and self.answer.index == 0
+        scoring = request.params.prompt_logprobs is not None and self.completion.index == 0
         if scoring and len(request.prompt_logprobs) < self.prompt_length:
             return len(request.prompt_logprobs) - 1
         return len(self.token_ids) - 1

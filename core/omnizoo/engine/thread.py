@@ -9,19 +9,20 @@ from typing import TypeVar
 
 import torch
 
-from omnizoo.engine.device import made_current
 from omnizoo.engine.engine import Engine
 from omnizoo.engine.failures import detached
-from omnizoo.engine.setup import Setup
 from omnizoo.log import logger
+from omnizoo.model.device import made_current
 from omnizoo.model.model import Model
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.startup.config import EngineConfig
 from omnizoo.types import EngineError
 
 T = TypeVar("T")
 
 
 class EngineThread:
-    def __init__(self, setup: Setup, model: Model) -> None:
+    def __init__(self, config: EngineConfig, model: Model, tokenizer: PromptTokenizer) -> None:
         self.stopped: EngineError | None = None
         """Why it takes no more work."""
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
@@ -29,7 +30,7 @@ class EngineThread:
         self._process = os.getpid()
         self._device, self._close_model = model.kernels.device, model.close
         inbox = self._inbox
-        engine = Engine(setup, model, wake=lambda: inbox.put(None))
+        engine = Engine(config, model, tokenizer, wake=lambda: inbox.put(None))
         self._thread = threading.Thread(target=self._serve, args=(engine,), name="omnizoo-engine", daemon=True)
         self._thread.start()
 

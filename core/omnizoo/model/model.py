@@ -14,14 +14,14 @@ from omnizoo.checkpoint import Checkpoint, Files, TensorFiles
 from omnizoo.kernels import Kernels, Quantization, packed_bytes
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
-from omnizoo.model.adapter import AdaptedWeights
-from omnizoo.model.adapter_files import passed_over, tensor_paths
 from omnizoo.model.custom_decoder import CustomDecoder, CustomModules
 from omnizoo.model.decoder import Decoder
 from omnizoo.model.decoder_weights import DecoderModules
-from omnizoo.model.formats import Formats
-from omnizoo.model.shard import Shard
-from omnizoo.model.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
+from omnizoo.model.loading.adapter import AdaptedWeights
+from omnizoo.model.loading.adapter_files import passed_over, tensor_paths
+from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.shard import Shard
+from omnizoo.model.loading.store import Inventory, RandomTensors, StoredTensors, Tensors, WeightStore
 from omnizoo.plugin import DecoderSpec, Encoder, Family
 from omnizoo.types import EngineError, Kind
 
@@ -46,6 +46,7 @@ class Blueprint:
     def __init__(self, family: Family, checkpoint: Checkpoint, *, dummy: bool) -> None:
         self.family = family
         self.checkpoint = checkpoint
+        self.is_dummy = dummy
         self.tensors: Tensors = (
             RandomTensors(stored_dtype(checkpoint)) if dummy else StoredTensors(checkpoint.tensors, family.aliases)
         )

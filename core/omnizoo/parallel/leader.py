@@ -14,19 +14,20 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Kernels
-from omnizoo.model.adapter import AdaptedWeights
-from omnizoo.model.backends import choose_kernels
+from omnizoo.model.backends import Precision, choose_kernels
 from omnizoo.model.decoder import Decoder, Step
+from omnizoo.model.loading.adapter import AdaptedWeights
+from omnizoo.model.loading.shard import Shard
 from omnizoo.model.model import Blueprint, Variant
-from omnizoo.model.shard import Shard
 from omnizoo.parallel.collectives import PeerError
-from omnizoo.parallel.messages import Command, Recipe, Reply, dumps, parts_of
+from omnizoo.parallel.messages import Command, Outcome, Recipe, dumps, parts_of
 from omnizoo.parallel.rank import RankKernels, RankModel
 from omnizoo.parallel.workers import Workers, order
 from omnizoo.plugin import Encoder, Features, Piece
 from omnizoo.plugin.discovery import Plugins
-from omnizoo.types import EngineError, InputError
+from omnizoo.types import EngineError, InputError, Kind
 
 
 class WorkerLost(BaseException):
@@ -66,10 +67,10 @@ class _Team:
             for line in workers.lines:
                 line.send(message)
             try:
-                own = Reply(decoder(step, cache))
+                own = Outcome(decoder(step, cache))
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # the step's tensors are free before it is tried again
-                own = Reply(error=error)
+                own = Outcome(error=error)
                 workers.interrupt()
                 workers.collectives.leave()
             failures = [reply for reply in (own, *(line.receive() for line in workers.lines)) if reply.error]
@@ -175,7 +176,19 @@ class _SharedEncoder(Encoder):
 
 
 class ParallelModel(RankModel):
-    def __init__(self, recipe: Recipe, blueprint: Blueprint, plugins: Plugins) -> None:
+    def __init__(
+        self, args: EngineArgs, precision: Precision, blueprint: Blueprint, kinds: tuple[Kind, ...], plugins: Plugins
+    ) -> None:
+        recipe = Recipe(
+            checkpoint=blueprint.checkpoint,
+            plugin=args.plugin,
+            dummy=blueprint.is_dummy,
+            kinds=kinds,
+            kernels=args.kernels,
+            precision=precision,
+            quantization=args.quantization,
+            size=args.tensor_parallel_size,
+        )
         _check_devices(recipe)
         own, shard = choose_kernels(recipe.kernels, recipe.precision, plugins), blueprint.shard(0, recipe.size)
         self._team = team = _Team(recipe)

@@ -44,7 +44,7 @@ class Recipe:
         return replace(self.precision, device=device)
 
 
-class Reply(NamedTuple):
+class Outcome(NamedTuple):
     value: Any = None
     error: Exception | None = None
 

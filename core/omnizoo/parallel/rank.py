@@ -11,8 +11,8 @@ from torch import Tensor
 from omnizoo.kernels import Activation, DecoderWeights, Kernels, Matrix, Quantization
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec, WeightSource
 from omnizoo.model.decoder_weights import DecoderModules
+from omnizoo.model.loading.shard import Shard, share_of
 from omnizoo.model.model import Blueprint, Model
-from omnizoo.model.shard import Shard, share_of
 from omnizoo.parallel.collectives import Collectives
 from omnizoo.types import Kind
 

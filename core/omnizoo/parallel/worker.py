@@ -20,7 +20,7 @@ from omnizoo.model.backends import choose_kernels
 from omnizoo.model.decoder import Step
 from omnizoo.model.model import Blueprint
 from omnizoo.parallel.collectives import Collectives
-from omnizoo.parallel.messages import INTERRUPT, Recipe, Reply, dumps, loads, parts_of
+from omnizoo.parallel.messages import INTERRUPT, Outcome, Recipe, dumps, loads, parts_of
 from omnizoo.parallel.rank import RankKernels, RankModel
 from omnizoo.plugin import Encoder, Piece
 from omnizoo.plugin.discovery import Plugins, register_plugin
@@ -99,11 +99,11 @@ class Worker:
                 value = getattr(self, command)(*loads(arguments, self._device, self._held))
                 if self._device.type == "cuda":  # rank 0 may rely on the result, and hears of any error now
                     torch.cuda.synchronize()
-                return dumps(Reply(value))
+                return dumps(Outcome(value))
         except Exception as error:
             if command == "step" and self._collectives:
                 self._collectives.leave()
-            return dumps(Reply(error=_portable(error, self._rank)))
+            return dumps(Outcome(error=_portable(error, self._rank)))
 
     def _use_device(self) -> None:
         if self._device.type == "cuda":

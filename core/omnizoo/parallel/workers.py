@@ -16,7 +16,7 @@ from queue import SimpleQueue
 import torch
 
 from omnizoo.parallel.collectives import Collectives
-from omnizoo.parallel.messages import INTERRUPT, Command, Reply, dumps, loads
+from omnizoo.parallel.messages import INTERRUPT, Command, Outcome, dumps, loads
 from omnizoo.types import EngineError
 
 
@@ -28,17 +28,17 @@ def order(command: Command, *arguments: object, handles: Mapping[int, Hashable] 
 class Line:
     """To one worker, which answers each order in turn."""
 
-    def __init__(self, end: socket.socket, on_reply: Callable[[Reply], None], on_end: Callable[[], None]) -> None:
+    def __init__(self, end: socket.socket, on_reply: Callable[[Outcome], None], on_end: Callable[[], None]) -> None:
         self._connection = Connection(end.detach())
         self._sending = threading.Lock()
-        self._replies: SimpleQueue[Reply] = SimpleQueue()
+        self._replies: SimpleQueue[Outcome] = SimpleQueue()
         self._on_reply, self._on_end = on_reply, on_end
 
     def send(self, message: bytes) -> None:
         with self._sending, suppress(OSError):  # `receive` tells of a worker that has gone
             self._connection.send_bytes(message)
 
-    def receive(self) -> Reply:
+    def receive(self) -> Outcome:
         reply = self._replies.get()
         if reply is _GONE:
             self._replies.put(reply)
@@ -51,7 +51,7 @@ class Line:
                 try:
                     reply = loads(data, device)
                 except Exception as error:
-                    reply = Reply(error=error)
+                    reply = Outcome(error=error)
                 self._on_reply(reply)
                 self._replies.put(reply)
         self._on_end()
@@ -60,7 +60,7 @@ class Line:
             self._connection.close()
 
 
-_GONE = Reply(error=EngineError("A worker has gone."))
+_GONE = Outcome(error=EngineError("A worker has gone."))
 
 
 class Workers:
@@ -91,7 +91,7 @@ class Workers:
             line.send(message)
         self.check([line.receive() for line in lines])
 
-    def check(self, replies: Sequence[Reply]) -> None:
+    def check(self, replies: Sequence[Outcome]) -> None:
         if self.end:
             raise EngineError(self.end)
         for reply in replies:
@@ -114,7 +114,7 @@ class Workers:
         self.ask(self.lines, order("join"))
         while meeting.is_alive() and not self.end:
             meeting.join(0.1)
-        self.check([Reply(error=error) for error in errors])
+        self.check([Outcome(error=error) for error in errors])
 
     def interrupt(self) -> None:
         for line in self.lines:
@@ -147,7 +147,7 @@ class Workers:
         for line in (self.lines[-1], self.adapter_lines[-1]):
             threading.Thread(target=line.listen, args=(device,), name=f"omnizoo-rank-{rank}", daemon=True).start()
 
-    def _notice(self, reply: Reply) -> None:
+    def _notice(self, reply: Outcome) -> None:
         if reply.error and self.in_step:
             self.interrupt()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omnizoo.fields import refuse_unknown
@@ -42,41 +42,44 @@ class WorstCase:
         is_bounded = self.is_declared and not self.is_open_ended
         return min(self.count * self.num_rows, length) if self.count and is_bounded else length
 
-
-class Limits:
-    def __init__(self, declared: Mapping[str, Any] | None, family: Family, *, text_only: bool = False) -> None:
-        self.declared = _read(declared or {}, family, text_only)
-        self._text_only = text_only
-        self._budgets: dict[Kind, Budget] = {}
-        self._affordable_costs: Mapping[Kind, int] = {}
-        self._max_model_len = 0
-
-    def settle(self, modality: AnyModality, options: Options, media_limits: MediaLimits) -> WorstCase:
-        """Find the costliest items under the engine's options. Where a size was declared, their cost is the budget."""
-        kind, limit = modality.kind, self.declared[modality.kind]
+    @classmethod
+    def of(cls, modality: AnyModality, limit: Limit, options: Options, media_limits: MediaLimits) -> "WorstCase":
+        kind = modality.kind
         try:
             layouts = {size: modality.layout(size, options, Budget()) for size in modality.dummy(limit, options)}
         except InputError as error:
             raise InputError(f"limit_mm_per_prompt and mm_processor_kwargs allow no {kind}: {error}") from None
-        worst = WorstCase(
+        return cls(
             layouts=layouts,
             sizes={size: largest_allowed(size, modality, media_limits) for size in layouts},
             count=limit.count,
             is_declared=bool(_sizes(kind, limit)),
             is_open_ended=kind != "image" and not (limit.num_frames or limit.length),
         )
-        if worst.is_declared and kind != "audio":
-            max_rows = None if worst.is_open_ended else worst.num_rows
-            self._budgets[kind] = Budget(max_rows=max_rows, max_piece_cost=worst.piece_cost)
-        return worst
 
-    def keep_within(self, piece_costs: Mapping[Kind, int], max_model_len: int) -> None:
-        """Refuse from now on the pieces that the memory plan has no room for."""
-        self._affordable_costs, self._max_model_len = piece_costs, max_model_len
+    @property
+    def budget(self) -> Budget:
+        """Where a size was declared, no item may cost more than that size does."""
+        max_rows = None if self.is_open_ended else self.num_rows
+        return Budget(max_rows=max_rows, max_piece_cost=self.piece_cost) if self.is_declared else Budget()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    declared: Mapping[Kind, Limit]
+    text_only: bool
+    budgets: Mapping[Kind, Budget] = field(default_factory=dict)
+    max_piece_costs: Mapping[Kind, int] = field(default_factory=dict)
+    """What the memory plan has room for, with a context of `max_model_len`."""
+    max_model_len: int = 0
+
+    @classmethod
+    def read(cls, declared: Mapping[str, Any] | None, family: Family, *, text_only: bool = False) -> "Limits":
+        return cls(declared=_read(declared or {}, family, text_only), text_only=text_only)
 
     def check_count(self, kind: Kind, count: int) -> None:
         if (most := self.declared[kind].count) is not None and count > most:
-            remedy = "Leave out language_model_only, which sets to 0" if self._text_only else "Raise"
+            remedy = "Leave out language_model_only, which sets to 0" if self.text_only else "Raise"
             raise InputError(
                 f"At most {most} {kind}(s) may be provided in one prompt, and this one has {count}. "
                 f"{remedy} limit_mm_per_prompt."
@@ -93,7 +96,7 @@ class Limits:
     def layout(self, modality: AnyModality, size: Size, options: Options, max_rows: int | None = None) -> Layout:
         """The item's layout within the limits. `max_rows` is its share of the context, where it must shrink to fit."""
         kind, limit = modality.kind, self.declared[modality.kind]
-        budget = self._budgets.get(kind, Budget())
+        budget = self.budgets.get(kind, Budget())
         rows = min((bound for bound in (max_rows, budget.max_rows) if bound is not None), default=None)
         layout: Layout = modality.layout(size, options, Budget(max_rows=rows, max_piece_cost=budget.max_piece_cost))
         if not budget.allows(layout):
@@ -102,7 +105,7 @@ class Limits:
             )
         cost = max(layout.piece_costs, default=0)
         # What exceeds the context is refused with the whole prompt, or fitted to it.
-        if layout.num_rows < self._max_model_len and cost > (most := self._affordable_costs.get(kind, cost)):
+        if layout.num_rows < self.max_model_len and cost > (most := self.max_piece_costs.get(kind, cost)):
             raise InputError(
                 f"{size} gives the encoder {cost} tokens at once, and memory allows {most}. Lower this request's "
                 "mm_processor_kwargs, or give them to the engine, which then plans for them. A size in "

@@ -167,7 +167,7 @@ class _Routes:
         self._llm.adapter(Fields(body).get("model", str))
         if not is_chat:
             return await asyncio.to_thread(read_completion_request, body, self._defaults)
-        allowed = self._llm.setup.args.enable_mm_embeds
+        allowed = self._llm.config.args.enable_mm_embeds
         call = await asyncio.to_thread(
             read_chat_request, body, self._defaults, allow_torch_save=allowed, transcripts=self._transcripts
         )

@@ -28,7 +28,7 @@ class ServedLLM(AsyncLLM):
             self.adapters[name] = LoRARequest(name, number, path)
         options = {field.name: getattr(args, field.name) for field in fields(args)}
         super().__init__(**options | {"enable_lora": args.enable_lora or bool(self.adapters)})
-        self.setup = self._front.setup
+        self.config = self._front.config
         self._created = int(time.time())
         for adapter in self.adapters.values():  # a bad one is the operator's mistake, not a client's
             for warning in self._front.variant(adapter).warnings:
@@ -42,7 +42,7 @@ class ServedLLM(AsyncLLM):
 
     @property
     def speaks(self) -> bool:
-        return self.setup.family.speech is not None
+        return self.config.family.speech is not None
 
     def require_speech(self, param: str) -> None:
         if not self.speaks:
@@ -52,7 +52,7 @@ class ServedLLM(AsyncLLM):
 
     def cards(self) -> list[dict[str, Any]]:
         shared = {"object": "model", "created": self._created, "owned_by": "omnizoo"}
-        entries: list[tuple[str, str, str | None]] = [(name, self.setup.args.model, None) for name in self.names]
+        entries: list[tuple[str, str, str | None]] = [(name, self.config.args.model, None) for name in self.names]
         entries += [(name, str(adapter.lora_path), self.names[0]) for name, adapter in self.adapters.items()]
         return [
             {"id": name, **shared, "root": root, "parent": parent, "max_model_len": self.memory_plan.max_model_len}
@@ -61,8 +61,8 @@ class ServedLLM(AsyncLLM):
 
     def tokenize(self, call: Call, add_special_tokens: bool, with_strings: bool) -> dict[str, Any]:
         """The prompt that the call would run, and what each of its media costs. Nothing is decoded."""
-        tokenizer = self.setup.tokenizer
-        prompt = self.setup.builder.build(_prompt_input(call))
+        tokenizer = self._front.builder.tokenizer
+        prompt = self._front.builder.build(_prompt_input(call))
         tokens = prompt.token_ids
         if not call.is_chat and not add_special_tokens:
             tokens = tokens[len(tokenizer.prefix) : len(tokens) - len(tokenizer.suffix)]
@@ -76,10 +76,10 @@ class ServedLLM(AsyncLLM):
         }
 
     def detokenize(self, tokens: Any) -> str:
-        size = self.setup.family.decoder.vocab_size
+        size = self.config.family.decoder.vocab_size
         if not isinstance(tokens, list) or not all(type(token) is int and 0 <= token < size for token in tokens):
             raise RequestError(f"tokens must be a list of integers from 0 to {size - 1}.", "tokens")
-        return self.setup.tokenizer.decode(tokens, skip_special_tokens=False)
+        return self._front.builder.tokenizer.decode(tokens, skip_special_tokens=False)
 
 
 def _prompt_input(call: Call) -> PromptInput:

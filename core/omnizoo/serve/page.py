@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import FastAPI, HTTPException, Response
 
 from omnizoo.async_llm import AsyncLLM
-from omnizoo.engine.description import describe_options
-from omnizoo.engine.memory import parts_of
+from omnizoo.startup.description import describe_options
+from omnizoo.startup.memory import parts_of
 
 _FOLDER = Path(__file__).with_name("static")
 # Not left to `mimetypes`: some systems call .js plain text, and a browser then refuses the module.
@@ -59,16 +59,16 @@ def add_page(app: FastAPI, engine: AsyncLLM) -> None:
 
 
 def _describe(engine: AsyncLLM) -> dict[str, Any]:
-    setup, sampling = engine._front.setup, engine.get_default_sampling_params()
-    plan, kinds = setup.plan, list(setup.worst_cases)
+    config, sampling = engine._front.config, engine.get_default_sampling_params()
+    plan, kinds = config.plan, list(config.worst_cases)
     return {
-        "family": setup.family.name,
-        "device": str(setup.precision.device),
+        "family": config.family.name,
+        "device": str(config.precision.device),
         "kernels": engine.kernels,
         "modalities": kinds,
-        "use_audio": setup.family.prompt_format.unit_prefix is not None and {"image", "audio"} <= set(kinds),
-        "speaks": setup.family.speech is not None,
-        "options": {owner: found for owner, found in describe_options(setup).items() if owner in ("prompt", *kinds)},
+        "use_audio": config.family.prompt_format.unit_prefix is not None and {"image", "audio"} <= set(kinds),
+        "speaks": config.family.speech is not None,
+        "options": {owner: found for owner, found in describe_options(config).items() if owner in ("prompt", *kinds)},
         "sampling": {"temperature": sampling.temperature},
         "max_model_len": plan.max_model_len,
         "memory": {"total_bytes": plan.total_bytes, "parts": parts_of(plan), "kv_cache_tokens": plan.kv_cache_tokens},

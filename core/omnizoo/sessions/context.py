@@ -18,7 +18,7 @@ Encoded = Mapping[MediaItem, MediaItem]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
+class Generated:
     """As much of an answer as the caller has been given."""
 
     text: str = ""
@@ -38,7 +38,7 @@ class Context(ABC):
     def encoded(self, items: Encoded, state: SessionState | None) -> Self: ...
 
     @abstractmethod
-    def answered(self, reply: Reply) -> Self: ...
+    def answered(self, generated: Generated) -> Self: ...
 
     @abstractmethod
     def prompt(self) -> Prompt:
@@ -70,8 +70,8 @@ class ChatContext(Context):
     def encoded(self, items: Encoded, state: SessionState | None) -> Self:
         return replace(self, items={key: [items.get(i, i) for i in group] for key, group in self.items.items()})
 
-    def answered(self, reply: Reply) -> Self:
-        messages = [*self.given.messages, MessageInput(role="assistant", parts=[reply.text], fields={})]
+    def answered(self, generated: Generated) -> Self:
+        messages = [*self.given.messages, MessageInput(role="assistant", parts=[generated.text], fields={})]
         return replace(self, given=replace(self.given, messages=messages), turn_is_open=False)
 
     def prompt(self) -> Prompt:
@@ -101,13 +101,13 @@ class FormattedContext(Context):
         spans = [replace(span, item=items[span.item]) if span.item in items else span for span in self.spans]
         return replace(self, spans=spans, state=state or self.state)
 
-    def answered(self, reply: Reply) -> Self:
+    def answered(self, generated: Generated) -> Self:
         asked = self._extended(self.state.answer_header())
         return replace(
             asked,
-            text=asked.text + reply.text,
-            token_ids=[*asked.token_ids, *reply.token_ids[:-1]],
-            state=self.state.answered(complete=reply.complete),
+            text=asked.text + generated.text,
+            token_ids=[*asked.token_ids, *generated.token_ids[:-1]],
+            state=self.state.answered(complete=generated.complete),
         )
 
     def prompt(self) -> Prompt:

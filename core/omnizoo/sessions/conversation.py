@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.engine import Engine
 from omnizoo.engine.request import Request
-from omnizoo.engine.row_orders import RowOrder
 from omnizoo.engine.scheduler import GrowingPrompt
 from omnizoo.fields import require_mapping
 from omnizoo.frontend import Frontend
@@ -30,7 +30,7 @@ from omnizoo.prompt.items import ItemsByInput, MediaItem, about
 from omnizoo.prompt.messages import read_chat
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
-from omnizoo.sessions.context import ChatContext, Context, FormattedContext, Reply
+from omnizoo.sessions.context import ChatContext, Context, FormattedContext, Generated
 from omnizoo.sessions.ledger import Ledger
 from omnizoo.types import EngineError, InputError, Kind
 
@@ -71,12 +71,12 @@ class Conversation:
     """Takes one call at a time. Only `call` changes it, so a step that is abandoned on its thread does no harm."""
 
     def __init__(self, front: Frontend, mm_processor_kwargs: Any, lora_request: LoRARequest | None) -> None:
-        setup, builder = front.setup, front.builder
+        config, builder = front.config, front.builder
         self._front = front
-        self._format = form = setup.family.session_format
+        self._format = form = config.family.session_format
         self._lora_request = lora_request
         self._salt = secrets.token_hex()
-        engine_options = setup.args.mm_processor_kwargs or {}
+        engine_options = config.args.mm_processor_kwargs or {}
         defaults = {key: value for key, value in form.options.items() if key not in engine_options} if form else {}
         self._layers = [defaults, dict(require_mapping("mm_processor_kwargs", mm_processor_kwargs))]
         builder.items.check_options(self._layers)
@@ -84,9 +84,9 @@ class Conversation:
             front.adapter_name(lora_request)
         context: Context = ChatContext(builder=builder, given=PromptInput(option_layers=self._layers), items={})
         if form:
-            roles, num_axes = setup.family.prompt_format.roles, setup.family.decoder.rotary.num_axes
+            roles, num_axes = config.family.prompt_format.roles, config.family.decoder.rotary.num_axes
             context = FormattedContext(builder=builder, state=form.start, roles=roles, num_axes=num_axes)
-        self._ledger = _ledgers.setdefault(front, Ledger(setup.sizing.session_bytes, setup.args.session_idle_seconds))
+        self._ledger = _ledgers.setdefault(front, Ledger(config.sizing.session_bytes, config.args.session_idle_seconds))
         self._account = self._ledger.open(Held(context=context))
 
     @contextmanager
@@ -105,7 +105,7 @@ class Conversation:
         if not isinstance(message, Mapping):
             raise InputError('append takes one message, such as {"role": "user", "content": "Hello"}.')
         given = replace(read_chat([message], ChatSettings(), None), option_layers=self._layers)
-        refuse_endless_text(given, builder.tokenizer, self._front.setup.plan.max_model_len, counting=False)
+        refuse_endless_text(given, builder.tokenizer, self._front.config.plan.max_model_len, counting=False)
         counts = held.counts.copy()
         by_input = self._numbered(builder.items.read(given), counts)
         items = [item for group in by_input.values() for item in group]
@@ -132,12 +132,12 @@ class Conversation:
         self._ledger.reserve(self._account, draft.held.num_bytes)
         front, variant = self._front, draft.variant
         kernels, context = front.model.kernels, draft.held.context
-        orders = [RowOrder(item, variant) for item in _independent(draft)]
+        orders = [EncodeRequest(item, variant) for item in _independent(draft)]
         carrying: Future[tuple[list[Tensor], SessionState | None]] = Future()
 
         def start(engine: Engine) -> None:
             for order in orders:
-                engine.row_orders.add(order)
+                engine.encode_requests.add(order)
             if not carrying.set_running_or_notify_cancel():
                 return
             rows, state = [], context.state if isinstance(context, FormattedContext) else None
@@ -169,14 +169,14 @@ class Conversation:
         }
         return replace(draft.held, context=draft.held.context.encoded(encoded, state))
 
-    def prefill(self, held: Held, request_id: str) -> Request:
+    def prefill(self, held: Held) -> Request:
         """A request whose one token is thrown away."""
         params = SamplingParams(
             max_tokens=1, temperature=0, seed=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
         )
-        return self.request(held, params, None, request_id)
+        return self.request(held, params, None)
 
-    def request(self, held: Held, params: Any, modalities: Any, request_id: str) -> Request:
+    def request(self, held: Held, params: Any, modalities: Any) -> Request:
         if not held.num_bytes:
             raise InputError("The session is empty. Append a message first.")
         if isinstance(params, SamplingParams) and params.n != 1:
@@ -185,26 +185,28 @@ class Conversation:
         self._require_room(len(prompt.token_ids), "with its last answer it has")
         warnings = list(dict.fromkeys([*held.warnings, *prompt.warnings]))
         growing = GrowingPrompt(**vars(replace(prompt, warnings=warnings, cache_salt=self._salt)))
-        return self._front.request_for(request_id, growing, params, self._lora_request, modalities=modalities)
+        return self._front.request_for(
+            self._front.next_id(), growing, params, self._lora_request, modalities=modalities
+        )
 
-    def heard(self, reply: Reply, output: RequestOutput, params: SamplingParams) -> Reply:
-        """The reply after one more output."""
+    def heard(self, generated: Generated, output: RequestOutput, params: SamplingParams) -> Generated:
+        """The generated after one more output."""
         tokenizer = self._front.builder.tokenizer
         for answer in output.outputs:
-            before = reply if params.output_kind is RequestOutputKind.DELTA else Reply()
+            before = generated if params.output_kind is RequestOutputKind.DELTA else Generated()
             token_ids = [*before.token_ids, *answer.token_ids]
-            reply = Reply(
+            generated = Generated(
                 text=before.text + answer.text if params.detokenize else tokenizer.decode(token_ids, True),
                 token_ids=token_ids,
                 complete=bool(token_ids) and token_ids[-1] in tokenizer.stop_ids and not params.ignore_eos,
             )
-        return reply
+        return generated
 
-    def answered(self, held: Held, reply: Reply) -> Held:
-        if not reply.token_ids:
+    def answered(self, held: Held, generated: Generated) -> Held:
+        if not generated.token_ids:
             return held
-        num_bytes = held.num_bytes + len(reply.token_ids) * _TOKEN_BYTES
-        return replace(held, context=held.context.answered(reply), num_bytes=num_bytes, warnings=())
+        num_bytes = held.num_bytes + len(generated.token_ids) * _TOKEN_BYTES
+        return replace(held, context=held.context.answered(generated), num_bytes=num_bytes, warnings=())
 
     def _numbered(self, items: ItemsByInput, counts: Counter[Kind]) -> ItemsByInput:
         """With indices that go on from the session's earlier items. Adds to `counts`."""
@@ -213,21 +215,21 @@ class Conversation:
             for item in group:
                 kind, most = item.modality.kind, item.modality.max_items
                 if most is not None and counts[kind] >= most:
-                    name = self._front.setup.family.name
+                    name = self._front.config.family.name
                     raise InputError(f"{name} takes at most {most} {kind}(s) in a session. Start a new one.")
                 numbered[entry].append(replace(item, index=counts[kind]))
                 counts[kind] += 1
         return numbered
 
     def _require_room(self, num_tokens: int, subject: str) -> None:
-        if num_tokens >= (most := self._front.setup.plan.max_model_len):
+        if num_tokens >= (most := self._front.config.plan.max_model_len):
             raise InputError(
                 f"The session's context is full: {subject} {num_tokens} tokens, and max_model_len={most} must also "
                 "hold an answer. Start a new session, or raise max_model_len."
             )
 
     def _bytes_of(self, prompt: Prompt, counts: Counter[Kind]) -> int:
-        values = sum(span.stop - span.start for span in prompt.spans) * self._front.setup.family.decoder.feature_size
+        values = sum(span.stop - span.start for span in prompt.spans) * self._front.config.family.decoder.feature_size
         if self._format and any(counts[kind] for kind in self._format.carried_kinds):
             values += self._format.carried_values
         return values * self._front.model.kernels.dtype.itemsize + len(prompt.token_ids) * _TOKEN_BYTES

@@ -2,18 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
-from functools import partial
-from queue import SimpleQueue
+from functools import cache, partial
 from typing import Any, Self
 
-from omnizoo.engine.failures import raise_failure
-from omnizoo.engine.request import Request
 from omnizoo.frontend import Frontend, checks_keywords
 from omnizoo.outputs import LoRARequest, RequestOutput
-from omnizoo.sampling_params import RequestOutputKind, SamplingParams
-from omnizoo.sessions.context import Reply
+from omnizoo.sampling_params import SamplingParams
+from omnizoo.sessions.context import Generated
 from omnizoo.sessions.conversation import Conversation
 
 Outputs = AsyncGenerator[RequestOutput, None]
@@ -37,7 +34,7 @@ class Session:
             draft = conversation.draft(call.held, message)
             with conversation.encoding(draft) as futures:
                 held = conversation.absorb(draft, [future.result() for future in futures])
-            self._run(conversation.prefill(held, self._front.next_id()))
+            self._front.handle().result(conversation.prefill(held))
             call.held = held
 
     @checks_keywords
@@ -47,9 +44,9 @@ class Session:
         """Answer all that has been appended. The answer becomes part of the session."""
         conversation = self._conversation
         with self._lock, conversation.call() as call:
-            request = conversation.request(call.held, params, modalities, self._front.next_id())
-            output = self._run(request)
-            call.held = conversation.answered(call.held, conversation.heard(Reply(), output, request.params))
+            request = conversation.request(call.held, params, modalities)
+            output = self._front.handle().result(request)
+            call.held = conversation.answered(call.held, conversation.heard(Generated(), output, request.params))
             return output
 
     def close(self) -> None:
@@ -61,36 +58,18 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, request: Request) -> RequestOutput:
-        finished: SimpleQueue[RequestOutput] = SimpleQueue()
-        request.params.output_kind, request.deliver = RequestOutputKind.FINAL_ONLY, finished.put
-        try:
-            self._front.submit([request])
-            output = finished.get()
-        except BaseException:  # Ctrl-C too
-            self._front.abort([request])
-            raise
-        raise_failure(output)
-        return output
-
 
 class AsyncSession:
     """Made by `AsyncLLM.session`. Calls take turns in their order. One that fails leaves the session as it was."""
 
     def __init__(
-        self,
-        front: Frontend,
-        stream: Callable[[Callable[[str], Request]], Outputs],
-        mm_processor_kwargs: Mapping[str, Any] | None,
-        lora_request: LoRARequest | None,
+        self, front: Frontend, mm_processor_kwargs: Mapping[str, Any] | None, lora_request: LoRARequest | None
     ) -> None:
         self._front = front
-        self._stream = stream
         self._conversation = Conversation(front, mm_processor_kwargs, lora_request)
         self._lock = asyncio.Lock()
-        self._closed = False
-        self._request: Request | None = None
-        """Of the answer in progress."""
+        self._handle = front.handle()
+        """Of the latest answer."""
         self._paused: tuple[asyncio.Task[Any] | None, Outputs] | None = None
         """An answer that waits to be read further, and the task that reads it."""
 
@@ -104,7 +83,7 @@ class AsyncSession:
                 with conversation.encoding(draft) as futures:
                     results = [await asyncio.wrap_future(future) for future in futures]
                 held = await asyncio.to_thread(conversation.absorb, draft, results)
-                async for _ in self._stream(partial(conversation.prefill, held)):
+                async for _ in self._front.handle().stream(partial(conversation.prefill, held)):
                     call.held = held
 
     @checks_keywords
@@ -124,9 +103,8 @@ class AsyncSession:
 
     async def close(self) -> None:
         """An answer in progress ends with the finish reason `abort`."""
-        self._closed = True
         self._conversation.close()
-        self._front.abort([self._request] if self._request else [])
+        self._handle.abort()
 
     async def __aenter__(self) -> Self:
         return self
@@ -141,28 +119,20 @@ class AsyncSession:
             await answer.aclose()
 
     async def _answer(self, params: Any, modalities: Any) -> Outputs:
-        conversation, reply = self._conversation, Reply()
-        made: list[Request] = []
+        conversation, generated = self._conversation, Generated()
         async with self._lock:
             with conversation.call() as call:
-
-                def prepare(request_id: str) -> Request:
-                    made.append(conversation.request(call.held, params, modalities, request_id))
-                    self._request = made[0]
-                    return made[0]
-
+                self._handle = self._front.handle()
+                prepare = cache(partial(conversation.request, call.held, params, modalities))
                 try:
-                    async with aclosing(self._stream(prepare)) as outputs:
+                    async with aclosing(self._handle.stream(prepare)) as outputs:
                         async for output in outputs:
-                            if self._closed:  # perhaps before the engine knew of the request
-                                self._front.abort(made)
-                            reply = conversation.heard(reply, output, made[0].params)
+                            generated = conversation.heard(generated, output, prepare().params)
                             if not output.finished:
                                 yield output
                 except Exception:
-                    reply = Reply()
+                    generated = Generated()
                     raise
                 finally:
-                    self._request = None
-                    call.held = conversation.answered(call.held, reply)
+                    call.held = conversation.answered(call.held, generated)
         yield output

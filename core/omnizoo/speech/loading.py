@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from omnizoo.checkpoint import Shape, TensorFiles
-from omnizoo.engine.setup import Setup
 from omnizoo.kernels import Kernels
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers import Weights
-from omnizoo.model.formats import Formats
-from omnizoo.model.store import RandomTensors, StoredTensors, Tensors, WeightStore
+from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.store import RandomTensors, StoredTensors, Tensors, WeightStore
 from omnizoo.plugin import Speaker, Speech
+from omnizoo.startup.config import EngineConfig
 from omnizoo.types import CheckpointError
 
 MakeSpeaker = Callable[[Tensor, float | None, int], Speaker]
@@ -28,14 +28,14 @@ class _CheckedTensors(StoredTensors):
         return tensor
 
 
-def load_speech(speech: Speech, setup: Setup, kernels: Kernels) -> MakeSpeaker:
+def load_speech(speech: Speech, config: EngineConfig, kernels: Kernels) -> MakeSpeaker:
     """Whole on this process's device, and never quantised."""
-    checkpoint, dummy = setup.checkpoint, isinstance(setup.blueprint.tensors, RandomTensors)
+    checkpoint, dummy = config.checkpoint, config.blueprint.is_dummy
     opened: list[Tensors] = []
 
     def weights(tensors: Tensors, kernels: Kernels, dtype: torch.dtype | None) -> Weights:
         opened.append(tensors)
-        return Weights(WeightStore(tensors, {}, kernels, Formats(setup.family.decoder, dtype, None), whole))
+        return Weights(WeightStore(tensors, {}, kernels, Formats(config.family.decoder, dtype, None), whole))
 
     def open_file(name: str) -> tuple[Weights, Mapping[str, Shape]]:
         files = TensorFiles([] if dummy else [checkpoint.files.path(name)])
@@ -43,11 +43,11 @@ def load_speech(speech: Speech, setup: Setup, kernels: Kernels) -> MakeSpeaker:
         tensors = RandomTensors(torch.float32) if dummy else _CheckedTensors(files, {})
         return weights(tensors, exact, torch.float32), files.shapes
 
-    whole, main = setup.blueprint.shard(), setup.blueprint.tensors
+    whole, main = config.blueprint.shard(), config.blueprint.tensors
     if not dummy:  # opened anew, since another thread may be reading for an adapter
-        main = _CheckedTensors(TensorFiles(checkpoint.tensors.paths), setup.family.aliases)
+        main = _CheckedTensors(TensorFiles(checkpoint.tensors.paths), config.family.aliases)
     try:
-        return speech.load(weights(main, kernels, setup.precision.matrices), open_file)
+        return speech.load(weights(main, kernels, config.precision.matrices), open_file)
     finally:
         for tensors in opened:
             tensors.close()

@@ -9,20 +9,19 @@ from typing import Any
 
 import torch
 
-from omnizoo.engine.device import made_current
-from omnizoo.engine.failures import raise_failure
 from omnizoo.engine.request import Request
-from omnizoo.engine.setup import Setup
 from omnizoo.engine.thread import EngineThread
 from omnizoo.fields import checked, refuse_unknown
 from omnizoo.kernels import Kernels
 from omnizoo.log import logger
+from omnizoo.model.device import made_current
 from omnizoo.outputs import RequestOutput
 from omnizoo.plugin import Speech
 from omnizoo.prompt.inputs import PromptInput
-from omnizoo.prompt.tokenizer import require_unicode
+from omnizoo.prompt.tokenizer import PromptTokenizer, require_unicode
 from omnizoo.speech.loading import MakeSpeaker, load_speech
 from omnizoo.speech.narration import Narration
+from omnizoo.startup.config import EngineConfig
 from omnizoo.types import Audio, CheckpointError, EngineError, InputError
 
 
@@ -43,7 +42,6 @@ def check_script(text: Any, temperature: Any) -> None:
 
 
 def audio_of(output: RequestOutput) -> Audio:
-    raise_failure(output)
     for warning in output.warnings:
         logger.warning("%s", warning)
     assert output.outputs[0].audio is not None
@@ -53,16 +51,18 @@ def audio_of(output: RequestOutput) -> Audio:
 class Voices:
     """Its methods may be called from any thread."""
 
-    def __init__(self, setup: Setup, kernels: Kernels, engine: EngineThread) -> None:
-        self._setup, self._kernels, self._engine = setup, kernels, engine
+    def __init__(
+        self, config: EngineConfig, tokenizer: PromptTokenizer, kernels: Kernels, engine: EngineThread
+    ) -> None:
+        self._config, self._tokenizer, self._kernels, self._engine = config, tokenizer, kernels, engine
         self._make_speaker: MakeSpeaker | None = None
         self._loading = threading.Lock()
-        self._seeds = random.Random(setup.args.seed)
+        self._seeds = random.Random(config.args.seed)
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="omnizoo-speech")
 
     @property
     def speech(self) -> Speech:
-        family = self._setup.family
+        family = self._config.family
         if family.speech is None:
             raise InputError(f"{family.name} cannot speak. Ask for text alone, or use a model with speech output.")
         if family.decoder_module is not None:
@@ -74,7 +74,7 @@ class Voices:
 
     def attach(self, request: Request, script: str | None = None, temperature: float | None = None) -> None:
         """Have the request's answer spoken, or `script` in its place."""
-        speech, params, tokenizer = self.speech, request.params, self._setup.tokenizer
+        speech, params, tokenizer = self.speech, request.params, self._tokenizer
         if params.n != 1 or not params.detokenize:
             raise InputError("Audio is made from the text of one answer. Pass n=1 and detokenize=True.")
         make_speaker = self._loaded()
@@ -104,7 +104,7 @@ class Voices:
         with self._loading, made_current(self._kernels.device):
             if self._make_speaker is None:
                 try:
-                    self._make_speaker = load_speech(self.speech, self._setup, self._kernels)
+                    self._make_speaker = load_speech(self.speech, self._config, self._kernels)
                 except CheckpointError as error:
                     raise InputError(f"This checkpoint cannot speak. {error}") from None
                 finally:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnizoo.engine.device import made_current
 from omnizoo.llm import LLM
+from omnizoo.model.device import made_current
 from omnizoo.outputs import RequestOutput
 from omnizoo.plugin import Piece
 from omnizoo.prompt.inputs import ChatSettings, read_prompt

@@ -76,7 +76,7 @@ def check_cache_key(subject: Subject, modality: AnyModality) -> None:
         for sample in samples:
             given = PromptInput(media=[MediaInput(kind=modality.kind, payload=media, options=sample.changes)])
             with blame(member_of(modality, "layout"), sample), suppress(InputError):
-                [[item]], [[again]] = (subject.setup.items.read(given).values() for _ in range(2))
+                [[item]], [[again]] = (subject.config.items.read(given).values() for _ in range(2))
                 if item.key != again.key:
                     problem = f"its repr differs from call to call, so nothing is ever cached: {item.layout}"
                     raise Breach(member_of(modality, "layout"), sample, problem)
@@ -88,7 +88,7 @@ def check_cache_key(subject: Subject, modality: AnyModality) -> None:
 
 def _check_replacement(subject: Subject, sample: Sample, layout: Layout) -> None:
     member, axes = member_of(sample.modality, "replace"), subject.family.decoder.rotary.num_axes
-    tokenizer = subject.setup.tokenizer
+    tokenizer = subject.builder.tokenizer
     with blame(member, sample):
         runs = [part for part in sample.modality.replace(layout, 0) if isinstance(part, Rows)]
         for token in {run.token for run in runs}:

@@ -19,7 +19,7 @@ _PUBLIC = ("omnizoo.plugin", "omnizoo.layers")
 
 def check_imports(subject: Subject) -> None:
     plugins, entries = Plugins(), {entry.name: entry for entry in metadata.entry_points(group="omnizoo")}
-    name = subject.setup.args.plugin or next(_claimants(plugins, subject))
+    name = subject.config.args.plugin or next(_claimants(plugins, subject))
     module = inspect.getmodule(plugins.registered[name] if name in plugins.registered else entries[name].load())
     if module is None or not _has_source(module.__spec__):
         raise Skip("the plugin is not in a module with a source file")
@@ -40,7 +40,7 @@ def check_imports(subject: Subject) -> None:
 def _claimants(plugins: Plugins, subject: Subject) -> Iterator[str]:
     for found in plugins.found:
         with suppress(CheckpointError):
-            if found.fault is None and plugins.family(subject.setup.checkpoint, found.name):
+            if found.fault is None and plugins.family(subject.config.checkpoint, found.name):
                 yield found.name
 
 

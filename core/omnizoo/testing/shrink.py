@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from omnizoo.checkpoint import open_files
-from omnizoo.engine.config import apply_overrides
+from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.testing.folders import SETTINGS_FILES, require_empty
 from omnizoo.testing.transformers_trace import model_class, read_config
 from omnizoo.types import InputError

@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from omnizoo.engine.setup import Setup
 from omnizoo.engine_args import EngineArgs
 from omnizoo.llm import LLM
 from omnizoo.log import logger
@@ -14,6 +13,8 @@ from omnizoo.outputs import RequestOutput
 from omnizoo.plugin import AnyModality, Layout
 from omnizoo.prompt.inputs import ChatSettings, PromptInput
 from omnizoo.prompt.messages import read_chat
+from omnizoo.startup.config import configure
+from omnizoo.startup.prompting import prompt_builder
 from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.samples import Sample, option_changes, small_sizes
 from omnizoo.types import AudioSize, InputError, Size
@@ -26,9 +27,10 @@ _MOST_SAMPLES = 6
 class Subject:
     def __init__(self, model: Any, engine_options: dict[str, Any]) -> None:
         self._model, self._engine_options = model, engine_options
-        self.setup = Setup(EngineArgs(model=model, **engine_options))
-        self.family = self.setup.family
-        self.modalities = [modality for modality in self.family.modalities if modality.kind in self.setup.worst_cases]
+        self.config = configure(EngineArgs(model=model, **engine_options))
+        self.family = self.config.family
+        self.builder = prompt_builder(self.config)
+        self.modalities = [modality for modality in self.family.modalities if modality.kind in self.config.worst_cases]
         self._engine: tuple[dict[str, Any], LLM] | None = None
         self.usual_kernels: str | None = None
         self.usual_answers: dict[Sample | None, RequestOutput] = {}
@@ -51,7 +53,7 @@ class Subject:
 
     def samples(self, modality: AnyModality, sizes: list[Size]) -> Iterator[Sample]:
         """Each size under each change of options."""
-        usual = self.setup.items.options(modality.options, [])
+        usual = self.config.items.options(modality.options, [])
         with blame(member_of(usual, "normalize"), "other values of its options"):
             variants = [(usual.updated(changes), changes) for changes in option_changes(usual)]
         return (Sample(modality, size, options, changes) for options, changes in variants for size in sizes)
@@ -82,7 +84,7 @@ class Subject:
     def chats(self) -> bool:
         """False for a base model, which has neither a chat template nor a `render` of its own."""
         try:
-            self.setup.builder.build(chat_input([{"role": "user", "content": "Hello"}]))
+            self.builder.build(chat_input([{"role": "user", "content": "Hello"}]))
         except Exception as error:
             return "no chat template" not in str(error)
         return True
@@ -92,9 +94,9 @@ class Subject:
         for sample in self.samples(modality, small_sizes(modality.kind)):
             with blame(member_of(modality, "layout"), sample), suppress(InputError):
                 if isinstance(sample.size, AudioSize):
-                    self.setup.limits.check_length(sample.size)
-                layout = self.setup.limits.layout(modality, sample.size, sample.options)
-                if layout.num_rows < self.setup.plan.max_model_len * 0.8:
+                    self.config.limits.check_length(sample.size)
+                layout = self.config.limits.layout(modality, sample.size, sample.options)
+                if layout.num_rows < self.config.plan.max_model_len * 0.8:
                     layouts[sample] = layout
         return layouts
 

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from omnizoo.checkpoint import Shape
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers import Weights
-from omnizoo.model.formats import Formats
-from omnizoo.model.store import Tensors, WeightStore, list_names
+from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.store import Tensors, WeightStore, list_names
 from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.encoders import rows_of
 from omnizoo.testing.subject import Subject
@@ -22,7 +22,7 @@ _WAYS_OUT = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__
 
 def check_tensors(subject: Subject) -> None:
     subject.close()
-    blueprint, kernels = subject.setup.blueprint, ReferenceKernels()
+    blueprint, kernels = subject.config.blueprint, ReferenceKernels()
     formats = Formats(subject.family.decoder, None, None)
     lineage = _Lineage(blueprint.tensors)
     store = WeightStore(lineage, blueprint.ties, kernels, formats, blueprint.shard())

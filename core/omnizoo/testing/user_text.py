@@ -15,7 +15,7 @@ _TEMPLATES = ("{{ 6 * 7 }}", "{% if %}", "{0} {name} {{", "%s %(name)s", r"\1 \g
 def check_user_text(subject: Subject) -> None:
     if not subject.chats:
         raise Skip("the checkpoint has no chat template")
-    prompt_format, tokenizer = subject.family.prompt_format, subject.setup.tokenizer
+    prompt_format, tokenizer = subject.family.prompt_format, subject.builder.tokenizer
     member = member_of(prompt_format, "render")
     added = tokenizer.backend.get_added_tokens_decoder()
     special = {n: t.content for n, t in added.items() if (t.special or n in tokenizer.stop_ids) and len(t.content) > 1}
@@ -50,4 +50,4 @@ def _build(subject: Subject, role: str, parts: list[dict[str, Any]], text: str) 
     turns: list[tuple[str, Any]] = [(role, [*parts, {"type": "text", "text": text}])]
     if role != "user":
         turns = [("user", "Hello")] * (role != "system") + [*turns, ("user", "Go on")]
-    return subject.setup.builder.build(chat_input([{"role": role, "content": content} for role, content in turns]))
+    return subject.builder.build(chat_input([{"role": role, "content": content} for role, content in turns]))

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Set
 
-from omnizoo.engine.detokenizer import Detokenizer
-from omnizoo.engine.structure.constraint import Constraint
 from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
+from omnizoo.sampling.detokenizer import Detokenizer
+from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import DefaultLimit, SamplingParams
 
 _MOST_UNWRITTEN = 32
 
 
-class Answer:
+class Completion:
     def __init__(
         self,
         index: int,

@@ -7,9 +7,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from omnizoo.engine.detokenizer import TokenTexts
 from omnizoo.engine.sequence import Sequence
 from omnizoo.outputs import Logprob, Logprobs
+from omnizoo.sampling.detokenizer import TokenTexts
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import EngineError, InputError
 
@@ -66,8 +66,8 @@ def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> i
         logits, (likeliest,) = adjusted, likeliest_tokens(adjusted[None])
         if likeliest is None:
             raise nothing_left()
-    if constraint := sequence.answer.constraint:
-        allowed = torch.from_numpy(constraint.allowed(sequence.answer.stop_ids))
+    if constraint := sequence.completion.constraint:
+        allowed = torch.from_numpy(constraint.allowed(sequence.completion.stop_ids))
         logits = torch.where(allowed, logits, -math.inf)
         if (likeliest := likeliest_tokens(logits[None])[0]) is None:
             raise nothing_continues()
@@ -89,7 +89,7 @@ def as_logprobs(
 
 
 def banned_tokens(sequence: Sequence) -> list[int]:
-    answer = sequence.answer
+    answer = sequence.completion
     banned = [
         word[-1]
         for word in sequence.request.banned_sequences
@@ -120,7 +120,7 @@ def penalties(sequence: Sequence) -> dict[int, float]:
     params = sequence.request.params
     if not (params.presence_penalty or params.frequency_penalty):
         return {}
-    counts = Counter(sequence.answer.token_ids)
+    counts = Counter(sequence.completion.token_ids)
     return {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
 
 

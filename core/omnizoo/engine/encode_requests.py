@@ -12,7 +12,7 @@ from omnizoo.prompt.items import MediaItem
 
 
 @dataclass(eq=False)
-class RowOrder:
+class EncodeRequest:
     item: MediaItem
     variant: Variant
     result: Future[Tensor] = field(default_factory=Future)
@@ -20,12 +20,12 @@ class RowOrder:
     pinned: bool = False
 
 
-class RowOrders:
+class EncodeRequests:
     def __init__(self, cache: EncoderCache) -> None:
         self._cache = cache
-        self._open: dict[RowOrder, None] = {}
+        self._open: dict[EncodeRequest, None] = {}
 
-    def add(self, order: RowOrder) -> None:
+    def add(self, order: EncodeRequest) -> None:
         self._open[order] = None
 
     def serve(self) -> bool:
@@ -42,7 +42,7 @@ class RowOrders:
                 self.settle(order, self._cache.rows(order, order.item))
         return len(self._open) < before
 
-    def settle(self, order: RowOrder, outcome: Tensor | Exception | None) -> None:
+    def settle(self, order: EncodeRequest, outcome: Tensor | Exception | None) -> None:
         del self._open[order]
         self._cache.release(order)
         if order.result.set_running_or_notify_cancel():

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnizoo.engine.device import Arrays, upload
 from omnizoo.engine.step_inputs import StepInputs, page_table
 from omnizoo.kernels import PAGE_SIZE, PagedBatch, Rotation
 from omnizoo.model.decoder import Group, Step
+from omnizoo.model.device import Arrays, upload
 from omnizoo.model.model import Model
 from omnizoo.model.rotations import rotation_by
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Files, Shape, TensorFiles
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
-from omnizoo.model.store import WeightStore, canonical_name, list_names, without_matches
+from omnizoo.model.loading.store import WeightStore, canonical_name, list_names, without_matches
 from omnizoo.types import InputError
 
 # Settings that change the arithmetic in ways that a low-rank update cannot express.

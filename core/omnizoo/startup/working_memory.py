@@ -7,7 +7,7 @@ from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import BlockSize
-from omnizoo.model.store import Inventory
+from omnizoo.model.loading.store import Inventory
 from omnizoo.plugin import DecoderSpec, Layout
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.types import AudioSize, ImageSize, Size

@@ -10,15 +10,15 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from omnizoo.engine.structure import lark
-from omnizoo.engine.structure.calls import CallReader
-from omnizoo.engine.structure.constraint import Constraint
-from omnizoo.engine.structure.json_text import DigitCounter, unfinished_json
-from omnizoo.engine.structure.schemas import Schema, UnenforceableError, closed, enforceable
-from omnizoo.engine.structure.vocabulary import Vocabulary
 from omnizoo.plugin import Family, ToolFormat
 from omnizoo.prompt.tokenizer import PromptTokenizer, require_unicode
 from omnizoo.prompt.tools import ToolSettings
+from omnizoo.sampling.structured import lark
+from omnizoo.sampling.structured.calls import CallReader
+from omnizoo.sampling.structured.constraint import Constraint
+from omnizoo.sampling.structured.json_text import DigitCounter, unfinished_json
+from omnizoo.sampling.structured.schemas import Schema, UnenforceableError, closed, enforceable
+from omnizoo.sampling.structured.vocabulary import Vocabulary
 from omnizoo.sampling_params import SamplingParams, StructuredOutputsParams
 from omnizoo.types import InputError
 

@@ -8,15 +8,15 @@ from typing import get_args
 import torch
 
 from omnizoo.engine.encoding import NUM_WORKERS
-from omnizoo.engine.machine import usable_bytes
-from omnizoo.engine.working_memory import MediaCost, decoder_bytes
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import PAGE_SIZE, Quantization
 from omnizoo.log import logger
 from omnizoo.model.backends import Precision, is_native
-from omnizoo.model.formats import Formats
+from omnizoo.model.loading.formats import Formats
 from omnizoo.model.model import Blueprint
 from omnizoo.prompt.limits import WorstCase
+from omnizoo.startup.machine import usable_bytes
+from omnizoo.startup.working_memory import MediaCost, decoder_bytes
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30

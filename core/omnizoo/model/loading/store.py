@@ -15,8 +15,8 @@ from omnizoo.checkpoint import Shape, TensorFiles
 from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers.weights import BlockSize, MatrixSpec, Stocktaker
-from omnizoo.model.formats import Formats
-from omnizoo.model.shard import Shard
+from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.shard import Shard
 from omnizoo.types import CheckpointError
 
 _MOST_NAMES_SHOWN = 8

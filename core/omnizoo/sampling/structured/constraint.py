@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from omnizoo.engine.structure.calls import CallReader
-from omnizoo.engine.structure.json_text import DigitCounter
-from omnizoo.engine.structure.vocabulary import Vocabulary
 from omnizoo.outputs import ToolCall
+from omnizoo.sampling.structured.calls import CallReader
+from omnizoo.sampling.structured.json_text import DigitCounter
+from omnizoo.sampling.structured.vocabulary import Vocabulary
 from omnizoo.types import InputError
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnizoo.engine import sampler
-from omnizoo.engine.detokenizer import TokenTexts
-from omnizoo.engine.device import Arrays, download
 from omnizoo.engine.scheduler import Chunk
 from omnizoo.engine.sequence import Sequence
+from omnizoo.model.device import Arrays, download
 from omnizoo.outputs import Logprobs
+from omnizoo.sampling import sampler
+from omnizoo.sampling.detokenizer import TokenTexts
 
 _FLOATS = {"bias", "repetition", "penalty"}
 _DOUBLES = {"plain_settings", "sorted_settings"}
@@ -90,9 +90,9 @@ class BatchSampler:
             lists["allowed_at"] += [first + token for token in params.allowed_token_ids]
         if banned := sampler.banned_tokens(sequence):
             lists["banned_at"] += [first + token for token in banned]
-        if constraint := sequence.answer.constraint:
+        if constraint := sequence.completion.constraint:
             lists["structured_rows"].append(row)
-            lists["structure"].append(constraint.allowed(sequence.answer.stop_ids))
+            lists["structure"].append(constraint.allowed(sequence.completion.stop_ids))
 
     def _note_draw(self, row: int, sequence: Sequence, draw: float) -> None:
         params = sequence.request.params

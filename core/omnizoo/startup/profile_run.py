@@ -9,16 +9,16 @@ import numpy as np
 import PIL.Image
 import torch
 
-from omnizoo.engine.batch_sampler import choose_tokens, costliest_arrays
-from omnizoo.engine.device_steps import DeviceSteps
-from omnizoo.engine.memory import GIB, MemoryPlan, parts_of
+from omnizoo.engine.graphs import DeviceSteps
 from omnizoo.engine.runner import graph_buckets
 from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
-from omnizoo.engine.setup import Setup
 from omnizoo.engine.step_inputs import StepInputs
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.model import Model
 from omnizoo.plugin import AnyModality, Budget
+from omnizoo.sampling.batch_sampler import choose_tokens, costliest_arrays
+from omnizoo.startup.config import EngineConfig
+from omnizoo.startup.memory import GIB, MemoryPlan, parts_of
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
 
 _REMEDIES = (
@@ -28,18 +28,18 @@ _REMEDIES = (
 _GRAPH_BYTES_PER_LOGIT = 12  # the head's output, its float32 copy, and the place where graphs leave it
 
 
-def confirm_plan(setup: Setup, model: Model) -> MemoryPlan:
+def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
     """The plan with the working memory that was measured, where that is more. The KV cache gives way."""
-    plan, device = setup.plan, model.kernels.device
+    plan, device = config.plan, model.kernels.device
     dummies = [
-        partial(_encode_dummy, setup, model, modality, size)
-        for modality in setup.family.modalities
-        if modality.kind in setup.worst_cases
-        for size in setup.worst_cases[modality.kind].sizes.values()
+        partial(_encode_dummy, config, model, modality, size)
+        for modality in config.family.modalities
+        if modality.kind in config.worst_cases
+        for size in config.worst_cases[modality.kind].sizes.values()
     ]
     encoder_bytes = max((_peak_bytes(dummy, device) for dummy in dummies), default=0)
-    decoder_bytes = _peak_bytes(partial(_decode_dummy, setup, model), device)
-    graph_logits = max(graph_buckets(setup, model), default=0) * setup.family.decoder.vocab_size
+    decoder_bytes = _peak_bytes(partial(_decode_dummy, config, model), device)
+    graph_logits = max(graph_buckets(config, model), default=0) * config.family.decoder.vocab_size
     torch.cuda.empty_cache()
     plan = replace(
         plan,
@@ -50,8 +50,8 @@ def confirm_plan(setup: Setup, model: Model) -> MemoryPlan:
         return plan
     token_bytes = plan.kv_cache_bytes // plan.kv_cache_tokens
     tokens = (plan.kv_cache_bytes - excess) // token_bytes // PAGE_SIZE * PAGE_SIZE
-    if setup.args.kv_cache_memory_bytes or tokens < plan.max_model_len:
-        remedies = "Lower kv_cache_memory_bytes." if setup.args.kv_cache_memory_bytes else _REMEDIES
+    if config.args.kv_cache_memory_bytes or tokens < plan.max_model_len:
+        remedies = "Lower kv_cache_memory_bytes." if config.args.kv_cache_memory_bytes else _REMEDIES
         raise InputError(f"The largest inputs take {excess / GIB:.3g} GiB more than the plan has room for. {remedies}")
     return replace(plan, kv_cache_tokens=tokens, kv_cache_bytes=tokens * token_bytes)
 
@@ -67,15 +67,15 @@ def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) - before
 
 
-def _encode_dummy(setup: Setup, model: Model, modality: AnyModality, size: Size) -> None:
+def _encode_dummy(config: EngineConfig, model: Model, modality: AnyModality, size: Size) -> None:
     """A step's worth of this size's costliest piece."""
-    most, kernels = setup.sizing.max_piece_costs[modality.kind], model.kernels
-    layout = modality.layout(size, setup.items.options(modality.options, []), Budget(max_piece_cost=most))
+    most, kernels = config.sizing.max_piece_costs[modality.kind], model.kernels
+    layout = modality.layout(size, config.items.options(modality.options, []), Budget(max_piece_cost=most))
     if (cost := max(layout.piece_costs)) > most:
         return  # every request for it is refused
     pieces = modality.preprocess(_blank(modality, size), layout)
     piece = next(islice(pieces, layout.piece_costs.index(cost), None))
-    count = max(setup.sizing.encoder_step_cost // cost, 1)
+    count = max(config.sizing.encoder_step_cost // cost, 1)
     batch = [replace(piece, values=piece.values.to(kernels.device, kernels.dtype)) for _ in range(count)]
     model.base.encoders[modality.kind].encode(batch)
 
@@ -88,11 +88,11 @@ def _blank(modality: AnyModality, size: Size) -> PIL.Image.Image | Video | Audio
     return Video(np.zeros((size.num_frames, size.height, size.width, 3), np.uint8), size.timestamps, size.duration)
 
 
-def _decode_dummy(setup: Setup, model: Model) -> None:
+def _decode_dummy(config: EngineConfig, model: Model) -> None:
     """The most tokens in the most sequences, with the most logits, sampled in the dearest way."""
-    args, spec = setup.args, setup.family.decoder
+    args, spec = config.args, config.family.decoder
     num_sequences = min(args.max_num_seqs, args.max_num_batched_tokens)
-    num_tokens = min(args.max_num_batched_tokens, num_sequences * setup.plan.max_model_len)
+    num_tokens = min(args.max_num_batched_tokens, num_sequences * config.plan.max_model_len)
     num_rows = min(num_sequences + SCORED_TOKENS_PER_STEP, num_tokens)
     starts = [num_tokens * index // num_sequences for index in range(num_sequences + 1)]
     lengths = [stop - start for start, stop in pairwise(starts)]
@@ -110,7 +110,7 @@ def _decode_dummy(setup: Setup, model: Model) -> None:
         groups=[(model.base.decoder, slice(0, num_tokens), slice(0, num_rows))],
     )
     cache = model.kernels.allocate_cache(
-        spec.num_layers, len(pages), spec.num_kv_heads, spec.head_size, setup.precision.kv_cache
+        spec.num_layers, len(pages), spec.num_kv_heads, spec.head_size, config.precision.kv_cache
     )
     logits, placed = DeviceSteps(model, cache).run(inputs, costliest_arrays(num_sequences, num_rows, spec.vocab_size))
     choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)

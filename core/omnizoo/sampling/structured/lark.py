@@ -7,9 +7,9 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from omnizoo.engine.structure.schemas import Schema
 from omnizoo.plugin import ToolFormat
 from omnizoo.prompt.tools import ToolSettings
+from omnizoo.sampling.structured.schemas import Schema
 from omnizoo.sampling_params import StructuredOutputsParams
 from omnizoo.types import InputError
 

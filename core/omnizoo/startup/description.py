@@ -3,22 +3,22 @@
 import types
 from typing import Any, Literal, Union, get_args, get_origin
 
-from omnizoo.engine.setup import Setup
 from omnizoo.fields import fields_of, hints_of
+from omnizoo.startup.config import EngineConfig
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
-def describe_options(setup: Setup) -> dict[str, dict[str, dict[str, Any]]]:
+def describe_options(config: EngineConfig) -> dict[str, dict[str, dict[str, Any]]]:
     """By owner ("prompt", or a kind of media) and name. `value` is the engine's, and `default` the checkpoint's."""
-    family = setup.family
+    family = config.family
     declared: dict[str, Any] = {
         "prompt": family.prompt_format.options,
         **{m.kind: m.options for m in family.modalities},
     }
     described = {}
     for owner, defaults in declared.items():
-        chosen, hints = setup.items.options(defaults, []), hints_of(type(defaults))
+        chosen, hints = config.items.options(defaults, []), hints_of(type(defaults))
         described[owner] = {
             name: {
                 "default": getattr(defaults, name),

@@ -1,0 +1,1 @@
+"""From logits to text: choosing tokens, holding them to a grammar, and ending completions."""

@@ -1,0 +1,135 @@
+"""All that follows from the engine's options and the checkpoint before any weights are loaded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omnizoo.checkpoint import Checkpoint, Files, open_files
+from omnizoo.engine_args import EngineArgs
+from omnizoo.log import logger
+from omnizoo.media.settings import MediaSettings
+from omnizoo.model.backends import Precision, choose_kernels, choose_precision
+from omnizoo.model.model import Blueprint, Model, stored_dtype
+from omnizoo.plugin import Family
+from omnizoo.plugin.discovery import Plugins
+from omnizoo.prompt.items import ItemReader
+from omnizoo.prompt.limits import Limits, WorstCase
+from omnizoo.startup.hf_overrides import apply_overrides
+from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
+from omnizoo.types import CheckpointError, InputError, Kind
+
+_WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class EngineConfig:
+    args: EngineArgs
+    plugins: Plugins
+    checkpoint: Checkpoint
+    family: Family
+    precision: Precision
+    blueprint: Blueprint
+    worst_cases: Mapping[Kind, WorstCase]
+    """For each kind of media that is loaded."""
+    limits: Limits
+    items: ItemReader
+    plan: MemoryPlan
+    sizing: Sizing
+
+
+def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
+    """Without `needs_weights`, none are downloaded, and the config stands in for those that are absent."""
+    if idle := args.given_without_effect():
+        logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
+    plugins, checkpoint = Plugins(), _open_checkpoint(args, needs_weights)
+    family = plugins.family(checkpoint, args.plugin)
+    precision = choose_precision(args, stored_dtype(checkpoint))
+    if family.decoder_module is not None:
+        args = _for_own_decoder(args, family.name, on_gpu=precision.device.type == "cuda")
+    limits = Limits.read(args.limit_mm_per_prompt, family, text_only=args.language_model_only)
+    settings, options = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits), args.mm_processor_kwargs or {}
+    unplanned = ItemReader(family, options, limits, settings)
+    dummy = args.load_format == "dummy" or not (needs_weights or checkpoint.tensor_shapes)
+    blueprint = Blueprint(family, checkpoint, dummy=dummy)
+    worst_cases = {
+        m.kind: WorstCase.of(m, limits.declared[m.kind], unplanned.options(m.options, []), settings.limits)
+        for m in family.modalities
+        if limits.declared[m.kind].count != 0
+    }
+    plan, sizing = plan_memory(args, blueprint, precision, worst_cases)
+    limits = replace(
+        limits,
+        budgets={kind: worst.budget for kind, worst in worst_cases.items() if kind != "audio"},
+        max_piece_costs=sizing.max_piece_costs,
+        max_model_len=plan.max_model_len,
+    )
+    return EngineConfig(
+        args=args,
+        plugins=plugins,
+        checkpoint=checkpoint,
+        family=family,
+        precision=precision,
+        blueprint=blueprint,
+        worst_cases=worst_cases,
+        limits=limits,
+        items=ItemReader(family, options, limits, settings),
+        plan=plan,
+        sizing=sizing,
+    )
+
+
+def load_model(config: EngineConfig) -> Model:
+    args, kinds = config.args, tuple(config.worst_cases)
+    if args.tensor_parallel_size > 1:
+        from omnizoo.parallel.leader import ParallelModel
+
+        return ParallelModel(args, config.precision, config.blueprint, kinds, config.plugins)
+    kernels = choose_kernels(args.kernels, config.precision, config.plugins)
+    return Model(config.blueprint, kinds, kernels, config.precision.matrices, args.quantization)
+
+
+def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
+    def opened(name: str, anchor: str, revision: str | None) -> Files:
+        return open_files(name, anchor, revision=revision, cache_dir=args.download_dir, token=args.hf_token)
+
+    files = tokenizer_files = opened(args.model, "config.json", args.revision)
+    if args.tokenizer not in (None, args.model) or args.tokenizer_revision not in (None, args.revision):
+        tokenizer_files = opened(args.tokenizer or args.model, "tokenizer_config.json", args.tokenizer_revision)
+    config = apply_overrides(files.json("config.json"), args.hf_overrides)
+    _refuse_quantised(files.name, config)
+    if files.has("adapter_config.json"):
+        logger.warning(
+            "%s also holds an adapter (adapter_config.json), which transformers would apply and this engine does not "
+            "unless asked. Pass enable_lora=True, and name the same place in a LoRARequest or in --lora-modules.",
+            files.name,
+        )
+    return Checkpoint(
+        files,
+        config=config,
+        tokenizer_files=tokenizer_files,
+        weight_files=_WEIGHT_FILES.get(args.load_format) or sum(_WEIGHT_FILES.values(), ()),
+        needs_weights=needs_weights and args.load_format != "dummy",
+    )
+
+
+def _for_own_decoder(args: EngineArgs, name: str, *, on_gpu: bool) -> EngineArgs:
+    """The core can neither cut a plugin's module into shards, nor know that it is safe to capture."""
+    if args.tensor_parallel_size > 1:
+        raise InputError(
+            f"{name} has a decoder module of its own, which tensor parallelism cannot split. "
+            "Pass tensor_parallel_size=1."
+        )
+    if not on_gpu or args.enforce_eager:
+        return args
+    logger.info("%s has a decoder module of its own, so it decodes without CUDA graphs.", name)
+    return replace(args, enforce_eager=True)
+
+
+def _refuse_quantised(name: str, config: Mapping[str, Any]) -> None:
+    for section in (config, config.get("text_config") or {}):
+        if settings := section.get("quantization_config") or section.get("quantization"):
+            method = settings.get("quant_method") if isinstance(settings, Mapping) else None
+            raise CheckpointError(
+                f"{name} is already quantised{f' ({method})' if method else ''}, and such checkpoints cannot be read. "
+                'Give the original model, with quantization="int8" or "int4".'
+            )
