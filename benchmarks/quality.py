@@ -16,7 +16,9 @@ from torch import Tensor
 from benchmarks.inputs import MODEL
 from benchmarks.pictures import KINDS
 from omnizoo import LLM, SamplingParams
-from omnizoo.engine.sequence import Sequence
+from omnizoo.engine.engine import Engine
+from omnizoo.engine.scheduler import Chunk
+from omnizoo.sampling.sampler import Sample, Sampler
 
 MODES: dict[str, dict[str, Any]] = {"auto": {}, "int8": {"quantization": "int8"}, "int4": {"quantization": "int4"}}
 QUESTIONS = (
@@ -39,13 +41,27 @@ def conversations(count: int) -> list[Any]:
 def run(chats: list[Any], length: int, forced: list[list[int]] | None, **options: Any) -> list[list[Tensor]]:
     """The logits at each token of each answer. The public logprobs would make an object of each one of them."""
     logits: list[list[Tensor]] = [[] for _ in chats]
+    commit, sample = Engine._commit, Sampler.sample
+    latest: list[Tensor] = []
 
-    def choose(row: Tensor, likeliest: int, sequence: Sequence) -> int:
-        index = int(sequence.request.request_id)
-        logits[index].append(row.clone())
-        return likeliest if forced is None else forced[index][len(sequence.answer.token_ids)]
+    def note(sampler: Sampler, rows: Tensor, placed: Any) -> list[Any]:
+        samples = sample(sampler, rows, placed)
+        latest[:] = rows
+        return samples
 
-    with LLM(MODEL, device="cpu", **options) as llm, patch("omnizoo.engine.engine.choose_token", choose):
+    def force(engine: Engine, chunks: list[Chunk], samples: list[Any], hidden: Any) -> None:
+        chosen = []
+        for chunk, row in zip((chunk for chunk in chunks if chunk.outputs), latest, strict=True):
+            index, written = int(chunk.sequence.request.request_id), chunk.sequence.completion.token_ids
+            logits[index].append(row.clone())
+            chosen.append(Sample(int(row.argmax()) if forced is None else forced[index][len(written)], None))
+        commit(engine, chunks, list(chosen), hidden)
+
+    with (
+        LLM(MODEL, device="cpu", **options) as llm,
+        patch.object(Sampler, "sample", note),
+        patch.object(Engine, "_commit", force),
+    ):
         params = SamplingParams(max_tokens=length)
         llm.chat(chats, params, use_tqdm=False, mm_processor_kwargs={"do_image_splitting": False})
     return logits

@@ -8,13 +8,17 @@ import reprlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from torch import Tensor
+
 from omnizoo.checkpoint import Files, open_files
+from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
 from omnizoo.engine.thread import EngineThread
@@ -26,6 +30,7 @@ from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
+from omnizoo.prompt.items import MediaItem
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
 from omnizoo.sampling.completion import Completion
@@ -153,23 +158,38 @@ class Frontend:
         room = max_model_len - len(prompt.token_ids)
         hidden = tokenizer.hidden if params.stop and params.skip_special_tokens else {}
         named = {token: text for token, text in hidden.items() if any(text in stop for stop in params.stop or ())}
-        answers = [Completion(i, params, writer, tokenizer.stop_ids, named, room) for i, writer in enumerate(writers)]
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
+        bad_words = [ids for word in words if (ids := tokenizer.encode(word))]
         request = Request(
             request_id=request_id,
             prompt=prompt,
             params=params,
-            completions=answers,
+            completions=[
+                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room)
+                for i, writer in enumerate(writers)
+            ],
             variant=variant,
             lora_request=lora_request,
             priority=priority,
-            banned_sequences=[ids for word in words if (ids := tokenizer.encode(word))],
             metrics=metrics,
             warnings=[*variant.warnings, *warnings],
         )
         if wants_audio(modalities):
             self._voices.attach(request)
         return request
+
+    @contextmanager
+    def encoding(self, items: Sequence[MediaItem], variant: Variant) -> Iterator[list[Future[Tensor]]]:
+        """Each item's rows, with no prompt round them. Leaving withdraws the work that is not yet done."""
+        requests = [EncodeRequest(item, variant) for item in items]
+        for item in items:
+            _ = item.key  # hashed here, where it holds up nobody else
+        try:
+            self.thread.post(lambda engine: engine.encode_requests.add(requests))
+            yield [request.result for request in requests]
+        finally:
+            for request in requests:
+                request.result.cancel()
 
     def adapter_name(self, lora_request: Any) -> str:
         """All that can be checked without reading anything."""
@@ -264,7 +284,7 @@ def chat_settings(
     parallel_tool_calls: Any = None,
 ) -> ChatSettings:
     refuse_unknown("chat_template_content_format", [content_format], ["auto"])
-    if template is not None and not (isinstance(template, str) and template):
+    if template is not None and not isinstance(template, str):
         raise InputError(f"chat_template must be a string of Jinja, not {reprlib.repr(template)}.")
     switches = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
     for name, value in switches.items():
@@ -275,7 +295,7 @@ def chat_settings(
     offered = read_tools(tools, tool_choice, parallel_tool_calls)
     variables = require_mapping("chat_template_kwargs", template_kwargs)
     return ChatSettings(
-        template=template,
+        template=template or None,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
         template_variables={**variables, "tools": offered.descriptions} if offered else variables,

@@ -10,7 +10,6 @@ from typing import Any, Literal, Self
 
 from tqdm import tqdm
 
-from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.failures import detached
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
@@ -131,19 +130,11 @@ class LLM:
         items = front.builder.items_alone(PromptInput(media=read_media(multi_modal_data), option_layers=layers))
         for warning in dict.fromkeys(warning for item in items for warning in item.warnings):
             logger.warning("encode: %s", warning)
-        orders = [EncodeRequest(item, variant) for item in items]
         by_kind: dict[Any, list[Embedded]] = {}
-        try:
-            for order in orders:
-                _ = order.item.key  # hashed here, where it holds up nobody else
-                front.thread.post(lambda engine, order=order: engine.encode_requests.add(order))  # type: ignore[misc]
-            for order in orders:
-                features = Features(rows=order.result.result().to("cpu", copy=True))
-                embedded = Embedded(layout=order.item.layout, features=features)
-                by_kind.setdefault(order.item.modality.kind, []).append(embedded)
-        finally:
-            for order in orders:
-                order.result.cancel()
+        with front.encoding(items, variant) as futures:
+            for item, rows in zip(items, futures, strict=True):
+                features = Features(rows=rows.result().to("cpu", copy=True))
+                by_kind.setdefault(item.modality.kind, []).append(Embedded(layout=item.layout, features=features))
         return {kind: front.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
 
     @property

@@ -3,7 +3,8 @@
 from omnizoo.checkpoint import Checkpoint, open_files
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.media.settings import MediaSettings
-from omnizoo.model.model import Blueprint, Model
+from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.model import Model
 from omnizoo.plugin import Budget, Embedded, ImageSize, VideoSize
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.builder import PromptBuilder

@@ -64,7 +64,7 @@ def test_an_empty_template_file_yields_to_the_next_with_a_warning(folder, llm, c
     assert "chat_template.jinja" in caplog.text and "empty" in caplog.text
 
 
-@pytest.mark.parametrize("template", ["", " ", "template.jinja"])
+@pytest.mark.parametrize("template", [" ", "template.jinja"])
 def test_a_template_that_would_drop_the_chat_is_refused(llm, template):
     with pytest.raises(InputError, match="template"):
         llm.chat(HELLO, chat_template=template)
@@ -93,6 +93,11 @@ def test_modules_trained_whole_beside_an_adapter_are_applied(llm, folder, adapte
         ("tokenizer.json", {"added_tokens": [{"content": "<new>"}]}, "adds '<new>'"),
         ("preprocessor_config.json", {"max_pixels": 7840}, "'max_pixels': 7840"),
         ("generation_config.json", {"repetition_penalty": 1.7}, "'repetition_penalty': 1.7"),
+        ("generation_config.json", {"eos_token_id": 7}, "'eos_token_id': 7"),
+        ("generation_config.json", {"num_beams": 3}, "'num_beams': 3"),
+        ("preprocessor_config.json", {"image_mean": [0, 0, 0]}, "image_mean"),
+        ("video_preprocessor_config.json", {"max_pixels": 7840}, "'max_pixels': 7840"),
+        ("added_tokens.json", {"<new>": 999}, "adds '<new>'"),
         ("adapter_config.json", {"use_something_new": True}, "use_something_new"),
     ],
 )
@@ -100,6 +105,11 @@ def test_what_else_lies_beside_an_adapter_is_named(llm, adapter, file, values, w
     update(adapter / file, **values)
     [found] = adapted(llm, adapter).warnings
     assert warning in found
+
+
+def test_an_unreadable_file_beside_an_adapter_only_warns(llm, adapter):
+    (adapter / "tokenizer.json").write_text("version 1\noid sha256:5a49\nsize 2623634\n")
+    assert "tokenizer.json" in adapted(llm, adapter).warnings[0]
 
 
 def test_a_trainers_state_and_copies_of_the_models_settings_are_no_cause_for_warning(llm, adapter):

@@ -23,7 +23,7 @@ def save_adapter(folder, tensors, **config):
 
 def is_linear_or_convolution(name, tensor):
     """By the names that PEFT's users target; tables of positions and tokens are other kinds of module."""
-    is_table = any(word in name for word in ("position", "embed_tokens", "word_embeddings"))
+    is_table = any(word in name for word in ("position", "pos_embed", "embed_tokens", "word_embeddings"))
     return name.endswith(".weight") and tensor.ndim > 1 and not is_table and not name.startswith("tts.")
 
 

@@ -9,8 +9,7 @@ from conformance import pack
 from engine.support import QWEN, assert_same, greedy
 from families.conftest import TINY_PACKS
 from families.support import cheapest_with_each_kind
-from omnizoo.engine import graphs
-from omnizoo.engine.runner import Runner
+from omnizoo.engine import graphs, runner
 
 _running = {}
 
@@ -44,15 +43,8 @@ def test_the_smallest_case_without_graphs(name):
 
 def take_the_path_of_graphs(patch):
     """For a rehearsal: the real kernels get padded batches, and only the recording is left out."""
-    start = Runner.__init__
-
-    def start_with_buckets(runner, setup, model, *others):
-        start(runner, setup, model, *others)
-        buckets = graphs.bucket_sizes(setup.args.max_num_seqs)
-        runner._device_steps = graphs.DeviceSteps(model, runner._cache, buckets, setup.plan.max_model_len)
-
     patch.setattr(graphs, "capture", list)
-    patch.setattr(Runner, "__init__", start_with_buckets)
+    patch.setattr(runner, "graph_sizes", lambda config, kernels: [1, 2, 4, 6])
 
 
 def test_a_shrinking_batch_samples_as_on_the_cpu(monkeypatch):

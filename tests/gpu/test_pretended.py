@@ -35,7 +35,7 @@ def test_the_pretence_catches_a_tensor_left_on_the_host(gpu):
 def test_every_family_keeps_its_tensors_on_the_device(name, gpu, monkeypatch):
     family = pack(name)
     if not THOROUGH:  # the largest inputs take long on a CPU
-        monkeypatch.setattr("omnizoo.frontend.confirm_plan", lambda setup, model: setup.plan)
+        monkeypatch.setattr("omnizoo.frontend.profile_run", lambda config, model: config.plan)
     llm = family.llm(max_num_seqs=2, max_num_batched_tokens=512, max_model_len=4096 if THOROUGH else None)
     for case in family.cases.values() if THOROUGH else dict.fromkeys(cheapest_with_each_kind(family).values()):
         case.check(case.run(llm))

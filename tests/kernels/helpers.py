@@ -5,7 +5,8 @@ from typing import get_args
 
 import torch
 
-from omnizoo.kernels import PAGE_SIZE, Activation, DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation
+from omnizoo.kernels import PAGE_SIZE, Activation, PagedBatch, Rotation
+from omnizoo.kernels.fusing import DecoderWeights, FusedAttention, FusedGatedMLP, FusedHead, LayerWeights, Projection
 
 ACTIVATIONS = get_args(Activation)
 FORMATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -100,3 +101,17 @@ def random_decoder(
             head_size=head_size,
             **{"norm_eps": 1e-5, "activation": "silu", **options},
         )
+
+
+def fused(kernels, weights):
+    """These dense layers, as a list of blocks."""
+    common = {"norm_eps": weights.norm_eps, "scale": weights.branch_scale}
+    heads = {name: getattr(weights, name) for name in ("num_heads", "num_kv_heads", "head_size")}
+    blocks = []
+    for layer in weights.layers:
+        mixer = {"norm": layer.attention_norm, "qkv": layer.qkv, "output": layer.output, "head_norms": layer.head_norms}
+        mlp = {"norm": layer.mlp_norm, "gate_up": layer.gate_up, "down": layer.down, "activation": weights.activation}
+        blocks += [FusedAttention(**mixer, **heads, **common), FusedGatedMLP(**mlp, **common)]
+    return kernels.fuse_blocks(
+        blocks, FusedHead(norm=weights.final_norm, norm_eps=weights.norm_eps, output=weights.head)
+    )

@@ -5,7 +5,7 @@ import torch
 
 from omnizoo.kernels.cpu import CpuKernels
 
-from .helpers import Sequences, assert_close, int32, random_decoder, random_rotation, strided
+from .helpers import Sequences, assert_close, fused, int32, random_decoder, random_rotation, strided
 
 
 def decode_op_by_op(kernels, weights, x, rotation, batch, cache, output_rows):
@@ -46,7 +46,7 @@ def random_steps(sequences, hidden_size, num_pairs, style="neox"):
     ],
 )
 def test_fused_decoder_matches_reference(kernels, reference, options, num_pairs, style):
-    decoder, weights = kernels.fuse_decoder(random_decoder(kernels, **options)), random_decoder(reference, **options)
+    decoder, weights = fused(kernels, random_decoder(kernels, **options)), random_decoder(reference, **options)
     sequences = Sequences(3, 150)
     cache, expected_cache = (sequences.new_cache(kernels, 2, weights.num_kv_heads, weights.head_size) for _ in range(2))
     for *inputs, rows in random_steps(sequences, len(weights.final_norm), num_pairs, style):
@@ -56,7 +56,7 @@ def test_fused_decoder_matches_reference(kernels, reference, options, num_pairs,
 @pytest.mark.parametrize("cache_dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_fusing_changes_no_bit(kernels, cache_dtype):
     weights = random_decoder(kernels, branch_scale=0.7)
-    decoder, sequences = kernels.fuse_decoder(weights), Sequences(3, 150)
+    decoder, sequences = fused(kernels, weights), Sequences(3, 150)
     cache, expected_cache = (sequences.new_cache(kernels, 2, 2, 20, cache_dtype) for _ in range(2))
     for *inputs, rows in random_steps(sequences, 52, 10):
         assert_close(decoder(*inputs, cache, rows), decode_op_by_op(kernels, weights, *inputs, expected_cache, rows), 0)
@@ -66,14 +66,14 @@ def test_fusing_changes_no_bit(kernels, cache_dtype):
 def test_fusing_changes_no_bit_of_approximate_products(kernels, quantization):
     kernels = CpuKernels(is_approximate=True)
     weights = random_decoder(kernels, quantization=quantization)
-    decoder, sequences = kernels.fuse_decoder(weights), Sequences(3, 150)
+    decoder, sequences = fused(kernels, weights), Sequences(3, 150)
     cache, expected_cache = (sequences.new_cache(kernels, 2, 2, 20) for _ in range(2))
     for *inputs, rows in random_steps(sequences, 52, 10):
         assert_close(decoder(*inputs, cache, rows), decode_op_by_op(kernels, weights, *inputs, expected_cache, rows), 0)
 
 
 def test_threads_can_share_a_decoder(kernels):
-    decoder, sequences = kernels.fuse_decoder(random_decoder(kernels)), Sequences(3, 150)
+    decoder, sequences = fused(kernels, random_decoder(kernels)), Sequences(3, 150)
     steps = list(random_steps(sequences, 52, 10))
 
     def run(_):

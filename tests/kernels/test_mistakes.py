@@ -7,7 +7,7 @@ import torch
 
 from omnizoo.kernels import Window
 
-from .helpers import Sequences, int32, random_decoder, random_rotation, random_weight
+from .helpers import Sequences, fused, int32, random_decoder, random_rotation, random_weight
 
 
 def test_wrong_types(kernels, reference):
@@ -68,7 +68,7 @@ def test_wrong_shapes_and_values(kernels):
 def test_a_wrong_batch_leaves_the_cache_alone(kernels, field, values):
     sequences, x = Sequences(2, 16), torch.randn(3, 2, 20)
     cache, batch = sequences.new_cache(kernels, 2, 2, 20), replace(sequences.feed([2, 1]), **{field: int32(values)})
-    decoder = kernels.fuse_decoder(random_decoder(kernels))
+    decoder = fused(kernels, random_decoder(kernels))
     with pytest.raises(ValueError, match=field):
         kernels.paged_attention(x, x, x, batch, cache[0])
     with pytest.raises(ValueError, match=field):
@@ -78,13 +78,13 @@ def test_a_wrong_batch_leaves_the_cache_alone(kernels, field, values):
 
 def test_wrong_decoder_arguments(kernels):
     weights, sequences = random_decoder(kernels), Sequences(1, 16)
-    decoder, cache = kernels.fuse_decoder(weights), sequences.new_cache(kernels, 2, 2, 20)
+    decoder, cache = fused(kernels, weights), sequences.new_cache(kernels, 2, 2, 20)
     inputs = (torch.randn(3, 52), random_rotation(3, 10), sequences.feed([3]))
     with pytest.raises(ValueError, match="output_rows"):
         decoder(*inputs, cache, int32([3]))
-    with pytest.raises(ValueError, match="cache must have shape"):
+    with pytest.raises(ValueError, match="cache must have 2 layers"):
         decoder(*inputs, cache[:1], int32([2]))
     with pytest.raises(ValueError, match="cache must be contiguous"):
         decoder(*inputs, cache.transpose(0, 1), int32([2]))
-    with pytest.raises(ValueError, match=r"layers\[0\]\.qkv must have shape"):
-        kernels.fuse_decoder(replace(weights, num_heads=8))
+    with pytest.raises(ValueError, match=r"blocks\[0\]\.qkv must have shape"):
+        fused(kernels, replace(weights, num_heads=8))(*inputs, cache, int32([2]))

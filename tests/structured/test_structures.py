@@ -171,7 +171,7 @@ def continued(prefill, **options):
     return [answer.text for answer in output.outputs]
 
 
-@pytest.mark.parametrize("words", ["", "Here it is:\n```json\n"])
+@pytest.mark.parametrize("words", ["", "Here [see below:\n```json\n"])
 @pytest.mark.parametrize("start", ["{", '{"café": ', '{"café":"a', '{\n\t"café" : "", "sizes":[1'])
 def test_a_prefill_is_continued_not_begun_again(words, start):
     for text in continued(words + start, structured_outputs={"json": SCHEMA}):
@@ -182,6 +182,7 @@ def test_a_prefill_counts_towards_a_regex_if_it_can():
     form = {"regex": "ab[0-9]{2}"}
     assert all(re.fullmatch("[0-9]{2}", text) for text in continued("ab", structured_outputs=form))
     assert all(re.fullmatch("ab[0-9]{2}", text) for text in continued("The code:", structured_outputs=form))
+    assert all(continued("The answer is", structured_outputs={"regex": "[A-Za-z ]{1,13}"}))
 
 
 def test_a_prefill_that_breaks_the_schema_is_refused():

@@ -101,9 +101,32 @@ def test_a_tool_that_is_not_strict_is_enforced_as_far_as_can_be():
     assert all(word in warning for word in ("'label'", "uniqueItems", "(?=a)a"))
 
 
-def prompt_with_results(*results):
-    calls = [{"id": city, "function": {"name": "weather", "arguments": {"city": city}}} for city in ("Oslo", "Cairo")]
-    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}]
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "number", "maximum": 1.7976931348623157e308, "multipleOf": 1e-12},
+        {"type": "object", "patternProperties": {"a": {}, "b": {}}},
+        {"$ref": "#/$defs/absent"},
+    ],
+)
+def test_no_schema_of_a_tool_that_is_not_strict_blocks_a_chat(parameter):
+    tools = [{"name": "odd", "parameters": {"properties": {"a": parameter}}}]
+    assert "'odd' is enforced only in part" in engine().chat(HELLO, sampling(max_tokens=1), tools=tools)[0].warnings[0]
+
+
+def test_no_repeat_ngram_size_yields_where_the_format_of_a_call_demands_a_repeat():
+    [output] = engine().chat(HELLO, sampling(no_repeat_ngram_size=2), tools=TOOLS, tool_choice=SAY)
+    check(output.outputs[0].tool_calls[0])
+
+
+def prompt_with_results(*results, ids=("Oslo", "Cairo"), apart=False):
+    cities = zip(ids, ("Oslo", "Cairo"), strict=True)
+    calls = [{"id": name, "function": {"name": "weather", "arguments": {"city": city}}} for name, city in cities]
+    messages = [
+        *HELLO,
+        *({"role": "assistant", "tool_calls": own} for own in ([calls[:1], calls[1:]] if apart else [calls])),
+    ]
     messages += [{"role": "tool", "tool_call_id": name, "content": content} for name, content in results]
     return engine().chat(messages, sampling(n=1, max_tokens=1, logprobs=0), tools=TOOLS)[0]
 
@@ -112,7 +135,10 @@ def test_results_are_paired_with_their_calls_by_id():
     in_order = prompt_with_results(("Oslo", "Snow"), ("Cairo", "Sun")).prompt
     assert in_order.index("Snow") < in_order.index("Sun")
     assert prompt_with_results(("Cairo", "Sun"), ("Oslo", "Snow")).prompt == in_order
-    assert prompt_with_results(("Cairo", "Sun"), (None, "Snow")).prompt == in_order
+    assert prompt_with_results(("Cairo", "Sun"), ("", "Snow")).prompt == in_order
+    assert prompt_with_results((1, "Sun"), ("0", "Snow"), ids=(0, 1)).prompt == in_order
+    apart = prompt_with_results(("Cairo", "Sun"), ("Oslo", "Snow"), apart=True).prompt
+    assert apart.index("Snow") < apart.index("Sun")
     only_second = prompt_with_results(("Cairo", "Sun")).prompt
     assert only_second.index('{"city": "Cairo"}') < only_second.index('{"city": "Oslo"}')
     with pytest.raises(InputError, match="'Rome' is none of the calls"):
@@ -178,6 +204,7 @@ def test_a_template_that_knows_tools_writes_them_itself():
     [
         ({"tool_choice": "required"}, "no tools"),
         ({"tools": TOOLS[:1], "tool_choice": SAY}, "Unknown tool"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": None}}, "list of tools"),
         ({"tools": TOOLS * 2}, "twice"),
         ({"tools": [{"name": 'a"b'}]}, "needs a name"),
         ({"tools": [{"name": "a", "parameters": {"not": {}}, "strict": True}]}, "cannot be enforced"),

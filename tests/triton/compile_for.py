@@ -11,7 +11,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from omnizoo.kernels import DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation, Window
+from omnizoo.kernels import PagedBatch, Rotation, Window
+from omnizoo.kernels.fusing import FusedAttention, FusedGatedMLP, FusedHead, Projection
 from omnizoo.kernels.triton import TritonKernels
 
 
@@ -56,17 +57,16 @@ def decode(size, tokens, sequences, style="neox", is_fused=True):
     def projection(outputs, inputs):
         return Projection(matrix=kernels.pack(empty(outputs, inputs)))
 
-    layer = LayerWeights(
-        attention_norm=empty(1536), qkv=projection(16 * size, 1536), output=projection(1536, 12 * size),
-        mlp_norm=empty(1536), gate_up=projection(2 * 8960, 1536), down=projection(1536, 8960),
+    norm = {"norm": empty(1536), "norm_eps": 1e-6}
+    mixer = FusedAttention(
+        **norm, qkv=projection(16 * size, 1536), output=projection(1536, 12 * size),
+        num_heads=12, num_kv_heads=2, head_size=size,
         head_norms=(empty(size), empty(size)) if style == "neox" else None,
     )  # fmt: skip
-    weights = DecoderWeights(
-        layers=[layer], final_norm=empty(1536), head=projection(1000, 1536),
-        num_heads=12, num_kv_heads=2, head_size=size, norm_eps=1e-6, activation="silu",
-    )  # fmt: skip
+    mlp = FusedGatedMLP(**norm, gate_up=projection(2 * 8960, 1536), down=projection(1536, 8960), activation="silu")
+    decoder = kernels.fuse_blocks([mixer, mlp], FusedHead(**norm, output=projection(1000, 1536)))
     angles = rotation(tokens, size // 2, style)
-    kernels.fuse_decoder(weights)(empty(tokens, 1536), angles, batch, cache, indices(sequences))
+    decoder(empty(tokens, 1536), angles, batch, cache, indices(sequences))
 
 
 def encode(size, tokens, style="neox"):

@@ -7,7 +7,9 @@ from itertools import accumulate
 import pytest
 import torch
 
-from omnizoo.kernels import PAGE_SIZE, DecoderWeights, LayerWeights, PagedBatch, Projection, Rotation
+from kernels.helpers import fused
+from omnizoo.kernels import PAGE_SIZE, PagedBatch, Rotation
+from omnizoo.kernels.fusing import DecoderWeights, LayerWeights, Projection
 
 PAGES = 40
 
@@ -122,7 +124,7 @@ def test_the_fused_decoder(trial, style, pairs):
     layers = [[trial.random(2, 40), *(trial.random(*shape) / 8 for shape in shapes)] for _ in range(2)]
     tensors = {"layers": layers, "norm": trial.random(40), "head": trial.random(50, 40)}
     tensors["head_norms"] = [1 + trial.random(24) / 4 for _ in range(2)] if style == "neox" else []
-    fused = trial.kernels.fuse_decoder(decoder_weights(trial.kernels, trial.put, tensors))
+    decoder = fused(trial.kernels, decoder_weights(trial.kernels, trial.put, tensors))
     weights = decoder_weights(trial.reference, torch.clone, tensors)
     cache, reference_cache = (new_cache(kernels, 1, 24, layers=2) for kernels in (trial.kernels, trial.reference))
     for spans, wanted_rows in [([(0, 5), (0, 2)], [4, 6]), ([(5, 1), (2, 1)], [1])]:
@@ -131,7 +133,7 @@ def test_the_fused_decoder(trial, style, pairs):
         rotation = Rotation(cos=angles.cos(), sin=angles.sin(), style=style)
         placed = replace(rotation, cos=rotation.cos.to(trial.device), sin=rotation.sin.to(trial.device))
         embeddings = trial.put(x)
-        got = fused(embeddings, placed, paged_batch(spans, trial.device), cache, rows.to(trial.device))
+        got = decoder(embeddings, placed, paged_batch(spans, trial.device), cache, rows.to(trial.device))
         wanted = run_by_operation(trial.reference, weights, x, rotation, paged_batch(spans), reference_cache, rows)
         for ours, theirs in zip((*got, embeddings), (*wanted, x), strict=True):
             trial.check(ours, theirs)

@@ -1,5 +1,6 @@
 """Media that are encoded for their rows alone, with no prompt round them."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ class EncodeRequest:
     item: MediaItem
     variant: Variant
     result: Future[Tensor] = field(default_factory=Future)
-    """Cancelling it withdraws the order."""
+    """Cancelling it withdraws the request."""
     pinned: bool = False
 
 
@@ -25,32 +26,32 @@ class EncodeRequests:
         self._cache = cache
         self._open: dict[EncodeRequest, None] = {}
 
-    def add(self, order: EncodeRequest) -> None:
-        self._open[order] = None
+    def add(self, requests: Iterable[EncodeRequest]) -> None:
+        self._open |= dict.fromkeys(requests)
 
     def serve(self) -> bool:
-        """Whether any order was settled."""
+        """Whether any request was settled."""
         before, full = len(self._open), False
-        for order in list(self._open):
-            if order.result.cancelled():
-                self.settle(order, None)
+        for request in list(self._open):
+            if request.result.cancelled():
+                self.settle(request, None)
                 continue
-            if not order.pinned and not full:
-                order.pinned = self._cache.try_pin(order, [order.item], order.variant)
-                full = not order.pinned
-            if order.pinned and self._cache.is_ready(order):
-                self.settle(order, self._cache.rows(order, order.item))
+            if not request.pinned and not full:
+                request.pinned = self._cache.try_pin(request, [request.item], request.variant)
+                full = not request.pinned
+            if request.pinned and self._cache.is_ready(request):
+                self.settle(request, self._cache.rows(request, request.item))
         return len(self._open) < before
 
-    def settle(self, order: EncodeRequest, outcome: Tensor | Exception | None) -> None:
-        del self._open[order]
-        self._cache.release(order)
-        if order.result.set_running_or_notify_cancel():
+    def settle(self, request: EncodeRequest, outcome: Tensor | Exception | None) -> None:
+        del self._open[request]
+        self._cache.release(request)
+        if request.result.set_running_or_notify_cancel():
             if isinstance(outcome, Tensor):
-                order.result.set_result(outcome)
+                request.result.set_result(outcome)
             else:
-                order.result.set_exception(outcome and detached(outcome))
+                request.result.set_exception(outcome and detached(outcome))
 
     def close(self, error: Exception) -> None:
-        for order in list(self._open):
-            self.settle(order, error)
+        for request in list(self._open):
+            self.settle(request, error)

@@ -71,7 +71,7 @@ class EncoderCache:
 
     def complete(self, entry: Entry, rows: Tensor) -> None:
         entry.rows = rows
-        del self.unfinished[entry.key]
+        del self.unfinished[entry.key], entry.encoder  # which may hold an adapter, or a session's state
 
     def release(self, holder: Hashable) -> None:
         for entry in dict.fromkeys(self._held.pop(holder, {}).values()):

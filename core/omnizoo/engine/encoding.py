@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from itertools import islice
 
 from torch import OutOfMemoryError, Tensor
@@ -12,11 +11,10 @@ from omnizoo.engine.encoder_cache import EncoderCache, Entry
 from omnizoo.engine.failures import detached
 from omnizoo.kernels import Kernels
 from omnizoo.model.device import out_of_memory
+from omnizoo.model.encoder import encode_pieces
 from omnizoo.plugin import Piece
+from omnizoo.startup.working_memory import NUM_WORKERS
 from omnizoo.types import EngineError, InputError
-
-NUM_WORKERS = 4
-"""Also the most items that are decoded at any time."""
 
 
 class _Task:
@@ -124,12 +122,9 @@ class Encoding:
         return batch
 
     def _encode(self, batch: list[tuple[_Task, Piece]]) -> None:
-        tasks, kernels = list(dict.fromkeys(task for task, _ in batch)), self._kernels
+        tasks = list(dict.fromkeys(task for task, _ in batch))
         try:
-            pieces = [replace(piece, values=piece.values.to(kernels.device, kernels.dtype)) for _, piece in batch]
-            outputs = list(tasks[0].entry.encoder.encode(pieces))
-            if len(outputs) != len(pieces):
-                raise EngineError(f"the plugin's encode() gives {len(outputs)} outputs for {len(pieces)} pieces.")
+            outputs = encode_pieces(tasks[0].entry.encoder, [piece for _, piece in batch], self._kernels)
         except Exception as error:
             if len(tasks) == 1:
                 tasks[0].error = _without_tensors(error)

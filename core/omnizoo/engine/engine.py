@@ -1,12 +1,13 @@
-"""The engine's step: make room, encode, plan, run, update. Everything here runs on one thread."""
+"""The engine's step: schedule, run, sample, commit. Everything here runs on one thread."""
 
-import itertools
 import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import accumulate, count
 
 import torch
+from torch import Tensor
 
 from omnizoo.engine.encode_requests import EncodeRequest, EncodeRequests
 from omnizoo.engine.encoder_cache import EncoderCache
@@ -19,10 +20,10 @@ from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.device import out_of_memory
 from omnizoo.model.model import Model
+from omnizoo.outputs import Logprob, Logprobs
 from omnizoo.prompt.tokenizer import PromptTokenizer
-from omnizoo.sampling.batch_sampler import BatchSampler
 from omnizoo.sampling.detokenizer import TokenTexts
-from omnizoo.sampling.sampler import RowSampler
+from omnizoo.sampling.sampler import Sample, Sampler
 from omnizoo.startup.config import EngineConfig
 from omnizoo.types import EngineError, InputError
 
@@ -33,6 +34,7 @@ class Engine:
     ) -> None:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
         args, plan, spec = config.args, config.plan, config.family.decoder
+        self._spec, self._device = spec, model.kernels.device
         self.pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, config.sizing.warm_kv_tokens // PAGE_SIZE)
         row_bytes = spec.feature_size * model.kernels.dtype.itemsize
         self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, config.sizing.idle_feature_bytes)
@@ -44,15 +46,18 @@ class Engine:
         self._runner = Runner(config, model, self.media, self.pool.num_pages)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
-        self._arrivals = itertools.count()
+        self._arrivals = count()
         self._requests: dict[Request, list[Sequence]] = {}
         self._counts: Counter[str] = Counter()
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
             seed = self._seeds.getrandbits(64) if request.params.seed is None else request.params.seed
-            self._requests[request] = [Sequence(request, c, next(self._arrivals), seed) for c in request.completions]
-            for sequence in self._requests[request]:
+            self._requests[request] = []
+            for completion in request.completions:
+                completion.seed(seed)
+                sequence = Sequence(request, completion, next(self._arrivals), self._spec.rotary.long_after)
+                self._requests[request].append(sequence)
                 self._scheduler.add(sequence)
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -83,8 +88,7 @@ class Engine:
                 self._fail(holder.request, error)
             elif isinstance(holder, EncodeRequest):
                 self.encode_requests.settle(holder, error)
-        chunks = self._scheduler.plan()
-        if chunks:
+        if chunks := self._scheduler.plan():
             self._run(sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity))
         return served or encoded or bool(chunks)
 
@@ -107,56 +111,62 @@ class Engine:
         }
 
     def _run(self, chunks: list[Chunk]) -> None:
+        """Until the commit nothing changes but pages that nobody else can find, so what fails can run again."""
         try:
-            sampler = self._runner.run(chunks)
+            rows = [chunk.sequence.row(index) for chunk in chunks for index in chunk.outputs]
+            sampler = Sampler(rows, self._spec.vocab_size, self._device)
+            hidden, logits, placed = self._runner.run(chunks, sampler.arrays)
+            samples = sampler.sample(logits, placed)
         except Exception as error:
             if len(chunks) == 1:
                 self._fail(chunks[0].sequence.request, _as_request_error(error))
                 return
         else:
-            self._update(chunks, sampler)
+            self._commit(chunks, samples, hidden)
             return
-        for chunk in chunks:  # each alone, to find the one at fault; writing keys and values twice does no harm
+        for chunk in chunks:  # each alone, to find the one at fault
             if chunk.sequence.request in self._requests:
                 self._run([chunk])
 
-    def _update(self, chunks: list[Chunk], sampler: RowSampler | BatchSampler) -> None:
+    def _commit(self, chunks: list[Chunk], samples: list[Sample | Exception], hidden: Tensor | None) -> None:
         changed: dict[Request, None] = {}
-        row = 0
-        for chunk in chunks:
-            sequence, request = chunk.sequence, chunk.sequence.request
-            self._scheduler.advance(chunk)
-            for index in range(chunk.first_logits, chunk.stop):
-                try:
-                    if index + 1 < len(sequence.token_ids):
-                        if index >= sequence.first_scored:  # earlier rows are there for a hidden state
-                            self._score_prompt(request, sampler, row, sequence.token_ids[index + 1])
-                    else:
-                        self._append(sequence, sampler, row)
+        for chunk, first in zip(chunks, accumulate((len(chunk.outputs) for chunk in chunks), initial=0), strict=False):
+            request, own = chunk.sequence.request, samples[first : first + len(chunk.outputs)]
+            if own and isinstance(own[-1], Exception):  # only a choice can fail, and it comes last
+                request.error, changed[request] = own[-1], None
+                continue
+            try:
+                self._scheduler.commit(chunk)
+                for row, (index, sample) in enumerate(zip(chunk.outputs, own, strict=True), first):
+                    assert isinstance(sample, Sample)
+                    if request.listener and index == request.listener.awaited_state and hidden is not None:
+                        request.listener.take_state(hidden[row].clone())
+                    if index + 1 == len(chunk.sequence.token_ids):
                         changed[request] = None
-                except Exception as error:
-                    request.error, changed[request] = _as_request_error(error), None
-                row += 1
+                        self._append(chunk.sequence, sample)
+                    elif sample.logprobs:
+                        request.prompt_logprobs.append(self._logprobs(request, sample))
+            except Exception as error:
+                request.error, changed[request] = _as_request_error(error), None
         for request in changed:
             self._report(request)
 
-    def _score_prompt(self, request: Request, sampler: RowSampler | BatchSampler, row: int, token: int) -> None:
-        texts = self._token_texts if request.params.detokenize else None
-        request.prompt_logprobs.append(sampler.logprobs(row, token, request.params.prompt_logprobs or 0, texts))
-
-    def _append(self, sequence: Sequence, sampler: RowSampler | BatchSampler, row: int) -> None:
-        request, params = sequence.request, sequence.request.params
-        token = sampler.token(row, sequence)
-        texts = self._token_texts if params.detokenize else None
-        logprobs = None if params.logprobs is None else sampler.logprobs(row, token, params.logprobs, texts)
-        sequence.token_ids.append(token)
-        sequence.completion.append(token, logprobs)
+    def _append(self, sequence: Sequence, sample: Sample) -> None:
+        request = sequence.request
+        sequence.token_ids.append(sample.token)
+        sequence.completion.append(sample.token, self._logprobs(request, sample))
         self._counts["generation_tokens"] += 1
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
             self._counts.update(prompt_tokens=sequence.prompt_length, cached_tokens=request.num_cached_tokens)
         if sequence.completion.finish_reason:
             self._scheduler.remove(sequence)
+
+    def _logprobs(self, request: Request, sample: Sample) -> Logprobs | None:
+        if sample.logprobs is None:
+            return None
+        texts, has_text = self._token_texts, request.params.detokenize
+        return {token: Logprob(*score, *texts[token] if has_text else ()) for token, score in sample.logprobs.items()}
 
     def _fail(self, request: Request, error: Exception) -> None:
         if request in self._requests:

@@ -19,6 +19,11 @@ from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 class Listener(Protocol):
     """Gets every output in the caller's place, and delivers outputs of its own, perhaps after the engine is done."""
 
+    awaited_state: int | None
+    """The prompt token whose final hidden state it still waits for."""
+
+    def take_state(self, state: Tensor) -> None: ...
+
     def hear(self, request: "Request", output: RequestOutput) -> None: ...
 
     def abort(self) -> None: ...
@@ -35,28 +40,23 @@ class Request:
     variant: Variant
     lora_request: LoRARequest | None
     priority: int
-    banned_sequences: list[list[int]]
-    """The token ids of `bad_words`."""
     metrics: RequestMetrics
     warnings: list[str]
     """Of the adapter and the grammar."""
     num_cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: Exception | None = None
-    state_position: int | None = None
-    """The prompt token whose final hidden state is wanted, and then kept in `state`."""
-    state: Tensor | None = None
     listener: Listener | None = None
     deliver: Callable[[RequestOutput], None] = field(init=False)
     """Called on the engine's thread or the listener's, last with a finished output. It must not block."""
 
     @property
     def finished(self) -> bool:
-        return self.error is not None or all(answer.finish_reason for answer in self.completions)
+        return self.error is not None or all(completion.finish_reason for completion in self.completions)
 
     @property
     def awaited_state(self) -> int | None:
-        return self.state_position if self.state is None else None
+        return self.listener.awaited_state if self.listener else None
 
     def report(self) -> None:
         """Send what is new, if the caller wants it yet."""
@@ -66,7 +66,9 @@ class Request:
         elif kind is RequestOutputKind.FINAL_ONLY and not self.listener:
             return
         only_new = kind is RequestOutputKind.DELTA
-        answers = [] if self.error else [answer for answer in self.completions if answer.has_news or not only_new]
+        completions = (
+            [] if self.error else [completion for completion in self.completions if completion.has_news or not only_new]
+        )
         scored = self.params.prompt_logprobs is not None and len(self.prompt_logprobs) == len(self.prompt.token_ids)
         deliver = partial(self.listener.hear, self) if self.listener else self.deliver
         deliver(
@@ -74,7 +76,7 @@ class Request:
                 request_id=self.request_id,
                 prompt=self.prompt.text,
                 prompt_token_ids=self.prompt.token_ids,
-                outputs=[answer.output(only_new, self.lora_request) for answer in answers],
+                outputs=[completion.output(only_new, self.lora_request) for completion in completions],
                 finished=finished,
                 prompt_logprobs=self.prompt_logprobs if scored else None,
                 metrics=replace(self.metrics),

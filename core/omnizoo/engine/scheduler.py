@@ -10,9 +10,7 @@ from omnizoo.engine.pages import PagePool
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.builder import Prompt
-
-SCORED_TOKENS_PER_STEP = 64
-"""Prompt logprobs need a row of logits for every token, and a row is as long as the vocabulary."""
+from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP
 
 
 class GrowingPrompt(Prompt):
@@ -23,8 +21,8 @@ class Chunk(NamedTuple):
     sequence: Sequence
     start: int
     stop: int
-    first_logits: int
-    """Tokens from here to `stop` need logits; perhaps none."""
+    outputs: range
+    """The tokens that need logits, which are the last; perhaps none."""
 
 
 class Scheduler:
@@ -91,11 +89,12 @@ class Scheduler:
                 stop = min(stop, wanted + scored_left)
                 scored_left -= max(0, stop - wanted)
             if stop > start:
-                chunks.append(Chunk(sequence, start, stop, min(wanted, stop)))
+                chunks.append(Chunk(sequence, start, stop, range(min(wanted, stop), stop)))
                 tokens_left -= stop - start
         return chunks
 
-    def advance(self, chunk: Chunk) -> None:
+    def commit(self, chunk: Chunk) -> None:
+        """Only now do its tokens count as computed, and its full pages serve other sequences."""
         sequence = chunk.sequence
         sequence.num_computed = chunk.stop
         first, stop = chunk.start // PAGE_SIZE, chunk.stop // PAGE_SIZE

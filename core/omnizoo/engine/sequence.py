@@ -1,7 +1,6 @@
-"""A prompt and one of its answers, as the scheduler sees them: tokens, and their pages in the KV cache."""
+"""A prompt and one of its completions, as the scheduler sees them: tokens, and their pages in the KV cache."""
 
 import hashlib
-import random
 import time
 from array import array
 from bisect import bisect_right
@@ -11,18 +10,19 @@ from omnizoo.engine.request import Request
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.expansion import Span
 from omnizoo.sampling.completion import Completion
+from omnizoo.sampling.sampler import Row
 
 _PRIORITY_STEP_NS = 600 * 10**9
 """A step of priority counts as arriving this much later, so that no stream of urgent requests can starve another."""
 
 
 class Sequence:
-    def __init__(self, request: Request, answer: Completion, arrival: int, seed: int) -> None:
+    def __init__(self, request: Request, completion: Completion, arrival: int, long_after: int | None) -> None:
         self.request = request
-        self.completion = answer
+        self.completion = completion
         self.rank = (time.monotonic_ns() + request.priority * _PRIORITY_STEP_NS, arrival)
         """The lowest is served first and preempted last."""
-        self.random = random.Random(f"{seed} {answer.index}")
+        self._long_after = long_after
         self.token_ids = list(request.prompt.token_ids)
         self.prompt_length = len(self.token_ids)
         self.num_computed = 0
@@ -41,8 +41,7 @@ class Sequence:
 
     @property
     def needs_long_rotary(self) -> bool:
-        threshold = self.request.variant.decoder.spec.rotary.long_after
-        return threshold is not None and len(self.token_ids) > threshold
+        return self._long_after is not None and len(self.token_ids) > self._long_after
 
     @property
     def first_wanted_logits(self) -> int:
@@ -57,6 +56,13 @@ class Sequence:
         if scoring and len(request.prompt_logprobs) < self.prompt_length:
             return len(request.prompt_logprobs) - 1
         return len(self.token_ids) - 1
+
+    def row(self, index: int) -> Row:
+        """What is wanted of this token's logits. One before `first_scored` is there only for its hidden state."""
+        params = self.request.params
+        if index + 1 == len(self.token_ids):
+            return Row(params.logprobs, completion=self.completion, context=self.token_ids)
+        return Row(params.prompt_logprobs if index >= self.first_scored else None, self.token_ids[index + 1])
 
     def switch_rotary(self) -> None:
         self.long_rotary = self.needs_long_rotary

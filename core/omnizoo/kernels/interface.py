@@ -5,13 +5,19 @@ strided, as slices of a fused projection are. No operation changes an argument u
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from omnizoo.kernels.fusing import DecoderWeights, FusedBlock, FusedHead
+
+Cache: TypeAlias = Tensor | Sequence[Tensor]
+"""A layer from `allocate_cache` for each attention block. Where they are all alike, they are one tensor."""
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Quantization = Literal["int8", "int4"]
 RotaryStyle = Literal["neox", "interleaved"]
@@ -65,49 +71,11 @@ class PagedBatch:
     """`[tokens]`: `page * PAGE_SIZE + offset` of each token being fed."""
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Projection:
-    matrix: Matrix
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class LayerWeights:
-    attention_norm: Tensor
-    qkv: Projection
-    """Rows: all query heads, all key heads, all value heads."""
-    output: Projection
-    mlp_norm: Tensor
-    gate_up: Projection
-    """Rows: the gate, then the values that it gates."""
-    down: Projection
-    head_norms: tuple[Tensor, Tensor] | None = None
-    """`[head_size]` weights of the RMS norms that each query head and each key head passes before it rotates."""
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class DecoderWeights:
-    """A pre-norm decoder with RMSNorm. Each layer computes, with s = `branch_scale`:
-
-    x += s * output(paged_attention(rotary(qkv(norm(x)))));  x += s * down(gated_activation(gate_up(norm(x))))
-    """
-
-    layers: Sequence[LayerWeights]
-    final_norm: Tensor
-    head: Projection
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    norm_eps: float
-    activation: Activation
-    branch_scale: float = 1.0
-
-
 class FusedDecoder(Protocol):
     def __call__(
-        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Tensor, output_rows: Tensor
+        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Cache, output_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Run all layers on `[tokens, hidden]`, writing keys and values into `cache` (from `allocate_cache`).
+        """Run all layers on `[tokens, hidden]`, writing keys and values into `cache`.
 
         For the rows listed in `output_rows` (int32, perhaps none), return the final norm's output and the head's.
         """
@@ -119,6 +87,8 @@ class Kernels(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype
+    fusable: Mapping[str, Collection[str]] = MappingProxyType({})
+    """The kinds of block that `fuse_blocks` takes, each with the optional fields that it applies."""
 
     @abstractmethod
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
@@ -190,8 +160,12 @@ class Kernels(ABC):
         shape = (num_layers, 2, num_pages, num_kv_heads, PAGE_SIZE * head_size)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder | None:
+    def fuse_blocks(self, blocks: Sequence["FusedBlock"], head: "FusedHead") -> FusedDecoder | None:
         """A whole step as one call, or None to have the core run it operation by operation."""
+        return None
+
+    def fuse_decoder(self, weights: "DecoderWeights") -> FusedDecoder | None:
+        """The same for a back end without `fusable`, which is offered only dense layers that are all alike."""
         return None
 
     def release_threads(self) -> None:

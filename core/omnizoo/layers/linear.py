@@ -27,6 +27,8 @@ class StackedLinear:
         shapes = tuple((module.name("weight"), (width, *kernel_shape)) for module, width, _ in modules)
         self.matrix = weights.source.matrix(MatrixSpec(shapes=shapes))
         self.bias: Tensor | None = None
+        self.biases = [module.tensor("bias", width) for module, width, has in modules if has]
+        """As they are stored, and so shared with each adapter that does not replace them."""
         if biased:
             zeros = torch.zeros(max(outputs.values()), dtype=self.kernels.dtype, device=self.kernels.device)
             self.bias = torch.cat([m.tensor("bias", width) if has else zeros[:width] for m, width, has in modules])

@@ -9,7 +9,7 @@ from torch import Tensor
 from omnizoo.kernels import Activation, Rotation, Window
 from omnizoo.layers.linear import Linear, StackedLinear
 from omnizoo.layers.norms import LayerNorm, RMSNorm
-from omnizoo.layers.weights import BlockSize, Stocktaker, Weights
+from omnizoo.layers.weights import BlockRecorder, BlockSize, Weights
 
 
 def separate_windows(lengths: Iterable[int]) -> list[Window]:
@@ -87,7 +87,7 @@ class Block:
         self.qkv = StackedLinear(weights, width, dict.fromkeys(names.qkv, 3 * width // len(names.qkv)), biased=biased)
         self.output = Linear(weights / names.output, width, width)
         self.mlp = MLP(weights, names.up, names.down, (width, spec.mlp_width, width), spec.activation)
-        if isinstance(weights.source, Stocktaker):
+        if isinstance(weights.source, BlockRecorder):
             weights.source.note_block(BlockSize(width=width, mlp_width=spec.mlp_width, gated=self.mlp.gated))
 
     def __call__(self, x: Tensor, windows: Sequence[Window], rotation: Rotation | None = None) -> Tensor:

@@ -43,7 +43,7 @@ class BlockSize:
     gated: bool
 
 
-class Stocktaker(ABC):
+class BlockRecorder(ABC):
     """A source that is told of each transformer block, from which the core plans working memory."""
 
     @abstractmethod

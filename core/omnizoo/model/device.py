@@ -1,4 +1,4 @@
-"""Working with a GPU: making it current, moving a step's arrays in one transfer each way, and running out of memory."""
+"""Working with a device: making it current, moving a step's arrays in one copy each way, and running out of memory."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -21,11 +21,13 @@ def made_current(device: torch.device) -> AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+def upload(arrays: Mapping[str, NDArray[Any]], device: torch.device) -> dict[str, Tensor]:
     """In one copy, which the host does not wait for."""
+    if device.type == "cpu":
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
     starts = list(accumulate((-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()), initial=0))
     # PyTorch reuses pinned memory only once the copy from it is done.
-    staging = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    staging = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=True)
     staged = staging.numpy()
     for array, start in zip(arrays.values(), starts, strict=False):
         staged[start : start + array.nbytes] = array.ravel().view(np.uint8)
@@ -37,7 +39,9 @@ def upload(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def download(tensors: Mapping[str, Tensor]) -> Arrays:
-    """With one wait. All arrive as float64, which holds token ids and float32 values exactly."""
+    """With one wait. From a GPU all arrive as float64, which holds token ids and float32 values exactly."""
+    if next(iter(tensors.values())).is_cpu:
+        return {name: tensor.numpy() for name, tensor in tensors.items()}
     joined = torch.cat([tensor.flatten().double() for tensor in tensors.values()]).cpu().numpy()
     parts = np.split(joined, list(accumulate(tensor.numel() for tensor in tensors.values())))
     return {name: part.reshape(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts, strict=False)}

@@ -14,13 +14,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from omnizoo.blocks.head import Output
 from omnizoo.engine_args import EngineArgs
-from omnizoo.kernels import Kernels
+from omnizoo.kernels import Cache
 from omnizoo.model.backends import Precision, choose_kernels
-from omnizoo.model.decoder import Decoder, Step
+from omnizoo.model.batch import Batch
+from omnizoo.model.decoder import Decoder
 from omnizoo.model.loading.adapter import AdaptedWeights
-from omnizoo.model.loading.shard import Shard
-from omnizoo.model.model import Blueprint, Variant
+from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.model import Variant
 from omnizoo.parallel.collectives import PeerError
 from omnizoo.parallel.messages import Command, Outcome, Recipe, dumps, parts_of
 from omnizoo.parallel.rank import RankKernels, RankModel
@@ -53,21 +55,21 @@ class _Team:
             self._handles[id(value)] = handle
             weakref.finalize(value, self._release, id(value), handle)
 
-    def allocate(self, cache: Tensor, sizes: Sequence[object]) -> None:
+    def allocate(self, cache: Cache, sizes: Sequence[object]) -> None:
         handle = (next(self.numbers), "cache")
         self.hold({handle: cache})
         self._forget_unused()
         self.workers.ask(self.workers.lines, order("allocate", handle, *sizes))
 
-    def step(self, decoder: Decoder, step: Step, cache: Tensor) -> Tensor:
+    def step(self, decoder: Decoder, batch: Batch, cache: Cache) -> Output:
         workers = self.workers
         with self._turn():
-            message = self._order("step", step, cache)
+            message = self._order("step", batch, cache)
             workers.in_step = True
             for line in workers.lines:
                 line.send(message)
             try:
-                own = Outcome(decoder(step, cache))
+                own = Outcome(decoder(batch, cache))
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # the step's tensors are free before it is tried again
                 own = Outcome(error=error)
@@ -78,7 +80,7 @@ class _Team:
             if failures and not workers.end:
                 self._regroup()
             workers.check(sorted(failures, key=lambda reply: isinstance(reply.error, PeerError)))
-            return cast(Tensor, own.value)
+            return cast(Output, own.value)
 
     def encode(self, encoder: Encoder, pieces: Sequence[Piece]) -> list[Tensor]:
         with self._turn():
@@ -139,29 +141,16 @@ class _Team:
         self._settled.done = True
 
 
-class _LeadingKernels(RankKernels):
-    def __init__(self, own: Kernels, shard: Shard, team: _Team) -> None:
-        super().__init__(own, shard, team.workers.collectives)
-        self._team = team
-
-    def allocate_cache(
-        self, num_layers: int, num_pages: int, num_kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> Tensor:
-        sizes = (num_layers, num_pages, num_kv_heads, head_size, dtype)
-        cache = super().allocate_cache(*sizes)
-        self._team.allocate(cache, sizes)
-        return cache
-
-
 class _LeadingDecoder:
     def __init__(self, own: Decoder, team: _Team) -> None:
         self._own, self._team = own, team
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
+    def allocate_cache(self, num_pages: int, dtype: torch.dtype) -> Cache:
+        self._team.allocate(cache := self._own.allocate_cache(num_pages, dtype), (num_pages, dtype))
+        return cache
 
-    def __call__(self, step: Step, cache: Tensor) -> Tensor:
-        return self._team.step(self._own, step, cache)
+    def __call__(self, batch: Batch, cache: Cache) -> Output:
+        return self._team.step(self._own, batch, cache)
 
 
 class _SharedEncoder(Encoder):
@@ -197,7 +186,7 @@ class ParallelModel(RankModel):
             message = order("load", recipe, {name: _pickled(plugin) for name, plugin in plugins.registered.items()})
             for line in team.workers.lines:
                 line.send(message)
-            kernels = _LeadingKernels(own, shard, team)
+            kernels = RankKernels(own, shard, team.workers.collectives)
             super().__init__(blueprint, recipe.kinds, kernels, recipe.precision.matrices, recipe.quantization, shard)
             team.workers.check([line.receive() for line in team.workers.lines])
             team.workers.join()

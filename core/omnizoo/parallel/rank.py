@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnizoo.kernels import Activation, DecoderWeights, Kernels, Matrix, Quantization
+from omnizoo.blocks.block import share_of
+from omnizoo.kernels import Activation, Kernels, Matrix, Quantization
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec, WeightSource
-from omnizoo.model.decoder_weights import DecoderModules
-from omnizoo.model.loading.shard import Shard, share_of
-from omnizoo.model.model import Blueprint, Model
+from omnizoo.model.architecture import DecoderModules
+from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.loading.shard import Shard
+from omnizoo.model.model import Model
 from omnizoo.parallel.collectives import Collectives
 from omnizoo.types import Kind
 
@@ -20,13 +22,15 @@ from omnizoo.types import Kind
 class RankKernels:
     """A back end whose products with cut matrices give whole results. All else is the back end's own."""
 
+    fusable = ()  # a fused step has no place for the sums
+
     def __init__(self, own: Kernels, shard: Shard, collectives: Collectives) -> None:
         self.own = own
         self.summed: WeakSet[Matrix] = WeakSet()
         self.by_vocabulary: WeakSet[Matrix] = WeakSet()
         self._shard = shard
         self._collectives = collectives
-        self._widths = [len(share_of(shard.spec.vocab_size, rank, shard.size)) for rank in range(shard.size)]
+        self._widths = [len(share_of(shard.decoder.spec.vocab_size, rank, shard.size)) for rank in range(shard.size)]
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)
@@ -58,15 +62,8 @@ class RankKernels:
         y = y if activation is None else self.own.activation(y, activation)
         return y if residual is None else y.add_(residual)
 
-    def allocate_cache(
-        self, num_layers: int, num_pages: int, num_kv_heads: int, head_size: int, dtype: torch.dtype
-    ) -> Tensor:
-        """For this rank's share of the heads."""
-        held = share_of(num_kv_heads, self._shard.rank, self._shard.size)
-        return self.own.allocate_cache(num_layers, num_pages, len(held), head_size, dtype)
-
-    def fuse_decoder(self, weights: DecoderWeights) -> None:
-        """A fused step has no place for the sums."""
+    def fuse_decoder(self, weights: object) -> None:
+        return None
 
 
 class _MarkedWeights:

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from omnizoo.checkpoint import Files
+from omnizoo.kernels import Cache
 from omnizoo.model.backends import choose_kernels
-from omnizoo.model.decoder import Step
-from omnizoo.model.model import Blueprint
+from omnizoo.model.batch import Batch
+from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.parallel.collectives import Collectives
 from omnizoo.parallel.messages import INTERRUPT, Outcome, Recipe, dumps, loads, parts_of
 from omnizoo.parallel.rank import RankKernels, RankModel
@@ -73,7 +74,7 @@ class Worker:
         self._collectives.join()
 
     def allocate(self, handle: Hashable, *sizes: Any) -> None:
-        self._held[handle] = self._model.kernels.allocate_cache(*sizes)
+        self._held[handle] = self._model.decoder.allocate_cache(*sizes)
 
     def adapt(self, number: int, folder: str, identity: bytes) -> None:
         variant = self._model.adapted(Files(folder, Path(folder)))
@@ -85,8 +86,8 @@ class Worker:
     def encode(self, encoder: Encoder, pieces: Sequence[Piece]) -> list[Tensor]:
         return list(encoder.encode(pieces))
 
-    def step(self, step: Step, cache: Tensor) -> None:
-        self._model.decoder(step, cache)
+    def step(self, batch: Batch, cache: Cache) -> None:
+        self._model.decoder(batch, cache)
 
     def forget(self, handles: Sequence[Hashable]) -> None:
         for handle in handles:

@@ -2,6 +2,9 @@
 
 from PIL.Image import Image
 
+from omnizoo.blocks.attention import Attention
+from omnizoo.blocks.branch import Norm
+from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
 from omnizoo.kernels import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
@@ -41,6 +44,7 @@ __all__ = [
     "SPLIT",
     "Activation",
     "AnyModality",
+    "Attention",
     "Audio",
     "AudioModality",
     "AudioSize",
@@ -58,6 +62,7 @@ __all__ = [
     "Features",
     "FrameChoice",
     "FrameUse",
+    "GatedMLP",
     "Image",
     "ImageModality",
     "ImageSize",
@@ -69,6 +74,7 @@ __all__ = [
     "Limit",
     "Matrix",
     "Message",
+    "Norm",
     "Options",
     "PagedBatch",
     "Piece",

@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
+from torch import Tensor
+
+from omnizoo.blocks.attention import Attention
+from omnizoo.blocks.block import DecoderBlock
+from omnizoo.blocks.branch import Norm
+from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.kernels import Activation
 from omnizoo.layers import activation_named
 from omnizoo.plugin.rotary import Rotary
 from omnizoo.types import CheckpointError
+
+Layer: TypeAlias = tuple[DecoderBlock[Tensor], ...]
+"""Usually a mixer and a feed-forward part, each with its norm."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +46,7 @@ class DecoderNames:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    """A causal pre-norm transformer with RMSNorm, grouped KV heads and a gated MLP."""
+    """Unless `layers` says otherwise, a causal pre-norm transformer with RMSNorm, grouped KV heads and a gated MLP."""
 
     vocab_size: int
     hidden_size: int
@@ -65,6 +74,8 @@ class DecoderSpec:
     feature_levels: int = 0
     """Further blocks of `hidden_size` columns in a row of media. The n-th is added to the n-th layer's output."""
     names: DecoderNames = DecoderNames()
+    layers: tuple[Layer, ...] | None = None
+    """Each layer's blocks, in place of the one kind of layer that the other fields describe. Provisional."""
 
     @property
     def feature_size(self) -> int:
@@ -74,10 +85,12 @@ class DecoderSpec:
     def __post_init__(self) -> None:
         if not 0 <= self.feature_levels <= self.num_layers:
             raise CheckpointError(f"{self.num_layers} layers cannot take {self.feature_levels} levels of features.")
-        if self.num_heads % self.num_kv_heads:
-            raise CheckpointError(f"{self.num_heads} attention heads cannot share {self.num_kv_heads} KV heads evenly.")
-        if (channels := 2 * len(self.rotary.inverse_frequencies)) > self.head_size:
-            raise CheckpointError(f"{channels} channels cannot rotate in a head of size {self.head_size}.")
+        if len(layers := layers_of(self)) != self.num_layers:
+            raise CheckpointError(f"num_layers is {self.num_layers}, but {len(layers)} layers are listed.")
+        channels = 2 * len(self.rotary.inverse_frequencies)
+        for size in {block.head_size for layer in layers for block in layer if isinstance(block, Attention)}:
+            if channels > size:
+                raise CheckpointError(f"{channels} channels cannot rotate in a head of size {size}.")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **changes: Any) -> "DecoderSpec":
@@ -104,3 +117,31 @@ class DecoderSpec:
             tied=bool(config.get("tie_word_embeddings")),
         )
         return replace(spec, **changes)
+
+
+def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
+    if spec.layers is not None:
+        return spec.layers
+    names = spec.names
+    mixer = Attention(
+        norm=Norm(names.attention_norm, spec.norm_eps),
+        scale=spec.branch_scale,
+        num_heads=spec.num_heads,
+        num_kv_heads=spec.num_kv_heads,
+        head_size=spec.head_size,
+        qkv=names.qkv,
+        output=names.output,
+        qkv_bias=spec.qkv_bias,
+        output_bias=spec.output_bias,
+        head_norms=(names.query_norm, names.key_norm) if spec.qk_norm else None,
+    )
+    feed_forward = GatedMLP(
+        norm=Norm(names.mlp_norm, spec.norm_eps),
+        scale=spec.branch_scale,
+        width=spec.mlp_size,
+        activation=spec.activation,
+        gate_up=names.gate_up,
+        down=names.down,
+        bias=spec.mlp_bias,
+    )
+    return ((mixer, feed_forward),) * spec.num_layers

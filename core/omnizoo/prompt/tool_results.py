@@ -2,34 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 
+from omnizoo.fields import shown
 from omnizoo.prompt.inputs import MessageInput
 from omnizoo.types import InputError
 
 
 def in_call_order(messages: Sequence[MessageInput]) -> list[MessageInput]:
     ordered: list[MessageInput] = []
-    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result and ordered and len(ordered[-1].fields.get("tool_calls", ())) > 1:
-            ordered[-1:] = _paired(ordered[-1], list(run), len(ordered))
+    callers: list[MessageInput] = []  # some clients give each call a message of its own
+    for role, run in groupby(messages, lambda message: message.role):
+        members = list(run)
+        if role == "tool" and callers:
+            ordered[-len(callers) :] = _paired(callers, members, len(ordered))
         else:
-            ordered += run
+            ordered += members
+        callers = members if role == "assistant" else []
     return ordered
 
 
-def _paired(caller: MessageInput, results: list[MessageInput], first_number: int) -> list[MessageInput]:
+def _paired(callers: list[MessageInput], results: list[MessageInput], first_number: int) -> list[MessageInput]:
     """Results without an id take the remaining calls in turn, and calls without a result move to the end."""
-    calls = caller.fields["tool_calls"]
-    places = {call["id"]: place for place, call in enumerate(calls) if isinstance(call.get("id"), str) and call["id"]}
-    if len(places) < len(calls):  # without an id each, order is all there is
-        return [caller, *results]
+    calls = [call for caller in callers for call in caller.fields.get("tool_calls", ())]
+    places = {name: place for place, call in enumerate(calls) if (name := _as_id(call.get("id")))}
+    if len(calls) < 2 or len(places) < len(calls):  # without an id each, order is all there is
+        return [*callers, *results]
     answers: dict[int, MessageInput] = {}
     unnamed = []
     for number, result in enumerate(results, first_number):
-        if (name := result.fields.get("tool_call_id")) is None:
+        if not (name := _as_id(result.fields.get("tool_call_id"))):
             unnamed.append(result)
-        elif not isinstance(name, str) or name not in places:
+        elif name not in places:
             raise InputError(
                 f"Message {number}: its tool_call_id {name!r} is none of the calls before it. Use one of {[*places]}."
             )
@@ -37,6 +41,15 @@ def _paired(caller: MessageInput, results: list[MessageInput], first_number: int
             raise InputError(f"Message {number}: the call {name!r} already has a result. Join the two in one message.")
     free = (place for place in range(len(calls) + len(unnamed)) if place not in answers)
     answers |= dict(zip(free, unnamed, strict=False))
-    answered_first = [calls[place] for place in sorted(range(len(calls)), key=lambda place: place not in answers)]
-    caller = replace(caller, fields={**caller.fields, "tool_calls": answered_first})
-    return [caller, *(answers[place] for place in sorted(answers))]
+    answered_first = (calls[place] for place in sorted(range(len(calls)), key=lambda place: place not in answers))
+    moved = [
+        replace(caller, fields={**caller.fields, "tool_calls": list(islice(answered_first, len(own)))})
+        if (own := caller.fields.get("tool_calls"))
+        else caller
+        for caller in callers
+    ]
+    return [*moved, *(answers[place] for place in sorted(answers))]
+
+
+def _as_id(value: object) -> str:
+    return value if isinstance(value, str) else shown(value) if isinstance(value, int) else ""

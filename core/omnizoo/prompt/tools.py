@@ -67,7 +67,7 @@ def mode_of(choice: Any) -> ToolMode:
     if isinstance(choice, Mapping):
         if choice.get("type") != "allowed_tools":
             return "named"
-        choice = require_mapping("tool_choice.allowed_tools", choice.get("allowed_tools", choice)).get("mode")
+        choice = _allowed_tools(choice).get("mode")
     modes: tuple[ToolMode, ...] = ("auto", "none", "required")
     for mode in modes:
         if choice is None or (isinstance(choice, str) and choice == mode):
@@ -78,8 +78,12 @@ def mode_of(choice: Any) -> ToolMode:
     )
 
 
+def _allowed_tools(choice: Mapping[str, Any]) -> Mapping[str, Any]:
+    return require_mapping("tool_choice.allowed_tools", choice.get("allowed_tools", choice))
+
+
 def _allowed_names(choice: Mapping[str, Any]) -> list[str]:
-    listed = [choice] if mode_of(choice) == "named" else choice.get("allowed_tools", choice).get("tools")
+    listed = [choice] if mode_of(choice) == "named" else _allowed_tools(choice).get("tools")
     if not isinstance(listed, list | tuple) or not (listed or mode_of(choice) != "required"):
         raise InputError("tool_choice.allowed_tools needs a list of tools, and one at least if a call is required.")
     return [_function("tool_choice", tool)["name"] for tool in listed]

@@ -1,5 +1,6 @@
-"""One of a request's answers as it grows, and the rules that end it."""
+"""One of a request's completions as it grows, and the rules that end it."""
 
+import random
 from collections.abc import Mapping, Set
 
 from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
@@ -18,6 +19,7 @@ class Completion:
         detokenizer: Detokenizer | Constraint,
         eos_ids: Set[int],
         hidden_stops: Mapping[int, str],
+        bad_words: list[list[int]],
         room: int,
     ) -> None:
         """`hidden_stops` has the skipped tokens that stop strings name. The context still has `room` tokens."""
@@ -28,7 +30,8 @@ class Completion:
         self.warning: str | None = None
         self.has_news = False
         self.constraint = detokenizer if isinstance(detokenizer, Constraint) else None
-        self._params = params
+        self.params = params
+        self.bad_words = bad_words
         self._detokenizer = detokenizer
         self._room = room
         self._text = ""
@@ -42,10 +45,15 @@ class Completion:
         self._cumulative_logprob = 0.0
         self._num_sent_tokens = self._num_sent_characters = self._num_sent_calls = 0
 
+    def seed(self, seed: int) -> None:
+        """`draw` is the random number for the next token. A step that fails and runs again gets the same one."""
+        self._random = random.Random(f"{seed} {self.index}")
+        self.draw = self._random.random()
+
     def append(self, token: int, logprobs: Logprobs | None) -> None:
-        params = self._params
+        params = self.params
         self.token_ids.append(token)
-        self.has_news = True
+        self.has_news, self.draw = True, self._random.random()
         if logprobs is not None:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token].logprob
@@ -86,7 +94,7 @@ class Completion:
         if self.finish_reason is None:
             self.finish_reason, self.has_news = reason, True
             self._catch_up()
-            self._text += self._detokenizer.rest() if self._params.detokenize else ""
+            self._text += self._detokenizer.rest() if self.params.detokenize else ""
 
     def output(self, only_new: bool, lora_request: LoRARequest | None) -> CompletionOutput:
         """Text that may yet turn out to begin a stop string is held back."""
@@ -97,7 +105,7 @@ class Completion:
         calls = self.constraint.calls if self.constraint else []
         first_call, self._num_sent_calls = self._num_sent_calls if only_new else 0, len(calls)
         self.has_news = False
-        scored = self._params.logprobs is not None
+        scored = self.params.logprobs is not None
         return CompletionOutput(
             index=self.index,
             text=self._shown(first_character, self._num_sent_characters),
@@ -124,18 +132,18 @@ class Completion:
 
     def _follow(self, constraint: Constraint, token: int, stops: bool) -> None:
         text = "" if stops else constraint.add(token)
-        if self._params.detokenize:
+        if self.params.detokenize:
             self._write(text)
 
     def _write(self, new: str) -> None:
         known = len(self._text)
         self._text += new
-        if len(self.token_ids) <= self._params.min_tokens:
+        if len(self.token_ids) <= self.params.min_tokens:
             return
-        starts = ((self._text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._params.stop or ())
+        starts = ((self._text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self.params.stop or ())
         if found := [(start, stop) for start, stop in starts if start >= 0]:
             start, stop = min(found)
-            self._text = self._text[: start + len(stop) * self._params.include_stop_str_in_output]
+            self._text = self._text[: start + len(stop) * self.params.include_stop_str_in_output]
             self._hidden = [span for span in self._hidden if span[0] < start]
             self.finish_reason, self._stop_reason = "stop", stop
 
@@ -143,7 +151,7 @@ class Completion:
         text = self._text
         lengths = (
             length
-            for stop in self._params.stop or ()
+            for stop in self.params.stop or ()
             for length in range(1, min(len(stop), len(text) + 1))
             if text[-length] == stop[0] and text.endswith(stop[:length])
         )

@@ -8,7 +8,10 @@ _CONTEXT_TOKENS = 5
 
 
 class Detokenizer:
-    """Decodes each token after its predecessors, because its leading space and its first bytes depend on them."""
+    """Decodes each token after its predecessors, because its leading space and its first bytes depend on them.
+
+    `tokenizers`' DecodeStream cannot give up the bytes that it holds when a completion ends, which would lose text.
+    """
 
     def __init__(self, tokenizer: PromptTokenizer, prompt: Prompt, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer

@@ -1,162 +1,224 @@
-"""Choosing a token from logits, and reporting log-probabilities, row by row on the CPU."""
+"""Choosing tokens from logits, and reporting log-probabilities. A row's result depends on that row alone."""
 
 import math
-from collections import Counter
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from omnizoo.engine.sequence import Sequence
-from omnizoo.outputs import Logprob, Logprobs
-from omnizoo.sampling.detokenizer import TokenTexts
-from omnizoo.sampling_params import SamplingParams
+from omnizoo.model.device import Arrays, download, upload
+from omnizoo.sampling.completion import Completion
+from omnizoo.sampling.penalties import banned_tokens, penalties, repeating_tokens
 from omnizoo.types import EngineError, InputError
 
-GREEDY_BELOW = 1e-5
+_GREEDY_BELOW = 1e-5
 _NUCLEUS_GUESS = 256
-"""Sorting a vocabulary is slow, and top-p is nearly always met within this many tokens."""
+"""Sorting a vocabulary is slow on a CPU, and top-p is nearly always met within this many tokens."""
+_DTYPES = {
+    **dict.fromkeys(("bias", "repetition", "penalty"), np.float32),
+    **dict.fromkeys(("plain_settings", "sorted_settings"), np.float64),
+    "grammar": np.bool_,
+}
+# The largest logit must still be finite after each stage.
+_FAULTS = {
+    "largest": (EngineError, 'The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".'),
+    "largest_adjusted": (InputError, "The sampling options leave no token to choose. Loosen them."),
+    "largest_allowed": (InputError, "No token can continue the structured answer. Remove bad_words or stop_token_ids."),
+}
 
 
-class RowSampler:
-    """One step's. `BatchSampler` gives the same answers on a GPU."""
+class Row(NamedTuple):
+    """What is wanted of one row of logits."""
 
-    def __init__(self, logits: Tensor) -> None:
-        self._logits = logits
-        self._likeliest = likeliest_tokens(logits)
-
-    def token(self, row: int, sequence: Sequence) -> int:
-        return choose_token(self._logits[row], self._likeliest[row], sequence)
-
-    def logprobs(self, row: int, token: int, count: int, texts: TokenTexts | None) -> Logprobs:
-        """Of this token, and of the `count` likeliest."""
-        logprobs = self._logits[row].log_softmax(0)
-        values, tokens = logprobs.topk(len(logprobs) if count < 0 else min(count, len(logprobs)))
-        own = float(logprobs[token]), int((logprobs > logprobs[token]).sum()) + 1
-        return as_logprobs({token: own}, tokens.tolist(), values.tolist(), texts)
+    num_logprobs: int | None
+    """How many of the likeliest tokens to report beside the row's own; -1 for all, and None for no report."""
+    token: int = -1
+    """The prompt's next token, which is only scored. Otherwise one is chosen for `completion`."""
+    completion: Completion | None = None
+    context: Sequence[int] = ()
+    """The prompt and the completion so far."""
 
 
-def broken_logits() -> Exception:
-    return EngineError('The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".')
+class Sample(NamedTuple):
+    token: int
+    logprobs: dict[int, tuple[float, int]] | None
+    """Each reported token's value and rank, the row's own first."""
 
 
-def nothing_left() -> Exception:
-    return InputError("The sampling options leave no token to choose. Loosen them.")
+class Sampler:
+    """For some rows of one step: place its `arrays` on the logits' device, then `sample`. It changes no completion.
+
+    An array whose name ends in `_at` has indices into the flattened logits.
+    """
+
+    def __init__(self, rows: Sequence[Row], vocab_size: int, device: torch.device) -> None:
+        self._rows, self._vocab_size = rows, vocab_size
+        self._lists: defaultdict[str, list[Any]] = defaultdict(list)
+        self._most_ranked = self._most_reported = 0
+        # On a CPU a row alone stays in the caches, and none pays for another's options.
+        self._takes_turns = device.type == "cpu" and len(rows) > 1
+        for index, row in enumerate(() if self._takes_turns else rows):
+            if row.completion:
+                self._note_adjustments(index, row.completion, row.context)
+                self._note_draw(index, row.completion)
+            if row.num_logprobs is not None:
+                self._lists["reported_rows"].append(index)
+                self._lists["reported_tokens"].append(row.token)
+                count = vocab_size if row.num_logprobs < 0 else min(row.num_logprobs, vocab_size)
+                self._most_reported = max(self._most_reported, count)
+        self.arrays: Arrays = {
+            name: np.array(values, _DTYPES.get(name, np.int64)) for name, values in self._lists.items()
+        }
+
+    def sample(self, logits: Tensor, placed: Mapping[str, Tensor]) -> list[Sample | Exception]:
+        """With one wait for the device."""
+        if self._takes_turns or not self._rows:
+            turns = (Sampler([row], self._vocab_size, logits.device) for row in self._rows)
+            return [one.sample(logits[i : i + 1], upload(one.arrays, logits.device))[0] for i, one in enumerate(turns)]
+        results = download(choose_tokens(logits, placed, self._most_ranked, self._most_reported))
+        reports = {row: place for place, row in enumerate(self._lists.get("reported_rows", ()))}
+        return [_read(results, index, row, reports.get(index)) for index, row in enumerate(self._rows)]
+
+    def _note_adjustments(self, row: int, completion: Completion, context: Sequence[int]) -> None:
+        params, lists, first = completion.params, self._lists, row * self._vocab_size
+        seen = dict.fromkeys(context, params.repetition_penalty) if params.repetition_penalty != 1 else None
+        for name, values in ("bias", params.logit_bias), ("repetition", seen), ("penalty", penalties(completion)):
+            if values:
+                lists[f"{name}_at"] += [first + token for token in values]
+                lists[name] += values.values()
+        if params.allowed_token_ids:
+            lists["restricted_rows"].append(row)
+            lists["allowed_at"] += [first + token for token in params.allowed_token_ids]
+        repeats = repeating_tokens(context, params.no_repeat_ngram_size)
+        if completion.constraint:
+            allowed = completion.constraint.allowed(completion.stop_ids)
+            lists["grammar_rows"].append(row)
+            lists["grammar"].append(allowed)
+            if repeats and allowed[repeats].sum() == allowed.sum():  # such as the form of a call, shown in the prompt
+                repeats = []
+        if banned := banned_tokens(completion) + repeats:
+            lists["banned_at"] += [first + token for token in banned]
+
+    def _note_draw(self, row: int, completion: Completion) -> None:
+        params = completion.params
+        if params.temperature < _GREEDY_BELOW:
+            return
+        top_k = params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
+        order = "sorted" if top_k < self._vocab_size or params.top_p < 1 else "plain"
+        self._lists[f"{order}_rows"].append(row)
+        self._lists[f"{order}_settings"].append(
+            (params.temperature, params.min_p, top_k, params.top_p, completion.draw)
+        )
+        if order == "sorted":
+            self._most_ranked = max(self._most_ranked, top_k)
 
 
-def nothing_continues() -> Exception:
-    return InputError(
-        "No token can continue the structured answer. Remove bad_words, stop_token_ids or no_repeat_ngram_size."
-    )
+def costliest_arrays(num_drawn: int, num_rows: int, vocab_size: int) -> Arrays:
+    """Those that take the most memory, with `most_ranked` at the vocabulary's size."""
+    return {
+        "banned_at": np.zeros(1, np.int64),
+        "sorted_rows": np.arange(num_drawn),
+        "sorted_settings": np.tile([1, 0, vocab_size, 0.5, 0.5], (num_drawn, 1)),
+        "reported_rows": np.arange(num_rows),
+        "reported_tokens": np.full(num_rows, -1),
+    }
 
 
-def likeliest_tokens(logits: Tensor) -> list[int | None]:
-    """For each row; None where it holds NaN or infinity."""
-    rows = logits.numpy()  # NumPy's argmax is vectorised and PyTorch's is not. Both find a NaN first.
-    tokens = rows.argmax(1).tolist()
-    return [token if math.isfinite(rows.item(row, token)) else None for row, token in enumerate(tokens)]
+def choose_tokens(
+    logits: Tensor, placed: Mapping[str, Tensor], most_ranked: int, most_reported: int
+) -> dict[str, Tensor]:
+    largest, tokens = _likeliest(logits)
+    results, adjusted = {"largest": largest}, logits
+    if "grammar" in placed or any(name.endswith("_at") for name in placed):
+        adjusted = _adjusted(logits, placed)
+        largest, tokens = _likeliest(adjusted)
+        results["largest_adjusted"] = largest
+    if (rows := placed.get("grammar_rows")) is not None:
+        adjusted[rows] = torch.where(placed["grammar"], adjusted.index_select(0, rows), -math.inf)
+        largest, tokens = _likeliest(adjusted)
+        results["largest_allowed"] = largest
+    for order, ranked in ("plain", 0), ("sorted", most_ranked):
+        if (rows := placed.get(f"{order}_rows")) is not None:
+            below_largest = adjusted.index_select(0, rows).sub_(largest[rows, None])
+            tokens[rows] = _draw(below_largest, placed[f"{order}_settings"], ranked)
+    if (rows := placed.get("reported_rows")) is not None:
+        logprobs, given = logits.index_select(0, rows).log_softmax(1), placed["reported_tokens"]
+        own = logprobs.gather(1, torch.where(given < 0, tokens[rows], given)[:, None])
+        results["logprobs"], results["ranks"] = own[:, 0], (logprobs > own).sum(1) + 1
+        results["best_logprobs"], results["best_tokens"] = logprobs.topk(most_reported)
+    return results | {"tokens": tokens}
 
 
-def choose_token(logits: Tensor, likeliest: int | None, sequence: Sequence) -> int:
-    """Randomness comes from the sequence alone, so its batch-mates cannot change the choice."""
-    if likeliest is None:
-        raise broken_logits()
-    params = sequence.request.params
-    if (adjusted := _adjusted(logits, sequence)) is not logits:
-        logits, (likeliest,) = adjusted, likeliest_tokens(adjusted[None])
-        if likeliest is None:
-            raise nothing_left()
-    if constraint := sequence.completion.constraint:
-        allowed = torch.from_numpy(constraint.allowed(sequence.completion.stop_ids))
-        logits = torch.where(allowed, logits, -math.inf)
-        if (likeliest := likeliest_tokens(logits[None])[0]) is None:
-            raise nothing_continues()
-    if params.temperature < GREEDY_BELOW:
-        return likeliest
-    weights = (logits - logits[likeliest]).div_(params.temperature).exp_()  # the likeliest weighs 1
-    weights, tokens = _truncated(weights, params)
-    cumulative = weights.cumsum(0, dtype=torch.float64)
-    index = torch.searchsorted(cumulative, cumulative[-1] * sequence.random.random(), right=True)
-    return int(index if tokens is None else tokens[index])
+def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest value and its token. A NaN counts as the largest."""
+    if not logits.is_cpu:
+        return logits.max(dim=1)
+    rows = logits.numpy()  # NumPy's argmax is vectorised, and ten times as quick as PyTorch's
+    tokens = rows.argmax(1)
+    return torch.from_numpy(rows[np.arange(len(rows)), tokens]), torch.from_numpy(tokens)
 
 
-def as_logprobs(
-    ranked: dict[int, tuple[float, int]], best_tokens: list[int], values: list[float], texts: TokenTexts | None
-) -> Logprobs:
-    """`ranked` has the value and rank of the token that comes first."""
-    ranked.update(zip(best_tokens, zip(values, range(1, len(values) + 1), strict=True), strict=True))
-    return {t: Logprob(value, rank, *(() if texts is None else texts[t])) for t, (value, rank) in ranked.items()}
-
-
-def banned_tokens(sequence: Sequence) -> list[int]:
-    answer = sequence.completion
-    banned = [
-        word[-1]
-        for word in sequence.request.banned_sequences
-        if answer.token_ids[-len(word) + 1 :] == word[:-1] or len(word) == 1
-    ]
-    if len(answer.token_ids) < sequence.request.params.min_tokens:
-        banned += answer.stop_ids
-    if size := sequence.request.params.no_repeat_ngram_size:
-        banned += _repeating(sequence.token_ids, size)
-    return banned
-
-
-def _repeating(token_ids: list[int], size: int) -> set[int]:
-    """The tokens that would complete a run of `size` that has occurred before."""
-    if size == 1:
-        return set(token_ids)
-    found, recent, end = set(), token_ids[1 - size :], size - 2
-    with suppress(ValueError):  # raised once the latest token has no further occurrence
-        while True:
-            end = token_ids.index(recent[-1], end, -1) + 1
-            if token_ids[end - len(recent) : end] == recent:
-                found.add(token_ids[end])
-    return found
-
-
-def penalties(sequence: Sequence) -> dict[int, float]:
-    """What the presence and frequency penalties add to each token."""
-    params = sequence.request.params
-    if not (params.presence_penalty or params.frequency_penalty):
-        return {}
-    counts = Counter(sequence.completion.token_ids)
-    return {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
-
-
-def _adjusted(logits: Tensor, sequence: Sequence) -> Tensor:
-    """With biases, penalties and bans. The same tensor where there are none."""
-    params, banned, additions = sequence.request.params, banned_tokens(sequence), penalties(sequence)
-    if not (banned or additions or params.logit_bias or params.allowed_token_ids or params.repetition_penalty != 1):
-        return logits
-    logits = logits.clone()
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(list(set(sequence.token_ids)))
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-    if additions:
-        logits[list(additions)] += logits.new_tensor(list(additions.values()))
-    if params.allowed_token_ids:
-        allowed, logits = logits[params.allowed_token_ids], torch.full_like(logits, -math.inf)
-        logits[params.allowed_token_ids] = allowed
-    if banned:
-        logits[banned] = -math.inf
+def _adjusted(logits: Tensor, placed: Mapping[str, Tensor]) -> Tensor:
+    logits = logits.clone(memory_format=torch.contiguous_format)
+    flat = logits.view(-1)
+    if (at := placed.get("bias_at")) is not None:
+        flat[at] += placed["bias"]
+    if (at := placed.get("repetition_at")) is not None:
+        values, penalty = flat[at], placed["repetition"]
+        flat[at] = torch.where(values > 0, values / penalty, values * penalty)
+    if (at := placed.get("penalty_at")) is not None:
+        flat[at] += placed["penalty"]
+    if (at := placed.get("allowed_at")) is not None:
+        values = flat[at]
+        logits.index_fill_(0, placed["restricted_rows"], -math.inf)
+        flat[at] = values
+    if (at := placed.get("banned_at")) is not None:
+        flat.index_fill_(0, at, -math.inf)
     return logits
 
 
-def _truncated(weights: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor | None]:
-    """The weights that min-p, top-k and top-p leave, and their tokens unless those are simply all."""
-    if params.min_p:
-        weights.masked_fill_(weights < params.min_p, 0)
-    tokens = None
-    if 0 < params.top_k < len(weights):
-        weights, tokens = weights.topk(params.top_k)
-    if params.top_p < 1:
-        wanted = params.top_p * weights.sum(dtype=torch.float64)
-        if tokens is None:
-            best = weights.topk(min(_NUCLEUS_GUESS, len(weights)))
-            weights, tokens = best if best.values.sum() >= wanted else weights.sort(descending=True)
-        weights = weights[: int((weights.cumsum(0, dtype=torch.float64) < wanted).sum()) + 1]
-    return weights, tokens
+def _draw(below_largest: Tensor, settings: Tensor, most_ranked: int) -> Tensor:
+    """Among the `most_ranked` likeliest tokens in that order, or with 0 among all in the vocabulary's."""
+    temperature, min_p, top_k, top_p, draw = settings.split(1, dim=1)
+    weights, tokens, nucleus = below_largest.div_(temperature.float()).exp_(), None, None
+    if not weights.is_cpu or min_p.any():
+        weights.masked_fill_(weights < min_p.float(), 0)
+    if most_ranked:
+        weights, tokens, nucleus = _ranked(weights, most_ranked, top_k, top_p)
+    cumulative, last = weights.cumsum(1, dtype=torch.float64), weights.shape[1] - 1
+    # A row of NaN finds no place, and is refused later.
+    if nucleus is None:
+        total = cumulative[:, -1:]
+    else:
+        total = cumulative.gather(1, torch.searchsorted(cumulative, nucleus).clamp_(max=last))
+    index = torch.searchsorted(cumulative, total * draw, right=True).clamp_(max=last)
+    return (index if tokens is None else tokens.gather(1, index))[:, 0]
+
+
+def _ranked(weights: Tensor, count: int, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The likeliest weights in order and 0 past top-k, their tokens, and the sum at which top-p is met."""
+    vocab_size = weights.shape[1]
+    if count == vocab_size > _NUCLEUS_GUESS and weights.is_cpu and (top_k == vocab_size).all():
+        nucleus, (best, tokens) = top_p * weights.sum(1, True, dtype=torch.float64), weights.topk(_NUCLEUS_GUESS)
+        if (best.sum(1, True) >= nucleus).all():
+            return best, tokens, nucleus
+    best, tokens = weights.sort(descending=True) if count == vocab_size else weights.topk(count)
+    best.masked_fill_(torch.arange(count, device=best.device) >= top_k, 0)
+    return best, tokens, top_p * best.sum(1, True, dtype=torch.float64)
+
+
+def _read(results: Arrays, index: int, row: Row, report: int | None) -> Sample | Exception:
+    for stage, (error, message) in _FAULTS.items():
+        if row.completion and stage in results and not math.isfinite(results[stage][index]):
+            return error(message)
+    token = int(results["tokens"][index]) if row.completion else row.token
+    if report is None:
+        return Sample(token, None)
+    best = slice(None if row.num_logprobs == -1 else row.num_logprobs)
+    tokens, values = results["best_tokens"][report, best].astype(int), results["best_logprobs"][report, best]
+    ranked = {token: (float(results["logprobs"][report]), int(results["ranks"][report]))}
+    ranked.update(zip(tokens.tolist(), zip(values.tolist(), range(1, len(values) + 1), strict=True), strict=True))
+    return Sample(token, ranked)

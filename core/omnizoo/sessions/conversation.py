@@ -7,32 +7,27 @@ and values in the prefix cache. So an idle session blocks nobody, and losing pag
 import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
-from omnizoo.engine.encode_requests import EncodeRequest
-from omnizoo.engine.engine import Engine
 from omnizoo.engine.request import Request
 from omnizoo.engine.scheduler import GrowingPrompt
 from omnizoo.fields import require_mapping
 from omnizoo.frontend import Frontend
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, RequestOutput
-from omnizoo.plugin import Features, Piece, SessionState
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput
-from omnizoo.prompt.items import ItemsByInput, MediaItem, about
+from omnizoo.prompt.items import ItemsByInput, MediaItem
 from omnizoo.prompt.messages import read_chat
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.sessions.context import ChatContext, Context, FormattedContext, Generated
+from omnizoo.sessions.encoding import AppendEncoding
 from omnizoo.sessions.ledger import Ledger
-from omnizoo.types import EngineError, InputError, Kind
+from omnizoo.types import InputError, Kind
 
 _TOKEN_BYTES = 64
 """A token's id and its text, as Python keeps them."""
@@ -54,7 +49,6 @@ class Draft:
 
     held: Held
     items: Sequence[MediaItem]
-    carried: Mapping[MediaItem, Sequence[Piece]]
     variant: Variant
 
 
@@ -113,61 +107,22 @@ class Conversation:
         context = held.context.appended(given, by_input)
         prompt = context.prompt()
         self._require_room(len(prompt.token_ids), "with this message it would have")
-        carried = {}
-        for item in items:
-            if item.source is not None:
-                _ = item.key  # hashed here, where it holds up nobody else
-                if self._format and item.modality.kind in self._format.carried_kinds:
-                    with about(item.label):
-                        media = item.source.load_unchanged(item.digest)
-                        carried[item] = list(item.modality.preprocess(media, item.layout))
-        self._front.model.kernels.release_threads()  # preprocessing computes on this thread
+        items_to_encode = [item for item in items if item.source is not None]
+        for item in items_to_encode:
+            _ = item.key  # hashed here, off any event loop
+        self._front.model.kernels.release_threads()  # reading embeddings or an adapter computes on this thread
         warnings = [*held.warnings, *(warning for item in items for warning in item.warnings)]
         drafted = Held(context=context, counts=counts, num_bytes=self._bytes_of(prompt, counts), warnings=warnings)
-        return Draft(held=drafted, items=items, carried=carried, variant=variant)
+        return Draft(held=drafted, items=items_to_encode, variant=variant)
 
-    @contextmanager
-    def encoding(self, draft: Draft) -> Iterator[list[Future[Any]]]:
-        """Futures whose results `absorb` takes. Leaving withdraws the work that is not yet done."""
+    def encoding(self, draft: Draft) -> AppendEncoding:
         self._ledger.reserve(self._account, draft.held.num_bytes)
-        front, variant = self._front, draft.variant
-        kernels, context = front.model.kernels, draft.held.context
-        orders = [EncodeRequest(item, variant) for item in _independent(draft)]
-        carrying: Future[tuple[list[Tensor], SessionState | None]] = Future()
+        state = context.state if isinstance(context := draft.held.context, FormattedContext) else None
+        carried_kinds = self._format.carried_kinds if self._format else ()
+        return AppendEncoding(self._front, draft.items, draft.variant, state, carried_kinds)
 
-        def start(engine: Engine) -> None:
-            for order in orders:
-                engine.encode_requests.add(order)
-            if not carrying.set_running_or_notify_cancel():
-                return
-            rows, state = [], context.state if isinstance(context, FormattedContext) else None
-            try:
-                for item, pieces in draft.carried.items():
-                    assert state is not None
-                    moved = [replace(p, values=p.values.to(kernels.device, kernels.dtype)) for p in pieces]
-                    output, state = state.encode(variant.encoders[item.modality.kind], moved)
-                    rows.append(output)
-            except Exception as error:  # it must not reach the engine, which would stop
-                failure = EngineError(f"{item.label}: encoding failed with {type(error).__name__}: {error}")
-                carrying.set_exception(error if isinstance(error, InputError) else failure)
-            else:
-                carrying.set_result((rows, state))
-
-        futures: list[Future[Any]] = [carrying, *(order.result for order in orders)]
-        try:
-            front.thread.post(start)
-            yield futures
-        finally:
-            for future in futures:
-                future.cancel()
-
-    def absorb(self, draft: Draft, results: Sequence[Any]) -> Held:
-        (carried_rows, state), *other_rows = results
-        encoded = {
-            item: replace(item, source=None, features=Features(rows=rows.to("cpu", copy=True)))
-            for item, rows in zip([*draft.carried, *_independent(draft)], [*carried_rows, *other_rows], strict=True)
-        }
-        return replace(draft.held, context=draft.held.context.encoded(encoded, state))
+    def absorb(self, draft: Draft, encoding: AppendEncoding) -> Held:
+        return replace(draft.held, context=draft.held.context.encoded(encoding.encoded(), encoding.state))
 
     def prefill(self, held: Held) -> Request:
         """A request whose one token is thrown away."""
@@ -233,7 +188,3 @@ class Conversation:
         if self._format and any(counts[kind] for kind in self._format.carried_kinds):
             values += self._format.carried_values
         return values * self._front.model.kernels.dtype.itemsize + len(prompt.token_ids) * _TOKEN_BYTES
-
-
-def _independent(draft: Draft) -> list[MediaItem]:
-    return [item for item in draft.items if item.source is not None and item not in draft.carried]

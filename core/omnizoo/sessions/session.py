@@ -32,8 +32,10 @@ class Session:
         conversation = self._conversation
         with self._lock, conversation.call() as call:
             draft = conversation.draft(call.held, message)
-            with conversation.encoding(draft) as futures:
-                held = conversation.absorb(draft, [future.result() for future in futures])
+            with conversation.encoding(draft) as encoding:
+                for future in encoding:
+                    future.result()
+            held = conversation.absorb(draft, encoding)
             self._front.handle().result(conversation.prefill(held))
             call.held = held
 
@@ -80,9 +82,10 @@ class AsyncSession:
         async with self._lock:
             with conversation.call() as call:
                 draft = await asyncio.to_thread(conversation.draft, call.held, message)
-                with conversation.encoding(draft) as futures:
-                    results = [await asyncio.wrap_future(future) for future in futures]
-                held = await asyncio.to_thread(conversation.absorb, draft, results)
+                with conversation.encoding(draft) as encoding:
+                    for future in encoding:
+                        await asyncio.wrap_future(future)
+                held = await asyncio.to_thread(conversation.absorb, draft, encoding)
                 async for _ in self._front.handle().stream(partial(conversation.prefill, held)):
                     call.held = held
 

@@ -23,11 +23,13 @@ class Narration:
     def __init__(
         self,
         make_speaker: Callable[[Tensor], Speaker],
+        state_position: int,
         schedule: Callable[[Callable[[EngineError | None], bool]], None],
         sample_rate: int,
         script: str | None,
         end_token: int | None,
     ) -> None:
+        self.awaited_state: int | None = state_position
         self._make_speaker, self._schedule = make_speaker, schedule
         self._sample_rate, self._script, self._end_token = sample_rate, script, end_token
         self._lock = threading.RLock()
@@ -43,6 +45,9 @@ class Narration:
         self._error: Exception | None = None
         self._audio: Audio | None = None
         self._pieces: list[NDArray[np.float32]] = []
+
+    def take_state(self, state: Tensor) -> None:
+        self._state, self.awaited_state = state, None
 
     def hear(self, request: Request, output: RequestOutput) -> None:
         with self._lock:
@@ -79,12 +84,12 @@ class Narration:
 
     def _take_turn(self, stopped: EngineError | None) -> bool:
         """Make one piece of sound. Returns whether there may be more to do at once."""
-        if (request := self._request) is None:
+        if self._request is None:
             return False
         try:
             if stopped:
                 raise EngineError(*stopped.args)
-            sound = self._sound = self._sound or self._speak(request)
+            sound = self._sound = self._sound or self._speak()
             piece = next(sound)
             samples = None if piece is None else piece.float().cpu().numpy()
         except StopIteration:
@@ -101,10 +106,9 @@ class Narration:
                 self._send(self._latest, samples)
             return self._is_scheduled
 
-    def _speak(self, request: Request) -> Iterator[Tensor | None]:
+    def _speak(self) -> Iterator[Tensor | None]:
         """None where it waits for text."""
-        assert request.state is not None
-        speaker = self._make_speaker(request.state)
+        speaker = self._make_speaker(self._state)
         if self._script is not None:
             yield from speaker.say(self._script)
             return

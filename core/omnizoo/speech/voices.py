@@ -87,9 +87,9 @@ class Voices:
         if script is None and params.temperature == 0:
             temperature = 0
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
-        request.state_position = len(token_ids) - 1 - token_ids[::-1].index(state_id)
         request.listener = Narration(
             lambda state: make_speaker(state, temperature, seed),
+            len(token_ids) - 1 - token_ids[::-1].index(state_id),
             self._schedule,
             speech.sample_rate,
             script,

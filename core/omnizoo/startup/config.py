@@ -6,10 +6,12 @@ from typing import Any
 
 from omnizoo.checkpoint import Checkpoint, Files, open_files
 from omnizoo.engine_args import EngineArgs
+from omnizoo.kernels import Kernels
 from omnizoo.log import logger
 from omnizoo.media.settings import MediaSettings
 from omnizoo.model.backends import Precision, choose_kernels, choose_precision
-from omnizoo.model.model import Blueprint, Model, stored_dtype
+from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
+from omnizoo.model.model import Model
 from omnizoo.plugin import Family
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.items import ItemReader
@@ -18,6 +20,7 @@ from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
 from omnizoo.types import CheckpointError, InputError, Kind
 
+_LARGEST_GRAPH = 256
 _WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
 
 
@@ -86,6 +89,15 @@ def load_model(config: EngineConfig) -> Model:
         return ParallelModel(args, config.precision, config.blueprint, kinds, config.plugins)
     kernels = choose_kernels(args.kernels, config.precision, config.plugins)
     return Model(config.blueprint, kinds, kernels, config.precision.matrices, args.quantization)
+
+
+def graph_sizes(config: EngineConfig, kernels: Kernels) -> list[int]:
+    """The batch sizes that decode in CUDA graphs. Only the Triton back end decodes without reading values back."""
+    args = config.args
+    if args.enforce_eager or args.tensor_parallel_size > 1 or (kernels.name, kernels.device.type) != ("triton", "cuda"):
+        return []
+    largest = min(args.max_num_seqs, args.max_num_batched_tokens, _LARGEST_GRAPH)
+    return [size for size in (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32)) if size < largest] + [largest]
 
 
 def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:

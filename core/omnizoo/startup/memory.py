@@ -7,16 +7,15 @@ from typing import get_args
 
 import torch
 
-from omnizoo.engine.encoding import NUM_WORKERS
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import PAGE_SIZE, Quantization
 from omnizoo.log import logger
 from omnizoo.model.backends import Precision, is_native
+from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.model.loading.formats import Formats
-from omnizoo.model.model import Blueprint
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.startup.machine import usable_bytes
-from omnizoo.startup.working_memory import MediaCost, decoder_bytes
+from omnizoo.startup.working_memory import NUM_WORKERS, MediaCost, decoder_bytes
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
@@ -89,10 +88,10 @@ class _Planner:
         self.total = int(args.memory or min(usable_bytes(device, args.gpu_memory_utilization) for device in devices))
         self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
         self.weight_bytes = self._weight_bytes(args.quantization)
-        self.decoder_bytes = sum(decoder_bytes(shard.spec, args, value_bytes, native) for shard in self.shards)
+        self.decoder_bytes = sum(decoder_bytes(shard.decoder, args, value_bytes, native) for shard in self.shards)
         self.row_bytes = spec.feature_size * value_bytes
-        kv_heads = sum(shard.spec.num_kv_heads for shard in self.shards)
-        self.token_bytes = 2 * spec.num_layers * kv_heads * spec.head_size * precision.kv_cache.itemsize
+        states = [state for shard in self.shards for state in shard.decoder.states]
+        self.token_bytes = sum(state.values_per_token for state in states) * precision.kv_cache.itemsize
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()

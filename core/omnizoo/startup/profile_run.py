@@ -3,22 +3,23 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import islice
 
 import numpy as np
 import PIL.Image
 import torch
 
-from omnizoo.engine.graphs import DeviceSteps
-from omnizoo.engine.runner import graph_buckets
-from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
-from omnizoo.engine.step_inputs import StepInputs
+from omnizoo.blocks.block import share_of
 from omnizoo.kernels import PAGE_SIZE
+from omnizoo.model.batch import Feed, build_batch
+from omnizoo.model.device import upload
+from omnizoo.model.encoder import encode_pieces
 from omnizoo.model.model import Model
 from omnizoo.plugin import AnyModality, Budget
-from omnizoo.sampling.batch_sampler import choose_tokens, costliest_arrays
-from omnizoo.startup.config import EngineConfig
+from omnizoo.sampling.sampler import choose_tokens, costliest_arrays
+from omnizoo.startup.config import EngineConfig, graph_sizes
 from omnizoo.startup.memory import GIB, MemoryPlan, parts_of
+from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
 
 _REMEDIES = (
@@ -39,7 +40,7 @@ def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
     ]
     encoder_bytes = max((_peak_bytes(dummy, device) for dummy in dummies), default=0)
     decoder_bytes = _peak_bytes(partial(_decode_dummy, config, model), device)
-    graph_logits = max(graph_buckets(config, model), default=0) * config.family.decoder.vocab_size
+    graph_logits = max(graph_sizes(config, model.kernels), default=0) * config.family.decoder.vocab_size
     torch.cuda.empty_cache()
     plan = replace(
         plan,
@@ -69,15 +70,14 @@ def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
 
 def _encode_dummy(config: EngineConfig, model: Model, modality: AnyModality, size: Size) -> None:
     """A step's worth of this size's costliest piece."""
-    most, kernels = config.sizing.max_piece_costs[modality.kind], model.kernels
+    most = config.sizing.max_piece_costs[modality.kind]
     layout = modality.layout(size, config.items.options(modality.options, []), Budget(max_piece_cost=most))
     if (cost := max(layout.piece_costs)) > most:
         return  # every request for it is refused
     pieces = modality.preprocess(_blank(modality, size), layout)
     piece = next(islice(pieces, layout.piece_costs.index(cost), None))
     count = max(config.sizing.encoder_step_cost // cost, 1)
-    batch = [replace(piece, values=piece.values.to(kernels.device, kernels.dtype)) for _ in range(count)]
-    model.base.encoders[modality.kind].encode(batch)
+    encode_pieces(model.base.encoders[modality.kind], [piece] * count, model.kernels)
 
 
 def _blank(modality: AnyModality, size: Size) -> PIL.Image.Image | Video | Audio:
@@ -94,23 +94,15 @@ def _decode_dummy(config: EngineConfig, model: Model) -> None:
     num_sequences = min(args.max_num_seqs, args.max_num_batched_tokens)
     num_tokens = min(args.max_num_batched_tokens, num_sequences * config.plan.max_model_len)
     num_rows = min(num_sequences + SCORED_TOKENS_PER_STEP, num_tokens)
-    starts = [num_tokens * index // num_sequences for index in range(num_sequences + 1)]
-    lengths = [stop - start for start, stop in pairwise(starts)]
-    pages = list(range(-(-max(lengths) // PAGE_SIZE)))  # shared by all, since the values do not matter
-    inputs = StepInputs(
-        token_ids=[0] * num_tokens,
-        positions=[0] * num_tokens * spec.rotary.num_axes,
-        long_rotary=[False] * num_tokens,
-        slots=[slot for length in lengths for slot in range(length)],
-        query_starts=starts,
-        lengths=lengths,
-        pages=[pages] * num_sequences,
-        output_rows=list(range(num_rows)),
-        media_rows=[],
-        groups=[(model.base.decoder, slice(0, num_tokens), slice(0, num_rows))],
-    )
-    cache = model.kernels.allocate_cache(
-        spec.num_layers, len(pages), spec.num_kv_heads, spec.head_size, config.precision.kv_cache
-    )
-    logits, placed = DeviceSteps(model, cache).run(inputs, costliest_arrays(num_sequences, num_rows, spec.vocab_size))
+    lengths = [len(share_of(num_tokens, index, num_sequences)) for index in range(num_sequences)]
+    pages = range(-(-max(lengths) // PAGE_SIZE))  # shared by all, since the values do not matter
+    feeds = [
+        Feed(model.base.decoder, 0, [0] * length, [0] * length * spec.rotary.num_axes, False, pages, length)
+        for length in lengths
+    ]
+    batch = build_batch(feeds)
+    arrays = {**batch.arrays, "output_rows": batch.arrays["output_rows"][:num_rows]}
+    placed = upload(arrays | costliest_arrays(num_sequences, num_rows, spec.vocab_size), model.kernels.device)
+    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache)
+    _, logits = model.decoder(replace(batch, arrays=placed), cache)
     choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)

@@ -2,16 +2,19 @@
 
 from dataclasses import dataclass
 
-from omnizoo.engine.encoding import NUM_WORKERS
-from omnizoo.engine.scheduler import SCORED_TOKENS_PER_STEP
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import BlockSize
-from omnizoo.model.loading.store import Inventory
-from omnizoo.plugin import DecoderSpec, Layout
+from omnizoo.model.architecture import Architecture
+from omnizoo.model.loading.store import MetaWeights
+from omnizoo.plugin import Layout
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.types import AudioSize, ImageSize, Size
 
+NUM_WORKERS = 4
+"""The threads that prepare media, and so the most items that are decoded at any time."""
+SCORED_TOKENS_PER_STEP = 64
+"""Prompt logprobs need a row of logits for every token, and a row is as long as the vocabulary."""
 # Of a block's width: its input, the residual, the norm's output and the branch's, keys and values as attention packs
 # them, and one that the encoder keeps beside its blocks.
 _ROWS_IN_A_BLOCK = 7
@@ -31,7 +34,7 @@ class MediaCost:
     """What a prepared piece holds for each."""
 
     @classmethod
-    def of(cls, worst: WorstCase, encoder: Inventory, step_cost: int, value_bytes: int, native: bool) -> "MediaCost":
+    def of(cls, worst: WorstCase, encoder: MetaWeights, step_cost: int, value_bytes: int, native: bool) -> "MediaCost":
         inputs = next((part.num_inputs for part in encoder.parts if isinstance(part, Matrix)), 0)
         values = inputs + _encoder_values(encoder, native)
         return cls(
@@ -64,16 +67,13 @@ class MediaCost:
         return 4 * size.width * size.height + 2 * resized if isinstance(size, ImageSize) else resized
 
 
-def decoder_bytes(spec: DecoderSpec, args: EngineArgs, value_bytes: int, native: bool) -> int:
-    heads = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size
-    values = 4 * spec.hidden_size + heads + (3 if native else 4) * spec.mlp_size
-    values += spec.feature_levels * spec.hidden_size + (2 * heads if spec.qk_norm else 0)
-    logits = (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * spec.vocab_size * _FLOAT_BYTES
+def decoder_bytes(decoder: Architecture, args: EngineArgs, value_bytes: int, native: bool) -> int:
+    logits = (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * decoder.spec.vocab_size * _FLOAT_BYTES
     copies = 1 if args.tensor_parallel_size == 1 else 3  # a rank's own, everyone's as gathered, and those joined
-    return args.max_num_batched_tokens * values * value_bytes + copies * logits
+    return args.max_num_batched_tokens * decoder.working_values(native) * value_bytes + copies * logits
 
 
-def _encoder_values(encoder: Inventory, native: bool) -> int:
+def _encoder_values(encoder: MetaWeights, native: bool) -> int:
     """For each token, the peak of the widest block, or of the products that follow the last one."""
     peak = width = 0
     products: list[Matrix] = []

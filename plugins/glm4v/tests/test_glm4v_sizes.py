@@ -10,7 +10,7 @@ import pytest
 
 from conformance import pack
 from conformance.families import checkpoint_in, modality_of
-from omnizoo.model.model import Blueprint
+from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.plugin import Budget, ImageSize, Limit
 from omnizoo_glm4v import omnizoo_family
 

@@ -12,7 +12,8 @@ from torch.nn.functional import gelu, linear, pad
 from conformance import media, pack
 from omnizoo.checkpoint import Checkpoint, open_files
 from omnizoo.kernels.reference import ReferenceKernels
-from omnizoo.model.model import Blueprint, Model
+from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.model import Model
 from omnizoo.plugin import Audio, AudioSize, Budget, CheckpointError
 from omnizoo.plugin.discovery import Plugins
 

@@ -17,7 +17,7 @@ from conformance import pack
 from conformance.families import modality_of, size_of
 from omnizoo import InputError
 from omnizoo.checkpoint import Checkpoint, open_files
-from omnizoo.model.model import Blueprint
+from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.plugin import Budget, ImageSize, Limit
 from omnizoo.plugin.discovery import Plugins
 

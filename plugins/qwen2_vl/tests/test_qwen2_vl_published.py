@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from omnizoo.checkpoint import Checkpoint, open_files
-from omnizoo.model.model import Blueprint
+from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.plugin.discovery import Plugins
 
 PACKS = Path(__file__).parents[3] / "../shared/conformance"

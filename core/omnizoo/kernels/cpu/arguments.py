@@ -144,8 +144,8 @@ class Arguments:
         slots = self.address("slots", batch.slots, (num_tokens,), torch.int32)
         return native.PagedBatch(query_starts, lengths, page_table, slots, num_sequences, num_tokens, table_width)
 
-    def cache(self, cache: Tensor, heads: native.Heads, layers: Shape = ()) -> native.KvCache:
-        check("cache", cache, (*layers, 2, "pages", heads.num_kv_heads, PAGE_SIZE * heads.head_size), native.FORMATS)
+    def cache(self, cache: Tensor, heads: native.Heads) -> native.KvCache:
+        check("cache", cache, (2, "pages", heads.num_kv_heads, PAGE_SIZE * heads.head_size), native.FORMATS)
         if not cache.is_contiguous():
             raise ValueError("cache must be contiguous, as `allocate_cache` makes it")
         return native.KvCache(self._hold(cache), native.FORMATS[cache.dtype], cache.shape[-3])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
@@ -17,9 +18,9 @@ from omnizoo.kernels.cpu.arguments import (
     panel_layout,
 )
 from omnizoo.kernels.cpu.decoder import CpuDecoder
+from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
-    DecoderWeights,
     FusedDecoder,
     Kernels,
     Matrix,
@@ -43,6 +44,7 @@ class CpuKernels(Kernels):
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
+    fusable = MappingProxyType({"attention": ("scale", "head_norms"), "gated_mlp": ("scale",)})
 
     def __init__(self, is_approximate: bool = False) -> None:
         self.is_approximate = is_approximate
@@ -165,8 +167,8 @@ class CpuKernels(Kernels):
         )
         return output
 
-    def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder:
-        return CpuDecoder(self._library, weights, self.is_approximate)
+    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:
+        return CpuDecoder(self._library, blocks, head, self.is_approximate)
 
     def release_threads(self) -> None:
         """End the calling thread's idle helpers, before another thread takes over the work. They return when needed.

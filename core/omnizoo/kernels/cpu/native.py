@@ -65,30 +65,17 @@ class PagedBatch(Structure):
     )
 
 
-class LayerWeights(Structure):
-    _fields_ = (
-        ("attention_norm", c_void_p),
-        ("qkv", Projection),
-        ("output", Projection),
-        ("mlp_norm", c_void_p),
-        ("gate_up", Projection),
-        ("down", Projection),
-        ("query_norm", c_void_p),
-        ("key_norm", c_void_p),
-    )
+class Block(Structure):
+    _fields_ = (("kind", c_int64), ("block", c_void_p))
 
 
-class DecoderWeights(Structure):
+class Decoder(Structure):
     _fields_ = (
-        ("layers", POINTER(LayerWeights)),
-        ("num_layers", c_int64),
+        ("blocks", POINTER(Block)),
+        ("num_blocks", c_int64),
         ("final_norm", c_void_p),
-        ("head", Projection),
-        ("heads", Heads),
-        ("max_mlp_size", c_int64),
-        ("activation", c_int64),
         ("norm_eps", c_float),
-        ("branch_scale", c_float),
+        ("head", Projection),
     )
 
 
@@ -116,7 +103,7 @@ class Library:
         self.rotate = bind("rotate", Rows, index, index, index, Rotation)
         self.attention = bind("attention", Heads, Rows, Rows, Rows, address, index, address)
         self.paged_attention = bind("paged_attention", Heads, Rows, Rows, Rows, PagedBatch, KvCache, address)
-        self.decode = bind("decode", DecoderWeights, Rows, Rotation, PagedBatch, KvCache, DecoderOutputs)
+        self.decode = bind("decode", Decoder, Rows, Rotation, PagedBatch, DecoderOutputs)
 
     def cpu_runs(self, instruction_set: str) -> bool:
         return bool(self._library.omnizoo_cpu_runs(instruction_set.encode()))

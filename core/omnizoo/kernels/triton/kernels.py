@@ -1,14 +1,15 @@
 """The Triton back end. Dense products are PyTorch's, which on a GPU means cuBLAS."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
-    DecoderWeights,
     FusedDecoder,
     Kernels,
     Matrix,
@@ -35,6 +36,7 @@ class TritonKernels(Kernels):
     """
 
     name = "triton"
+    fusable = MappingProxyType({"attention": ("scale", "head_norms"), "gated_mlp": ("scale",)})
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype, tiling: Tiling | None = None) -> None:
         self.device = torch.device(device)
@@ -97,5 +99,5 @@ class TritonKernels(Kernels):
         heads.write_cache(self._tiling, keys, values, batch.slots, cache)
         return attend_to_cache(self._tiling, queries, batch, cache)
 
-    def fuse_decoder(self, weights: DecoderWeights) -> FusedDecoder:
-        return TritonDecoder(self, self._tiling, weights)
+    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:
+        return TritonDecoder(self, self._tiling, blocks, head)

@@ -1,4 +1,4 @@
-"""The sources behind `Weights`: a checkpoint's tensors, random ones, or zeros that only take stock."""
+"""The sources behind `Weights`: a checkpoint's tensors, random ones, or zeros that only note shapes."""
 
 import fnmatch
 import math
@@ -14,7 +14,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Shape, TensorFiles
 from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
-from omnizoo.layers.weights import BlockSize, MatrixSpec, Stocktaker
+from omnizoo.layers.weights import BlockRecorder, BlockSize, MatrixSpec
 from omnizoo.model.loading.formats import Formats
 from omnizoo.model.loading.shard import Shard
 from omnizoo.types import CheckpointError
@@ -127,7 +127,7 @@ class RandomTensors:
         return
 
 
-class Inventory(Stocktaker):
+class MetaWeights(BlockRecorder):
     """Hands out zeros that take no memory, and notes what was asked for."""
 
     def __init__(self, ties: Mapping[str, str]) -> None:

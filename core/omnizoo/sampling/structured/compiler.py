@@ -52,6 +52,8 @@ class Compiler:
             assert structure
             matcher, padding = self._for_text(structure)
             begun = self._accepted(matcher, prefill) or []
+            if begun and (rest := matcher.deep_copy()).consume_tokens(begun) and rest.is_accepting():
+                begun = []  # words that happen to match as they stand are no beginning of an answer
         _refuse_conflicts(params, "tools" if tools else "structured_outputs")
         constraints = [
             Constraint(
@@ -118,7 +120,9 @@ class Compiler:
         usual = next(matchers)
         if (begun := self._accepted(usual, prefill)) is not None:
             return usual, begun
-        start = prefill[prefill.index(opening) :] if opening and opening in prefill else unfinished_json(prefill)
+        brackets = "".join(bracket for bracket in "[{" if self._accepted(usual, bracket))
+        is_call = opening and opening in prefill
+        start = prefill[prefill.index(opening or "") :] if is_call else unfinished_json(prefill, brackets)
         for matcher in chain([usual], matchers):
             if (begun := self._accepted(matcher, start or "")) is not None:
                 return matcher, begun

@@ -6,7 +6,6 @@ _MOST_DIGITS = 20
 """Enough for any 64-bit integer or double. A model that has lost its way would go on until the token limit."""
 _MOST_EXPONENT_DIGITS = 2  # so that no number reads as infinity
 _BRACKET_OR_STRING = re.compile(r'[\[\]{}]|"(?:[^"\\]|\\.)*+"?', re.DOTALL)
-_OPENING = re.compile(r"[\[{]")
 
 
 class DigitCounter:
@@ -28,10 +27,10 @@ class DigitCounter:
                 self.room, self._in_string = None, character == '"'
 
 
-def unfinished_json(text: str) -> str | None:
-    """The object or array that a text ends in the middle of. Words and whole values may come before it."""
+def unfinished_json(text: str, brackets: str) -> str | None:
+    """The value that a text ends within, which opens with one of `brackets`. Words and whole values may come first."""
     position = 0
-    while opening := _OPENING.search(text, position):
+    while brackets and (opening := re.compile(f"[{re.escape(brackets)}]").search(text, position)):
         depth = 0
         for match in _BRACKET_OR_STRING.finditer(text, opening.start()):
             depth += (match[0] in "[{") - (match[0] in "]}")

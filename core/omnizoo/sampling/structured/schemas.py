@@ -9,6 +9,11 @@ from llguidance import LLMatcher
 
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+# llguidance's lenience passes over keywords that it lacks, but not these with values that it cannot take.
+_BOUNDS = {
+    "pattern": "string",
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
+}
 
 
 class Schema(NamedTuple):
@@ -32,19 +37,23 @@ def enforceable(schema_json: str, strict: bool) -> Schema:
     failed, reasons = _validate(whole)
     if not failed:
         return whole
-    if not strict:
-        dropped: list[str] = []
+    if strict:
+        raise UnenforceableError(reasons[0])
+    dropped: list[str] = []
 
-        def without_bad_pattern(schema: dict[str, Any]) -> dict[str, Any]:
-            if "pattern" in schema and _validate(Schema({"type": "string", "pattern": schema["pattern"]}))[0]:
-                dropped.append(f"the pattern {schema.pop('pattern')!r}")
-            return schema
+    def without_unenforceable(schema: dict[str, Any]) -> dict[str, Any]:
+        for key, kind in _BOUNDS.items():
+            if key in schema and _validate(Schema({"type": kind, key: schema[key]}))[0]:
+                dropped.append(f"{key} {schema.pop(key)!r}")
+        return schema
 
-        body = _each_subschema(whole.body, without_bad_pattern)
-        failed, reasons = _validate(Schema(body, tuple(reasons)))
-        if not failed:
-            return Schema(body, (*dropped, *reasons))
-    raise UnenforceableError(reasons[0])
+    body = _each_subschema(whole.body, without_unenforceable)
+    failed, remaining = _validate(Schema(body, tuple(reasons)))
+    if failed:
+        return Schema(
+            {"type": "object"} if body.get("type") == "object" else {}, (*remaining[:1], "only JSON is enforced")
+        )
+    return Schema(body, (*dropped, *remaining))
 
 
 def closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:

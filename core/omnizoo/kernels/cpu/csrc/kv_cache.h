@@ -11,7 +11,7 @@
 
 namespace omnizoo {
 
-// [layer][keys, values][page][kv_head][kPageSize * head_size]
+// One layer's: [keys, values][page][kv_head][kPageSize * head_size]
 struct KvCache {
   void* data;
   Format format;
@@ -60,8 +60,8 @@ class CacheLayer {
  public:
   static constexpr bool kIsCausal = true;
 
-  CacheLayer(const KvCache& cache, Index layer, const Heads& heads, const PagedBatch& batch)
-      : cache_(cache), layer_(layer), heads_(heads), batch_(batch) {}
+  CacheLayer(const KvCache& cache, const Heads& heads, const PagedBatch& batch)
+      : cache_(cache), heads_(heads), batch_(batch) {}
 
   void write(Index token, Index kv_head, const float* key, const float* value) const {
     const Index page = batch_.slots[token] / kPageSize, offset = batch_.slots[token] % kPageSize;
@@ -127,12 +127,11 @@ class CacheLayer {
 
   template <class Stored>
   Stored* page_of(Half half, Index page, Index kv_head) const {
-    const Index index = ((2 * layer_ + half) * cache_.num_pages + page) * heads_.num_kv_heads + kv_head;
+    const Index index = (half * cache_.num_pages + page) * heads_.num_kv_heads + kv_head;
     return static_cast<Stored*>(cache_.data) + index * kPageSize * heads_.head_size;
   }
 
   const KvCache cache_;
-  const Index layer_;
   const Heads heads_;
   const PagedBatch batch_;
 };

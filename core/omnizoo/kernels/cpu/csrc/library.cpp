@@ -147,7 +147,7 @@ EXPORT Status omnizoo_paged_attention(Index num_threads, const Heads& heads, con
                                       float* output) {
   return guarded([&] {
     const Attention attention(num_threads, heads, checked_spans(batch, cache), /*is_causal=*/true);
-    const CacheLayer layer(cache, 0, heads, batch);
+    const CacheLayer layer(cache, heads, batch);
     run_team(num_threads, [&](Worker& worker) {
       worker.for_each(batch.num_tokens * heads.num_kv_heads, [&](Index item) {
         const Index token = item / heads.num_kv_heads, kv_head = item % heads.num_kv_heads;
@@ -158,11 +158,7 @@ EXPORT Status omnizoo_paged_attention(Index num_threads, const Heads& heads, con
   });
 }
 
-EXPORT Status omnizoo_decode(Index num_threads, const DecoderWeights& weights, const Rows& embeddings,
-                             const Rotation& rotation, const PagedBatch& batch, const KvCache& cache,
-                             const DecoderOutputs& outputs) {
-  return guarded([&] {
-    const DecoderStep step(num_threads, weights, rotation, batch, cache, outputs);
-    run_team(num_threads, [&](Worker& worker) { step.run(worker, embeddings); });
-  });
+EXPORT Status omnizoo_decode(Index num_threads, const Decoder& decoder, const Rows& embeddings,
+                             const Rotation& rotation, const PagedBatch& batch, const DecoderOutputs& outputs) {
+  return guarded([&] { decode(num_threads, decoder, embeddings, rotation, batch, outputs); });
 }

@@ -1,0 +1,59 @@
+"""What a layer's mixer and its feed-forward part have in common: a norm before them, and the stream to add to."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from omnizoo.blocks.adapters import Modules
+from omnizoo.blocks.block import Cut, DecoderBlock, Step
+from omnizoo.kernels import Cache
+from omnizoo.kernels.fusing import Projection
+from omnizoo.layers import RMSNorm, StackedLinear, Weights
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm, by the name of its module."""
+
+    name: str
+    eps: float
+
+    def load(self, weights: Weights, width: int) -> RMSNorm:
+        return RMSNorm(weights / self.name, width, self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch(DecoderBlock[Tensor]):
+    """`x += scale * branch(norm(x))`"""
+
+    norm: Norm
+    scale: float = 1.0
+
+    @abstractmethod
+    def branch(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor: ...
+
+    def load(self, weights: Weights, hidden_size: int) -> Modules:
+        return {"norm": self.norm.load(weights, hidden_size)}
+
+    def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
+        return x.add_(self.branch(modules, modules["norm"](x), step, cache), alpha=self.scale)
+
+    def _fused_fields(self, modules: Modules) -> dict[str, Any]:
+        return {"norm": modules["norm"].weight, "norm_eps": self.norm.eps, "scale": self.scale}
+
+
+def stacked(weights: Weights, inputs: int, names: Collection[str], widths: list[int], bias: bool) -> StackedLinear:
+    """A module for each width, or one that has them all."""
+    outputs = dict(zip(names, widths if len(names) > 1 else [sum(widths)], strict=True))
+    return StackedLinear(weights, inputs, outputs, biased=names if bias else ())
+
+
+def cut_stacked(names: Sequence[str], sections: Sequence[tuple[int, range]]) -> dict[str, Cut]:
+    return {name: Cut(0, sections if len(names) == 1 else [sections[index]]) for index, name in enumerate(names)}
+
+
+def projection(linear: StackedLinear) -> Projection:
+    return Projection(matrix=linear.matrix, bias=linear.bias)

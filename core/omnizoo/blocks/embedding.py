@@ -1,0 +1,54 @@
+"""How tokens and the features of media enter the stream."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from omnizoo.blocks.adapters import Modules
+from omnizoo.blocks.block import DecoderBlock, Step
+from omnizoo.kernels import Cache
+from omnizoo.layers import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(DecoderBlock[Tensor]):
+    """The first block, which is given token ids. Features take the place of their tokens' rows, and are not scaled."""
+
+    name: str
+    vocab_size: int
+    scale: float
+
+    def load(self, weights: Weights, hidden_size: int) -> Modules:
+        kernels, table = weights.kernels, weights / self.name
+        matrix = table.matrix("weight", self.vocab_size, hidden_size)
+        update = weights.source.update(table.prefix, hidden_size, self.vocab_size)
+
+        def look_up(token_ids: Tensor) -> Tensor:
+            x = kernels.gather(matrix, token_ids)
+            return kernels.linear(kernels.gather(update.down, token_ids), update.up, residual=x) if update else x
+
+        return {"table": look_up}
+
+    def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
+        stream: Tensor = modules["table"](x)
+        if self.scale != 1:
+            stream.mul_(self.scale)
+        for start, features in step.media_rows:
+            stream[start : start + len(features)] = features[:, : stream.shape[1]]
+        return stream
+
+
+@dataclass(frozen=True)
+class DeepStack(DecoderBlock[Tensor]):
+    """Adds a further level of the features to their tokens. Level 0 is what the embedding takes."""
+
+    acts_without_media = False
+    level: int
+
+    def load(self, weights: Weights, hidden_size: int) -> Modules:
+        return {}
+
+    def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
+        for start, features in step.media_rows:
+            x[start : start + len(features)] += features.split(x.shape[1], dim=1)[self.level].to(x)
+        return x

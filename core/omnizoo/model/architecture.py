@@ -1,0 +1,59 @@
+"""A family's decoder as one list of blocks, from the embedding to the head. Whatever needs its shape asks these."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from omnizoo.blocks.adapters import Modules
+from omnizoo.blocks.block import DecoderBlock, KeysAndValues
+from omnizoo.blocks.branch import Norm
+from omnizoo.blocks.embedding import DeepStack, Embedding
+from omnizoo.blocks.head import Head
+from omnizoo.blocks.module import PluginModule
+from omnizoo.layers import Weights
+from omnizoo.layers.weights import WeightSource
+from omnizoo.plugin import DecoderSpec, Family
+from omnizoo.plugin.decoder import layers_of
+
+
+class DecoderModules(list[Modules]):
+    """Each block's, for the base model or one adapter. Unlike a plain list, it can be referred to weakly."""
+
+
+@dataclass(frozen=True, eq=False)
+class Architecture:
+    spec: DecoderSpec
+    blocks: Sequence[tuple[str, DecoderBlock[Any]]]
+    """Each with the prefix of its tensors' names."""
+
+    @classmethod
+    def of(cls, family: Family) -> Self:
+        spec, names = family.decoder, family.decoder.names
+        blocks: list[tuple[str, DecoderBlock[Any]]] = [
+            ("", Embedding(name=names.embedding, vocab_size=spec.vocab_size, scale=spec.embedding_scale))
+        ]
+        if family.decoder_module is not None:
+            module = PluginModule(factory=family.decoder_module, layers=layers_of(spec), vocab_size=spec.vocab_size)
+            return cls(spec, [*blocks, ("", module)])
+        for index, layer in enumerate(layers_of(spec)):
+            levels = [DeepStack(index + 1)] if index < spec.feature_levels else []
+            blocks += [(f"{names.layers}.{index}", block) for block in (*layer, *levels)]
+        head = Head(norm=Norm(names.final_norm, spec.norm_eps), name=names.head, vocab_size=spec.vocab_size)
+        return cls(spec, [*blocks, ("", head)])
+
+    def load(self, source: WeightSource) -> DecoderModules:
+        return DecoderModules(
+            block.load(Weights(source, prefix), self.spec.hidden_size) for prefix, block in self.blocks
+        )
+
+    @property
+    def states(self) -> list[KeysAndValues]:
+        return [state for _, block in self.blocks for state in block.states]
+
+    def working_values(self, native: bool) -> int:
+        """For each token: copies of the stream, the features, and the widest layer's own."""
+        by_layer: Counter[str] = Counter()
+        for prefix, block in self.blocks:
+            by_layer[prefix] += block.working_values(native)
+        return 3 * self.spec.hidden_size + self.spec.feature_size + max(by_layer.values())

@@ -1,0 +1,81 @@
+"""A step's inputs as one record, and its one builder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from omnizoo.blocks.block import Group
+from omnizoo.kernels import PAGE_SIZE
+from omnizoo.model.architecture import DecoderModules
+
+
+class Feed(NamedTuple):
+    """One sequence's part of a step."""
+
+    modules: DecoderModules
+    start: int
+    """How many of its tokens are in `pages` already."""
+    token_ids: Sequence[int]
+    positions: Sequence[int]
+    """Each token's axes in turn."""
+    long_rotary: bool
+    pages: Sequence[int]
+    num_outputs: int
+    """Of the last so many tokens, the logits are wanted."""
+    media_rows: Sequence[tuple[int, Tensor]] = ()
+    """Features, each for the tokens from the given index of `token_ids` on."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    arrays: Mapping[str, Any]
+    """`token_ids`, `positions`, `long_rotary`, `output_rows` and the fields of a `PagedBatch`.
+
+    They are NumPy's when built, and the decoder takes them as tensors on its device.
+    """
+    groups: Sequence[Group]
+    modules: Sequence[DecoderModules]
+    """For each group."""
+    media_rows: Sequence[tuple[int, Tensor]] = ()
+
+
+def build_batch(feeds: Sequence[Feed]) -> Batch:
+    """Feeds that share an adapter should lie together."""
+    token_ids, positions, long_rotary, slots, output_rows = (
+        list[int](),
+        list[int](),
+        list[int](),
+        list[int](),
+        list[int](),
+    )
+    media_rows, groups, modules, starts = [], [], [], [0]
+    page_table = np.zeros((len(feeds), max(len(feed.pages) for feed in feeds)), np.int32)
+    for _, members in groupby(feeds, lambda feed: id(feed.modules)):
+        firsts = len(starts) - 1, len(slots), len(output_rows)
+        for feed in members:
+            count, pages = len(feed.token_ids), feed.pages
+            media_rows += [(len(slots) + index, rows) for index, rows in feed.media_rows]
+            token_ids += feed.token_ids
+            positions += feed.positions
+            long_rotary += [feed.long_rotary] * count
+            slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(feed.start, feed.start + count)]
+            output_rows += range(len(slots) - feed.num_outputs, len(slots))
+            page_table[len(starts) - 1, : len(pages)] = pages
+            starts.append(len(slots))
+        groups.append(Group(*map(slice, firsts, (len(starts) - 1, len(slots), len(output_rows)))))
+        modules.append(feed.modules)
+    arrays = {
+        "token_ids": np.array(token_ids, np.int64),
+        "positions": np.array(positions, np.int32).reshape(len(slots), -1),
+        "long_rotary": np.array(long_rotary, np.int32),
+        "output_rows": np.array(output_rows, np.int32),
+        "query_starts": np.array(starts, np.int32),
+        "lengths": np.array([feed.start + len(feed.token_ids) for feed in feeds], np.int32),
+        "page_table": page_table,
+        "slots": np.array(slots, np.int32),
+    }
+    return Batch(arrays=arrays, groups=groups, modules=modules, media_rows=media_rows)
