@@ -90,6 +90,13 @@ def test_a_plugins_faults_cost_only_their_requests(plain):
         assert_holds_nothing(metrics(faulty))
 
 
+def test_a_step_that_fails_in_sampling_publishes_nothing(llm):
+    prompt = {"prompt_token_ids": list(range(40))}
+    with pytest.raises(InputError, match="leave no token"):
+        ask(llm, prompt, SamplingParams(allowed_token_ids=[5], stop_token_ids=[5], min_tokens=2))
+    assert [ask(llm, prompt).num_cached_tokens for _ in range(2)] == [0, 32]
+
+
 def test_ctrl_c_leaves_the_engine_usable(llm, plain):
     class Interrupting:
         def __init__(self, **_):

@@ -7,9 +7,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from kernels.helpers import fused
 from omnizoo.kernels import PAGE_SIZE, PagedBatch, Rotation
-from omnizoo.kernels.fusing import DecoderWeights, LayerWeights, Projection
+from omnizoo.kernels.fusing import FusedAttention, FusedGatedMLP, FusedHead, Projection
 
 PAGES = 40
 
@@ -87,34 +86,32 @@ def decoder_weights(kernels, put, tensors):
     def projection(weight, bias=None):
         return Projection(matrix=kernels.pack(weight.to(kernels.dtype)), bias=bias if bias is None else put(bias))
 
-    layers = [
-        LayerWeights(
-            attention_norm=put(norms[0]), qkv=projection(qkv, bias), output=projection(output),
-            mlp_norm=put(norms[1]), gate_up=projection(gate_up), down=projection(down),
-            head_norms=tuple(map(put, tensors["head_norms"])) or None,
-        )
-        for norms, qkv, bias, output, gate_up, down in tensors["layers"]
-    ]  # fmt: skip
-    return DecoderWeights(
-        layers=layers, final_norm=put(tensors["norm"]), head=projection(tensors["head"]),
-        num_heads=2, num_kv_heads=1, head_size=24, norm_eps=1e-5, activation="silu", branch_scale=0.5,
-    )  # fmt: skip
+    common, blocks = {"norm_eps": 1e-5, "scale": 0.5}, []
+    for norms, qkv, bias, output, gate_up, down in tensors["layers"]:
+        blocks.append(FusedAttention(
+            **common, norm=put(norms[0]), qkv=projection(qkv, bias), output=projection(output),
+            num_heads=2, num_kv_heads=1, head_size=24, head_norms=tuple(map(put, tensors["head_norms"])) or None,
+        ))  # fmt: skip
+        mlp = {"gate_up": projection(gate_up), "down": projection(down), "activation": "silu"}
+        blocks.append(FusedGatedMLP(**common, norm=put(norms[1]), **mlp))
+    return blocks, FusedHead(norm=put(tensors["norm"]), norm_eps=1e-5, output=projection(tensors["head"]))
 
 
 def run_by_operation(kernels, weights, x, rotation, batch, cache, rows):
     def project(x, projection):
         return kernels.linear(x, projection.matrix, projection.bias)
 
-    for layer, pages in zip(weights.layers, cache, strict=True):
-        heads = project(kernels.rms_norm(x, layer.attention_norm, 1e-5), layer.qkv).view(len(x), 4, 24)
-        for head, norm in enumerate(layer.head_norms[:1] + layer.head_norms if layer.head_norms else ()):
+    blocks, last = weights
+    for mixer, mlp, pages in zip(blocks[::2], blocks[1::2], cache, strict=True):
+        heads = project(kernels.rms_norm(x, mixer.norm, 1e-5), mixer.qkv).view(len(x), 4, 24)
+        for head, norm in enumerate(mixer.head_norms[:1] + mixer.head_norms if mixer.head_norms else ()):
             heads[:, head] = kernels.rms_norm(heads[:, head], norm, 1e-5)
         kernels.rotate_(heads[:, :3], rotation)
-        x = x + 0.5 * project(kernels.paged_attention(*heads.split([2, 1, 1], 1), batch, pages), layer.output)
-        y = project(kernels.rms_norm(x, layer.mlp_norm, 1e-5), layer.gate_up)
-        x = x + 0.5 * project(kernels.gated_activation(y, "silu"), layer.down)
-    hidden = kernels.rms_norm(x[rows], weights.final_norm, 1e-5)
-    return hidden, project(hidden, weights.head)
+        x = x + 0.5 * project(kernels.paged_attention(*heads.split([2, 1, 1], 1), batch, pages), mixer.output)
+        y = project(kernels.rms_norm(x, mlp.norm, 1e-5), mlp.gate_up)
+        x = x + 0.5 * project(kernels.gated_activation(y, "silu"), mlp.down)
+    hidden = kernels.rms_norm(x[rows], last.norm, 1e-5)
+    return hidden, project(hidden, last.output)
 
 
 @pytest.mark.parametrize(("style", "pairs"), [("neox", 12), ("neox", 5), ("interleaved", 6)])
@@ -124,7 +121,7 @@ def test_the_fused_decoder(trial, style, pairs):
     layers = [[trial.random(2, 40), *(trial.random(*shape) / 8 for shape in shapes)] for _ in range(2)]
     tensors = {"layers": layers, "norm": trial.random(40), "head": trial.random(50, 40)}
     tensors["head_norms"] = [1 + trial.random(24) / 4 for _ in range(2)] if style == "neox" else []
-    decoder = fused(trial.kernels, decoder_weights(trial.kernels, trial.put, tensors))
+    decoder = trial.kernels.fuse_blocks(*decoder_weights(trial.kernels, trial.put, tensors))
     weights = decoder_weights(trial.reference, torch.clone, tensors)
     cache, reference_cache = (new_cache(kernels, 1, 24, layers=2) for kernels in (trial.kernels, trial.reference))
     for spans, wanted_rows in [([(0, 5), (0, 2)], [4, 6]), ([(5, 1), (2, 1)], [1])]:

@@ -6,10 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine.support import QWEN, about, ask, picture
 from omnizoo import LLM, CheckpointError
 from omnizoo.plugin import PluginInfo, hookimpl, register_plugin
-
-from .support import QWEN, about, ask, picture
 
 CASE = QWEN.cases["one-image"]
 

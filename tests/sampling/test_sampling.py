@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import generation
 
+from engine.support import QWEN, ask, chosen_logprobs, greedy
 from omnizoo import InputError, SamplingParams
-
-from .support import QWEN, ask, chosen_logprobs, greedy
 
 PROMPT = "The quick brown fox"
 

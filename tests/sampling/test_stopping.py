@@ -1,8 +1,7 @@
 import pytest
 
+from engine.support import QWEN, ask, greedy
 from omnizoo import SamplingParams
-
-from .support import QWEN, ask, greedy
 
 
 @pytest.fixture

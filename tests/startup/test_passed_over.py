@@ -7,9 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from engine.support import QWEN, about, ask, assert_same, greedy, picture
 from omnizoo import CheckpointError, InputError, LoRARequest
-
-from .support import QWEN, about, ask, assert_same, greedy, picture
 
 ADAPTER = QWEN.model / "adapters" / QWEN.adapters[0]
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -1,0 +1,3 @@
+from engine.conftest import llm, shared_llm
+
+__all__ = ["llm", "shared_llm"]
