@@ -40,7 +40,7 @@ def test_every_format_gives_the_frames_asked_for(tmp_path, name, options):
     assert np.array_equal(whole[::13], video.frames)
 
 
-@pytest.mark.parametrize("form", ["WEBP", "PNG", "GIF"])
+@pytest.mark.parametrize("form", ["WEBP", "PNG", "GIF", "AVIF"])
 def test_every_animated_picture_is_a_video_with_its_own_timing(form):
     first, *rest = (PIL.Image.fromarray(numbered(number)) for number in range(4))
     first.save(file := io.BytesIO(), form, save_all=True, append_images=rest, duration=[500, 1000, 500, 1000])

@@ -43,9 +43,9 @@ def open_container(content: Path | bytes) -> Iterator[Any]:
 
 
 def main_track(streams: Any) -> Any:
-    """The one that a player would choose, or None. Cover art does not count."""
+    """The one that a player would choose, or None. Cover art does not count, and an animation precedes its still."""
     tracks = [stream for stream in streams if not stream.disposition & type(stream.disposition).attached_pic]
-    track = min(tracks, key=lambda stream: not stream.disposition & type(stream.disposition).default, default=None)
+    track = min(tracks, key=lambda s: (s.frames == 1, not s.disposition & type(s.disposition).default), default=None)
     if track is not None and track.codec_context is None:
         raise InputError(f"there is no decoder for its {track.type} track. Convert it to a common codec.")
     return track
