@@ -1,5 +1,6 @@
 """What a worker does with a sound track: count its samples, and decode them a block at a time."""
 
+import io
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from omnizoo.media.audio_damage import is_cut_short, is_joined
 from omnizoo.media.containers import check_seconds, main_track, open_container, open_content, packets_of
 from omnizoo.media.samples import checked_rate, resampled_length, unit_scale
 from omnizoo.types import InputError
@@ -50,18 +52,29 @@ def scan_sound(content: Path | bytes, max_seconds: float) -> SoundTrack | None:
 
     form, announced = _soundfile_header(content)
     check_seconds(announced, max_seconds, "audio")
-    in_packets = announced if announced and form not in _STREAMS else _packet_seconds(content, max_seconds)
-    if in_packets is None:
-        return None
-    if announced and abs(in_packets - announced) <= _PADDING_SECONDS:
+    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+        cut_short, joined = is_cut_short(file), is_joined(file)
+    in_packets = announced
+    if not announced or form in _STREAMS:
+        if (lengths := _packet_seconds(content, max_seconds)) is None:
+            return None
+        in_packets, indexed = lengths
+        cut_short = cut_short or in_packets < indexed - _PADDING_SECONDS
+    track = None
+    if announced and abs(in_packets - announced) <= _PADDING_SECONDS and not (joined and form in _STREAMS):
         with suppress(soundfile.LibsndfileError):
             track = SoundTrack(stretches=_counted(_soundfile_blocks(content), max_seconds), by_soundfile=True)
-            if track.seconds >= announced:
-                return track
-    track = _scan_with_ffmpeg(content, max_seconds)
+    if track is None or track.seconds < announced:
+        track = _scan_with_ffmpeg(content, max_seconds)
     if track.seconds < announced - _PADDING_SECONDS:
-        return replace(track, warnings=(f"it is damaged: only {track.seconds:.1f} of its {announced:.1f} s are left.",))
-    return track
+        warning = f"it is damaged: only {track.seconds:.1f} of its {announced:.1f} s are left."
+    elif cut_short:
+        warning = f"the file seems cut short: its sound ends after {track.seconds:.1f} s."
+    elif joined and form != "OGG":  # whose streams are meant to be chained
+        warning = f"it is several files joined end to end, of which {track.seconds:.1f} s are read. Pass each alone."
+    else:
+        return track
+    return replace(track, warnings=(*track.warnings, warning))
 
 
 def decode_sound(content: Path | bytes, track: SoundTrack, new_rate: int, length: int) -> NDArray[np.float32]:
@@ -108,8 +121,11 @@ def _soundfile_blocks(content: Path | bytes) -> Blocks:
             yield sound.samplerate, block.mean(axis=1)
 
 
-def _packet_seconds(content: Path | bytes, max_seconds: float) -> float | None:
-    """Refuses what is far too long without decoding it. None if there is no sound track."""
+def _packet_seconds(content: Path | bytes, max_seconds: float) -> tuple[float, float] | None:
+    """Those of the packets, and those that an index promises. None if there is no sound track.
+
+    Refuses what is far too long without decoding it.
+    """
     with open_container(content) as container:
         if (track := main_track(container.streams.audio)) is None:
             return None
@@ -118,7 +134,9 @@ def _packet_seconds(content: Path | bytes, max_seconds: float) -> float | None:
             if (packet.duration or 0) < 1 << 31:  # a trimmed last packet's is negative, and arrives unsigned
                 seconds += (packet.duration or 0) * float(track.time_base)
             check_seconds(seconds - 1, max_seconds, "audio")
-        return seconds
+        # Other formats' durations are guesses. An MP3 starts late only if its encoder left a header with the length.
+        is_indexed = "mp4" in container.format.name or (container.format.name == "mp3" and track.start_time)
+        return seconds, float((track.duration or 0) * track.time_base) if is_indexed else 0
 
 
 def _scan_with_ffmpeg(content: Path | bytes, max_seconds: float) -> SoundTrack:
