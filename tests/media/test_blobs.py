@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import io
 import os
+import socket
 import threading
 import time
 import urllib.parse
@@ -34,6 +35,10 @@ class Handler(BaseHTTPRequestHandler):
             "/away": (302, {"Location": f"ftp://127.0.0.1:{self.server.server_port}/"}, []),
             "/zipped": (200, {"Content-Encoding": "gzip"}, [gzip.compress(DATA)]),
             "/inflating": (200, {"Content-Encoding": "gzip"}, [gzip.compress(bytes(5 << 20))]),
+            "/torn": (200, {"Content-Encoding": "gzip"}, [gzip.compress(DATA)[:-30]]),
+            "/latin": (302, {"Location": "/my 猫.png?a=b c".encode().decode("latin-1")}, []),
+            "/login": (302, {"Location": f"http://localhost:{self.server.server_port}/private"}, []),
+            "http://media.test/a": (200 if self.headers["Proxy-Authorization"] == "Basic YTpi" else 407, {}, [DATA]),
             "/private": (200 if allowed else 401, {}, [DATA]),
             "/cut": (200, {"Content-Length": 999}, [DATA]),
             "/huge": (200, {"Content-Length": 1 << 40}, []),
@@ -85,10 +90,28 @@ def test_data_urls():
 
 
 def test_web_urls(host):
-    for rest in ("my 猫.png?a=b c#top", "my%20%E7%8C%AB.png?a=b%20c", "moved"):
+    for rest in ("my 猫.png?a=b c#top", "my%20%E7%8C%AB.png?a=b%20c", "moved", "latin"):
         assert read(f" HTTP://{host}/{rest}\n") == DATA
     assert read(f"http://ann:p%40ss@{host}/private") == DATA
     assert name_of(f"http://ann:p%40ss@{host}/private") == f"http://{host}/private"
+
+
+def test_a_password_does_not_follow_a_redirect_to_another_host(host):
+    with pytest.raises(InputError, match="401"):
+        read(f"http://ann:p%40ss@{host}/login")
+
+
+def test_the_environments_proxy_is_used(host, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://a:b@{host}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert read("http://media.test/a") == read(f"http://{host}/moved") == DATA
+
+
+def test_a_refused_connection_is_named():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="Connection refused"):
+            read(f"http://127.0.0.1:{unheard.getsockname()[1]}/a")
 
 
 @pytest.mark.parametrize(
@@ -96,6 +119,7 @@ def test_web_urls(host):
     [
         ("missing", {}, "404"),
         ("cut", {}, "256 of its 999"),
+        ("torn", {}, "cannot be fetched"),
         ("away", {}, "redirects to ftp"),
         ("huge", {}, "max_download_bytes"),
         ("endless", {"max_download_bytes": 1 << 16}, "max_download_bytes"),

@@ -1,7 +1,7 @@
 """Paths, URLs, bytes and arrays, as images, video and audio."""
 
+from omnizoo.media.audio import load_audio
 from omnizoo.media.images import load_image
-from omnizoo.media.sounds import load_audio
 from omnizoo.media.videos import load_video
 from omnizoo.types import Audio, Video
 

@@ -1,5 +1,6 @@
-"""Pixels handed over as arrays or tensors."""
+"""Pixels and samples handed over as arrays or tensors."""
 
+import numbers
 import sys
 from typing import Any
 
@@ -8,10 +9,13 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.Image import Image
 
+from omnizoo.fields import shown
 from omnizoo.media.settings import MediaLimits
 from omnizoo.types import InputError
 
 _CHANNEL_COUNTS = (1, 3, 4)
+_MOST_AUDIO_CHANNELS = 16
+_RATES = range(1000, 768_001)
 
 
 def is_tensor(value: Any) -> bool:
@@ -71,3 +75,41 @@ def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
             "Pass them as uint8, not normalised."
         )
     return np.asarray(np.rint(array.astype(np.float32) * (255 / white)), np.uint8)
+
+
+def mono_of(source: Any) -> NDArray[np.float32]:
+    try:
+        array = as_numpy(source) if is_array(source) or isinstance(source, list | tuple) else None
+    except ValueError:
+        array = None
+    if array is None or array.dtype.kind not in "iuf":
+        raise InputError(
+            f"audio must be a path, URL, bytes, (samples, rate) or an array of samples, not {type(source).__name__}."
+        )
+    if array.size == 0:
+        raise InputError("the audio has no samples.")
+    if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > _MOST_AUDIO_CHANNELS):
+        raise InputError(f"audio must be [samples] or [samples, channels], not {list(array.shape)}.")
+    if array.dtype.kind != "f" and array.dtype.itemsize == 8:
+        raise InputError("the full scale of 64-bit integer samples is unknown. Pass floats from -1 to 1, or int16.")
+    samples = checked_finite(unit_scale(array))
+    return samples if samples.ndim == 1 else samples.mean(axis=int(np.argmin(samples.shape)))
+
+
+def checked_rate(rate: Any) -> int:
+    if not isinstance(rate, numbers.Real) or rate not in _RATES:
+        raise InputError(f"the sample rate must be a whole number from 1000 to 768000, not {shown(rate)}.")
+    return round(float(rate))
+
+
+def checked_finite(samples: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(samples).all():
+        raise InputError("the audio has samples that are NaN or infinite.")
+    return samples
+
+
+def unit_scale(array: NDArray[Any]) -> NDArray[np.float32]:
+    """Integers as floats from -1 to 1."""
+    if array.dtype.kind != "f":
+        array = array.astype(np.float32) / 2.0 ** (8 * array.dtype.itemsize - 1) - (array.dtype.kind == "u")
+    return array.astype(np.float32, copy=False)

@@ -8,13 +8,13 @@ import re
 import stat
 import threading
 import time
-import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from omnizoo.media.decoders.worker import ResultT, run_in_worker
 from omnizoo.media.settings import MediaLimits
 from omnizoo.media.urls import decode_data_url, fetch, read_within
 from omnizoo.types import InputError
@@ -36,8 +36,8 @@ class _Version(NamedTuple):
 class Blob:
     """A file on disk, which is read only when needed, or bytes in memory."""
 
-    def __init__(self, content: Path | bytes) -> None:
-        self.content = content
+    def __init__(self, content: Path | bytes, limits: MediaLimits) -> None:
+        self.content, self.limits = content, limits
         self._digest = b""
         self._version: _Version | None = None
         if isinstance(content, bytes):
@@ -52,6 +52,12 @@ class Blob:
         self.require_unchanged()
         with _opening(self.content):
             return self.content.open("rb")
+
+    def decode(self, decoder: Callable[..., ResultT], *arguments: Any) -> ResultT:
+        """`decoder(self, *arguments)`, in a worker process."""
+        result = run_in_worker(decoder, self, *arguments, seconds=self.limits.max_decode_seconds)
+        self.require_unchanged()
+        return result
 
     def require_unchanged(self) -> None:
         """Otherwise one file's features could be cached under another's digest."""
@@ -87,7 +93,7 @@ def name_of(source: Any) -> str | None:
 def open_blob(source: Any, limits: MediaLimits, bytes_limit: str = "max_clip_bytes") -> Blob:
     """`bytes_limit` names the limit for this kind of file. What is held in memory must also meet the download limit."""
     in_memory = min(bytes_limit, "max_download_bytes", key=lambda name: getattr(limits, name))
-    blob = Blob(_content(source, limits, in_memory))
+    blob = Blob(_content(source, limits, in_memory), limits)
     name = in_memory if isinstance(blob.content, bytes) else bytes_limit
     limits.require(name, blob.num_bytes, f"it has {blob.num_bytes} bytes")
     if blob.num_bytes == 0:
@@ -118,14 +124,18 @@ def _read_file_object(file: Any, limits: MediaLimits, bytes_limit: str) -> bytes
     """From its start if it can seek, so that a buffer just written, or used twice, is read whole."""
     if isinstance(file, io.TextIOBase):
         raise InputError('the file object is open as text. Open it with "rb".')
+
+    def admit(num_bytes: int) -> None:
+        limits.require(bytes_limit, num_bytes, f"it has {num_bytes} bytes or more")
+
     try:
         if not (hasattr(file, "seekable") and file.seekable()):
-            return read_within(file, limits, bytes_limit)
+            return read_within(file.read, admit)
         with _rewinding:
             position = file.tell()
             file.seek(0)
             try:
-                return read_within(file, limits, bytes_limit)
+                return read_within(file.read, admit)
             finally:
                 file.seek(position)
     except InputError:

@@ -1,6 +1,5 @@
 """Pictures, upright and in RGB."""
 
-import hashlib
 import threading
 import warnings
 from collections.abc import Iterator
@@ -12,14 +11,13 @@ import PIL.Image
 from PIL import GifImagePlugin
 from PIL.Image import Image
 
-from omnizoo.media.appearance import as_seen
 from omnizoo.media.arrays import is_array, picture_of
 from omnizoo.media.blobs import is_blob, open_blob
-from omnizoo.media.image_formats import ImageReader, reader_for
-from omnizoo.media.image_headers import Page, only_first_frame, orientation_of, upright_size
+from omnizoo.media.decoders.appearance import as_seen, upright_size
+from omnizoo.media.decoders.images import ImageReader, Page, only_first_frame, reader_for
+from omnizoo.media.decoders.worker import decoding, run_in_worker
 from omnizoo.media.settings import MediaSettings
-from omnizoo.media.source import Source, digest_array
-from omnizoo.media.worker import run_in_worker
+from omnizoo.media.source import Source, digest_of
 from omnizoo.types import ImageSize, InputError
 
 # Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
@@ -50,9 +48,9 @@ def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> li
         blob = open_blob(source, settings.limits, "max_image_bytes")
     else:
         raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
-    reader = reader_for(blob, settings.image, settings.limits)
+    reader = reader_for(blob, settings.image)
     if reader.is_routine():
-        with _decoding():
+        with decoding("the image"):
             pages, warning = reader.contents(every_page)
     else:
         pages, warning = run_in_worker(reader.contents, every_page, seconds=settings.limits.max_decode_seconds)
@@ -68,32 +66,31 @@ class _GivenImage(Source[Image, ImageSize]):
             self.warnings = (warning,)
 
     def digest(self) -> bytes:
-        return digest_array(np.asarray(self.load()))
+        return digest_of(np.asarray(self.load()))
 
     def load(self) -> Image:
         with _using(self._image):
             if getattr(self._image, "tile", None) and not getattr(self._image, "fp", None):
                 raise InputError("its file was closed before it was read. Call .load() first, or pass the path.")
-            return _of_size(as_seen(self._image, orientation_of(self._image), self._settings), self.size)
+            return _of_size(as_seen(self._image, self._settings), self.size)
 
 
 class _ImageInFile(Source[Image, ImageSize]):
     def __init__(self, reader: ImageReader, page: Page, warning: str | None) -> None:
-        reader.limits.require_pixels(page.size.width, page.size.height)
+        reader.blob.limits.require_pixels(page.size.width, page.size.height)
         self._reader, self._frame, self.size = reader, page.frame, page.size
         self.warnings = (warning,) if warning else ()
 
     def digest(self) -> bytes:
-        details = ("image file", self._frame, self._reader.settings)
-        return hashlib.sha256(self._reader.blob.digest() + repr(details).encode()).digest()
+        return digest_of("image file", self._reader.blob.digest(), self._frame, self._reader.settings)
 
     def load(self) -> Image:
         reader = self._reader
         if reader.is_routine(self.size):
-            with _decoding():
+            with decoding("the image"):
                 image = reader.picture(self._frame)
         else:
-            pixels = run_in_worker(reader.pixels, self._frame, seconds=reader.limits.max_decode_seconds)
+            pixels = run_in_worker(reader.pixels, self._frame, seconds=reader.blob.limits.max_decode_seconds)
             image = PIL.Image.fromarray(pixels)
         reader.blob.require_unchanged()
         return _of_size(image, self.size)
@@ -130,17 +127,5 @@ def _of_size(image: Image, size: ImageSize) -> Image:
 
 @contextmanager
 def _using(image: Image) -> Iterator[None]:
-    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)], _decoding():
+    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)], decoding("the image"):
         yield
-
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except MemoryError:
-        raise InputError("there is not enough memory to decode it. Pass a smaller one.") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise InputError(f"the image cannot be decoded: {error}. Check that the file is whole.") from None

@@ -22,10 +22,13 @@ class MediaLimits(Checked):
     max_download_seconds: float = option(300.0, "To fetch one URL.", above=0)
     max_decode_seconds: float = option(600.0, "To decode one item.", above=0)
 
-    def require(self, name: str, amount: float, finding: str) -> None:
+    def require(self, name: str, amount: float, finding: str, remedy: str = "Send less") -> None:
         """Refuse an `amount` above the limit `name`, starting the message with `finding`."""
         if amount > (most := getattr(self, name)):
-            raise InputError(f"{finding}, and {name} in media_limits is {most}. Send less, or raise the limit.")
+            raise InputError(f"{finding}, and {name} in media_limits is {most}. {remedy}, or raise the limit.")
+
+    def require_seconds(self, kind: Literal["video", "audio"], seconds: float) -> None:
+        self.require(f"max_{kind}_seconds", seconds, "it lasts too long", "Cut it")
 
     def require_pixels(self, width: int, height: int) -> None:
         if width <= 0 or height <= 0:

@@ -2,12 +2,11 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from omnizoo.media.sampling import FrameUse
+from omnizoo.media.frame_selection import FrameUse
 from omnizoo.types import InputError
 
 MediaT = TypeVar("MediaT")
@@ -33,12 +32,20 @@ class Source(ABC, Generic[MediaT, SizeT]):
     def load_unchanged(self, digest: bytes) -> MediaT:
         """Features are cached under the digest taken when the request came, so it must still hold."""
         media = self.load()
-        if self.digest() != digest:
-            raise InputError("it changed while its request was waiting. Leave it as it is until then, or pass a copy.")
+        require_same(self.digest(), digest)
         return media
 
 
-def digest_array(array: NDArray[Any], *details: object) -> bytes:
-    digest = hashlib.sha256(repr((array.shape, array.dtype.str, details)).encode())
-    digest.update(np.ascontiguousarray(array).data)
+def digest_of(*parts: object) -> bytes:
+    """A hash of arrays, and of anything else by its `repr`."""
+    details = [(part.shape, part.dtype.str) if isinstance(part, np.ndarray) else part for part in parts]
+    digest = hashlib.sha256(ascii(details).encode())
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            digest.update(np.ascontiguousarray(part).data)
     return digest.digest()
+
+
+def require_same(digest: bytes, earlier: bytes) -> None:
+    if digest != earlier:
+        raise InputError("it changed while its request was waiting. Leave it as it is until then, or pass a copy.")

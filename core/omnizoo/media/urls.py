@@ -2,23 +2,31 @@
 
 import base64
 import gzip
-import http.client
 import io
 import threading
 import time
-import urllib.error
-import urllib.parse
-import urllib.request
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
+from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from omnizoo.media.settings import MediaLimits
 from omnizoo.types import InputError
 
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
 _CHUNK_BYTES = 1 << 20
+_MOST_REDIRECTS = 10
 _SILENCE_SECONDS = 60
 _URL_PUNCTUATION = "%/:?=&@!$'()*+,;~[]"
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class DownloadError(InputError):
+    """The URL was acceptable, but gave no file."""
 
 
 def decode_data_url(url: str) -> bytes:
@@ -26,7 +34,7 @@ def decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
         raise InputError("the data URL has no comma. Write it as data:image/png;base64,DATA.")
-    data = urllib.parse.unquote_to_bytes(payload.encode(errors="replace"))
+    data = unquote_to_bytes(payload.encode(errors="replace"))
     if "base64" not in (word.strip() for word in header.lower().partition(":")[2].split(";")):
         return data
     if data.startswith((b"b'", b'b"')):
@@ -39,74 +47,98 @@ def decode_data_url(url: str) -> bytes:
 
 
 def fetch(url: str, limits: MediaLimits, bytes_limit: str) -> bytes:
-    # Socket timeouts bound each read, not their sum, and do not cover the look-up of the host.
-    outcome: Future[bytes] = Future()
+    """A URL of the user's own, which may lead anywhere, through the environment's proxy."""
+    import urllib3
 
-    def download() -> None:
+    started, outcome = time.monotonic(), Future[bytes]()
+
+    def send(url: SplitResult, headers: dict[str, str]) -> "BaseHTTPResponse":
+        pools = urllib3.PoolManager()
+        if (proxy := getproxies().get(url.scheme)) and not proxy_bypass(url.netloc):
+            address, login = _without_login(proxy if "://" in proxy else f"http://{proxy}", "Proxy-Authorization")
+            pools = urllib3.ProxyManager(address.geturl(), proxy_headers=login)
+        request = partial(pools.request, retries=False, redirect=False, preload_content=False)
+        return request("GET", url.geturl(), headers=headers, timeout=min(_SILENCE_SECONDS, limits.max_download_seconds))
+
+    def require_time() -> None:
+        limits.require("max_download_seconds", time.monotonic() - started, "the download takes too long")
+
+    def admit(num_bytes: int) -> None:
+        limits.require(bytes_limit, num_bytes, f"it has {num_bytes} bytes or more")
+        require_time()
+
+    def run() -> None:
         try:
-            outcome.set_result(_download(url, limits, bytes_limit))
+            outcome.set_result(download(url, send, admit, _MOST_REDIRECTS))
         except Exception as error:
             outcome.set_exception(error)
 
-    started = time.monotonic()
-    threading.Thread(target=download, name="omnizoo-fetch", daemon=True).start()
+    # Socket timeouts bound each read, not their sum, and do not cover the look-up of the host.
+    threading.Thread(target=run, name="omnizoo-fetch", daemon=True).start()
     try:
         return outcome.result(limits.max_download_seconds)
+    except (TimeoutError, DownloadError):
+        require_time()
+        raise
+
+
+def download(
+    url: str,
+    send: Callable[[SplitResult, dict[str, str]], "BaseHTTPResponse"],
+    admit: Callable[[int], None],
+    max_redirects: int,
+) -> bytes:
+    """`send` makes each hop's request, and `admit` hears how large the content is so far. Either may refuse."""
+    try:
+        for hop in range(max_redirects + 1):
+            parts, login = _without_login(url, "Authorization")
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                fault = f"redirects to {parts.scheme}:" if hop else "is incomplete"
+                raise InputError(f"the URL {fault}, and it must be http or https with a host.")
+            with send(parts, {"User-Agent": "omnizoo", "Accept": "*/*", **login}) as response:
+                if response.status // 100 == 2:
+                    return _content(response, admit)
+                if not (location := response.get_redirect_location()):
+                    raise DownloadError(f"the URL cannot be fetched: the server answers {response.status}. Check it.")
+            # Headers are read as Latin-1, whatever their bytes mean.
+            url = urljoin(url, quote(location, _URL_PUNCTUATION + "#", "latin-1"))
     except InputError:
         raise
-    except urllib.error.HTTPError as error:
-        error.close()
-        raise InputError(f"the URL cannot be fetched: the server answers {error.code} {error.reason}.") from None
-    except Exception as error:
-        limits.require("max_download_seconds", time.monotonic() - started, "the download takes too long")
-        raise InputError(f"the URL cannot be fetched: {getattr(error, 'reason', error)}. Check it.") from None
+    except Exception as error:  # of URLs, names, sockets, TLS, HTTP or gzip
+        # Only the system's own words or the error's name, since a message may quote what the host has sent.
+        cause = next((part for part in (error.__cause__, *error.args) if isinstance(part, Exception)), error)
+        reason = getattr(cause, "strerror", None) or type(cause).__name__
+        raise DownloadError(f"the URL cannot be fetched ({reason}). Check it.") from None
+    raise DownloadError(f"the URL redirects more than {max_redirects} times.")
 
 
-def read_within(stream: io.BufferedIOBase, limits: MediaLimits, bytes_limit: str) -> bytes:
-    """All that is left of a stream, unless that is more than the named limit."""
+def read_within(read: Callable[[int], bytes], admit: Callable[[int], None]) -> bytes:
+    """All that is left of a stream, unless `admit` refuses so many bytes."""
     data = io.BytesIO()
-    while chunk := stream.read(_CHUNK_BYTES):
-        if isinstance(chunk, str):
-            raise InputError('the file object is open as text. Open it with "rb".')
+    while chunk := read(_CHUNK_BYTES):
+        admit(data.tell() + len(chunk))
         data.write(chunk)
-        limits.require(bytes_limit, data.tell(), f"it has {data.tell()} bytes or more")
     return data.getvalue()
 
 
-def _download(url: str, limits: MediaLimits, bytes_limit: str) -> bytes:
-    deadline = time.monotonic() + limits.max_download_seconds
-    timeout = min(_SILENCE_SECONDS, limits.max_download_seconds)
-    data = io.BytesIO()
-    with urllib.request.build_opener(_WebRedirects).open(_request(url), timeout=timeout) as response:
-        promised = response.length or 0
-        limits.require(bytes_limit, promised, f"it has {promised} bytes")
-        while chunk := response.read1(_CHUNK_BYTES):
-            data.write(chunk)
-            limits.require(bytes_limit, data.tell(), f"it has {data.tell()} bytes or more")
-            if time.monotonic() > deadline:
-                raise TimeoutError
-        if data.tell() < promised:
-            raise http.client.HTTPException(f"only {data.tell()} of its {promised} bytes arrived")
-        if response.headers.get("Content-Encoding", "").lower() == "gzip":  # object stores send it unasked
-            return read_within(gzip.GzipFile(fileobj=io.BytesIO(data.getvalue())), limits, bytes_limit)
-    return data.getvalue()
+def _content(response: "BaseHTTPResponse", admit: Callable[[int], None]) -> bytes:
+    admit(promised := response.length_remaining or 0)
+    response.enforce_content_length = False  # type: ignore[attr-defined]
+    data = read_within(lambda count: response.read1(count, decode_content=False), admit)
+    if len(data) < promised:
+        raise DownloadError(f"the URL cannot be fetched: only {len(data)} of its {promised} bytes arrived.")
+    # Object stores send gzip unasked. urllib3 would unpack a truncated stream without a word.
+    if response.headers.get("Content-Encoding", "").lower() == "gzip":
+        return read_within(gzip.GzipFile(fileobj=io.BytesIO(data)).read, admit)
+    return data
 
 
-def _request(url: str) -> urllib.request.Request:
+def _without_login(url: str, header: str) -> tuple[SplitResult, dict[str, str]]:
     """Escapes what a browser would, and moves `user:password@` into a header."""
-    parts = urllib.parse.urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    path, query = (urllib.parse.quote(text, safe=_URL_PUNCTUATION) for text in (parts.path, parts.query))
-    address = urllib.parse.urlunsplit((parts.scheme, host.encode("idna").decode(), path, query, ""))
-    request = urllib.request.Request(address, headers={"User-Agent": "omnizoo", "Accept": "*/*"})
-    if login:
-        secret = base64.b64encode(urllib.parse.unquote_to_bytes(login if ":" in login else login + ":"))
-        request.add_unredirected_header("Authorization", f"Basic {secret.decode()}")
-    return request
-
-
-class _WebRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *details: Any) -> urllib.request.Request | None:
-        if (scheme := urllib.parse.urlsplit(details[-1]).scheme) not in ("http", "https"):
-            raise InputError(f"the URL redirects to {scheme}:, and only http and https are followed.")
-        return super().redirect_request(*details)
+    scheme, netloc, path, query, _ = urlsplit(url)
+    login, _, address = netloc.rpartition("@")
+    host, colon, port = address.partition(":")
+    path, query = (quote(text, safe=_URL_PUNCTUATION) for text in (path or "/", query))
+    secret = base64.b64encode(unquote_to_bytes(login if ":" in login else login + ":")).decode()
+    parts = SplitResult(scheme, host.encode("idna").decode() + colon + port, path, query, "")
+    return parts, {header: f"Basic {secret}"} if login else {}

@@ -1,25 +1,23 @@
-"""Video from a file: which of its frames are taken. They are decoded only when loaded."""
+"""Video from a file, whose frames are chosen at once but decoded only when loaded, or from given frames."""
 
 import copy
-import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from omnizoo.fields import checked
 from omnizoo.log import logger
+from omnizoo.media.arrays import as_numpy, is_array
 from omnizoo.media.blobs import Blob, is_blob, open_blob
-from omnizoo.media.frames import Frames
-from omnizoo.media.images import open_images
-from omnizoo.media.sampling import Clip, FrameChoice, FrameUse, SampledSize
+from omnizoo.media.decoders.videos import decode_frames, scan_video
+from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize, frames_at, thin_frames
+from omnizoo.media.images import load_image, open_images
 from omnizoo.media.settings import MediaLimits, MediaSettings, VideoSettings
-from omnizoo.media.source import Source
-from omnizoo.media.video_decoding import decode_frames, scan_video
-from omnizoo.media.worker import run_in_worker
+from omnizoo.media.source import Source, digest_of
 from omnizoo.types import InputError, Video, VideoSize
 
 Chooser = Callable[[Clip], FrameChoice]
@@ -49,27 +47,29 @@ def open_video(
     if isinstance(source, str) and (header := _FRAME_LIST.match(source)):
         source, fps = (_listed_frames(source[header.end() :], settings), {"fps": fps}), None
     elif is_blob(source):
-        return VideoFile(open_blob(source, settings.limits), settings, choose, max_frames)
-    frames = Frames(source)
+        return VideoFile(open_blob(source, settings.limits), settings.video, choose, max_frames)
+    frames = _GivenFrames(source)
     if fps or (settings.video.num_frames or -1) in range(frames.size.num_frames):
         frames.warnings = ("fps and num_frames choose among a file's frames; frames that are given are all used.",)
     return frames
 
 
+def has_timing(source: Any) -> bool:
+    return isinstance(source, tuple | list) and len(source) == 2 and isinstance(source[1], Mapping)
+
+
 class VideoFile(Source[Video, VideoSize]):
-    def __init__(self, blob: Blob, settings: MediaSettings, choose: Chooser, max_frames: int | None) -> None:
-        self._blob, self._limits = blob, settings.limits
-        track = run_in_worker(scan_video, blob.content, self._limits, seconds=self._limits.max_decode_seconds)
-        self.start, self.warnings, self._picture = track.start, track.warnings, track.picture
-        width, height = track.picture.size
+    def __init__(self, blob: Blob, settings: VideoSettings, choose: Chooser, max_frames: int | None) -> None:
+        track = blob.decode(scan_video)
+        self.warnings, (width, height) = track.warnings, track.size
         self.clip = clip = Clip(num_frames=len(track.times), duration=track.duration)
-        choice = _asked_for(settings.video, clip) or choose(clip)
+        choice = _asked_for(settings, clip) or choose(clip)
         count = max(min(choice.count, clip.num_frames), 1)
         if max_frames is not None and count > max_frames:
             self.warnings += (f"{max_frames} frames were taken, not {count}, as limit_mm_per_prompt declares.",)
             count = max_frames
-        self._numbers, times = frames_at(track.times, replace(choice, count=count))
-        self._places = None if track.places is None else track.places[self._numbers]
+        numbers, times = frames_at(track.times, replace(choice, count=count))
+        self._blob, self._track = blob, track[numbers]
         self.size = SampledSize(
             width=width, height=height, num_frames=count, timestamps=tuple(times.tolist()), duration=clip.duration
         )
@@ -82,25 +82,48 @@ class VideoFile(Source[Video, VideoSize]):
         return narrow
 
     def digest(self) -> bytes:
-        return hashlib.sha256(b"video file" + self._blob.digest() + self._numbers.tobytes()).digest()
+        return digest_of("video file", self._blob.digest(), self._track.numbers)
 
     def load(self) -> Video:
         use, count = self._use, self.size.num_frames
-        kept = np.linspace(0, count - 1, min(use.count, count)).round().astype(int)
-        _check_room(len(kept), use.width, use.height, self._limits)
-        frames = run_in_worker(
-            decode_frames,
-            self._blob.content,
-            self._picture,
-            self._numbers[kept].tolist(),
-            None if self._places is None else self._places[kept],
-            (use.width, use.height),
-            use.resample,
-            seconds=self._limits.max_decode_seconds,
-        )
-        self._blob.require_unchanged()
+        kept = thin_frames(count, min(use.count, count))
+        _check_room(len(kept), use.width, use.height, self._blob.limits)
+        frames = self._blob.decode(decode_frames, self._track[np.array(kept)], (use.width, use.height), use.resample)
         assert self.size.timestamps is not None
         return Video(frames, tuple(self.size.timestamps[index] for index in kept), self.size.duration)
+
+
+class _GivenFrames(Source[Video, VideoSize]):
+    """From a `Video`, a 4-D array, a list of pictures, or one of those paired with a dict of timing."""
+
+    def __init__(self, source: Any) -> None:
+        timestamps: Any = None
+        duration = None
+        metadata: Mapping[str, Any] = {}
+        if isinstance(source, Video):
+            source, timestamps, duration = source.frames, source.timestamps, source.duration
+        elif has_timing(source):
+            source, metadata = source
+        frames = _stack(source)
+        count, height, width, _ = frames.shape
+        fps, total, stated = (_number(metadata.get(key), key) for key in ("fps", "total_num_frames", "duration"))
+        if fps:
+            timestamps = [index / fps for index in _numbers(metadata.get("frames_indices", range(count)))]
+            duration = stated or (total and total / fps) or None
+        timestamps = None if timestamps is None else _numbers(timestamps)
+        duration = _number(duration, "duration")
+        if timestamps is not None:
+            ordered = list(timestamps) == sorted(timestamps) and all(0 <= time < math.inf for time in timestamps)
+            if len(timestamps) != count or not ordered:
+                raise InputError(f"{count} frames need {count} rising timestamps; {len(timestamps)} were given.")
+        self._video = Video(frames, timestamps, duration)
+        self.size = VideoSize(width=width, height=height, num_frames=count, timestamps=timestamps, duration=duration)
+
+    def digest(self) -> bytes:
+        return digest_of(self._video.frames)
+
+    def load(self) -> Video:
+        return self._video
 
 
 def _listed_frames(payload: str, settings: MediaSettings) -> list[Any]:
@@ -119,27 +142,39 @@ def _asked_for(settings: VideoSettings, clip: Clip) -> FrameChoice | None:
     return FrameChoice(count=most) if count > most else FrameChoice(count=count, stop=(count - 1) / settings.fps)
 
 
-def frames_at(times: NDArray[np.float64], choice: FrameChoice) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The numbers of the frames that are on screen at evenly spaced moments, and their times."""
-    if choice.count == len(times):
-        return np.arange(len(times)), times
-    last, step = len(times) - 1, times[-1] / (len(times) - 1)
-    stop = times[-1] if choice.stop is None else choice.stop
-    if np.abs(times - step * np.arange(len(times))).max() < step / 4:
-        # At a steady rate, by number: times that the container has rounded must not decide a tie.
-        numbers = np.linspace(choice.start / step, last if choice.stop is None else stop / step, choice.count)
-        numbers = numbers.round().clip(0, last).astype(np.int64)
-        return numbers, times[numbers]
-    moments = np.linspace(choice.start, stop, choice.count)
-    slack = min(np.median(np.diff(times)), 1 / 24) / 2
-    chosen = (np.searchsorted(times, moments + slack, "right") - 1).clip(0, last)
-    # A screen recorder writes nothing while the picture stands still, so one frame may serve several moments.
-    return chosen, np.where(np.diff(chosen, prepend=-1) == 0, np.maximum(moments, times[chosen]), times[chosen])
-
-
 def _check_room(count: int, width: int, height: int, limits: MediaLimits) -> None:
-    if (size := count * width * height * 3) > limits.max_download_bytes:
-        raise InputError(
-            f"{count} frames of {width}x{height} take {size} bytes, and max_download_bytes in media_limits "
-            f"is {limits.max_download_bytes}. Take fewer with fps or num_frames, or raise the limit."
-        )
+    size = count * width * height * 3
+    finding = f"{count} frames of {width}x{height} take {size} bytes"
+    limits.require("max_download_bytes", size, finding, "Take fewer with fps or num_frames")
+
+
+def _number(value: Any, name: str) -> float | None:
+    value = as_numpy(value).tolist() if is_array(value) else value
+    number: float | None = checked(f"the video's {name}", value, float | None)
+    return number
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    listed = list(values) if isinstance(values, range) or is_array(values) else values
+    plain = [as_numpy(v).tolist() if is_array(v) else v for v in listed] if isinstance(listed, list | tuple) else listed
+    return tuple(checked("the video's timing", plain, list[float]))
+
+
+def _stack(source: Any) -> Any:
+    if is_array(source):
+        source = as_numpy(source)
+        if source.ndim != 4:
+            raise InputError(f"a video must be [frames, height, width, 3], not {list(source.shape)}.")
+        if source.dtype == np.uint8 and source.shape[3] == 3 and source.size:
+            return source
+    elif not isinstance(source, list | tuple):
+        raise InputError(f"a video must be a file, an array or a list of pictures, not {type(source).__name__}.")
+    frames = [load_image(frame) for frame in source]
+    if not frames:
+        raise InputError("the video has no frames.")
+    for index, frame in enumerate(frames):
+        if frame.size != frames[0].size:
+            raise InputError(
+                f"frame {index} has the size {frame.size} and frame 0 {frames[0].size}. Resize them alike."
+            )
+    return np.stack([np.asarray(frame) for frame in frames])

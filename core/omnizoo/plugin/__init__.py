@@ -6,7 +6,7 @@ from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
 from omnizoo.kernels import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
 from omnizoo.kernels.reference import ReferenceKernels
-from omnizoo.media.sampling import Clip, FrameChoice, FrameUse, SampledSize
+from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from omnizoo.fields import Checked, option
 from omnizoo.layers import Weights
-from omnizoo.media.sampling import Clip, FrameChoice, FrameUse
+from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse
 from omnizoo.plugin.embeddings import embedding_rows
 from omnizoo.plugin.options import Options
 from omnizoo.types import Audio, AudioSize, ImageSize, Kind, Video, VideoSize

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
-from omnizoo.media.sampling import SampledSize
+from omnizoo.media.frame_selection import SampledSize
 from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
 from omnizoo.prompt.units import renumbered, units_within
 from omnizoo.types import InputError

@@ -9,8 +9,8 @@ from PIL.Image import Image
 
 from omnizoo.fields import refuse_unknown, require_mapping
 from omnizoo.media.arrays import is_array, is_tensor
-from omnizoo.media.frames import has_timing
-from omnizoo.media.samples import has_rate
+from omnizoo.media.audio import has_rate
+from omnizoo.media.videos import has_timing
 from omnizoo.prompt.tokenizer import require_unicode
 from omnizoo.prompt.tools import ToolSettings
 from omnizoo.types import KINDS, InputError, Kind

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from omnizoo.fields import refuse_unknown
-from omnizoo.media.blobs import name_of
+from omnizoo.media.audio import JoinedAudio, open_audio
+from omnizoo.media.blobs import is_blob, name_of, open_blob
 from omnizoo.media.images import open_images
-from omnizoo.media.samples import JoinedSounds
-from omnizoo.media.seconds import ClipSeconds
 from omnizoo.media.settings import MediaSettings, VideoSettings
-from omnizoo.media.sounds import open_sound
-from omnizoo.media.source import Source, digest_array
+from omnizoo.media.source import Source, digest_of
+from omnizoo.media.video_with_audio import VideoWithAudio
 from omnizoo.media.videos import VideoFile, open_video
 from omnizoo.plugin import AnyModality, AudioModality, Budget, Family, Features, Item, Layout, Options, VideoModality
 from omnizoo.prompt.detail import low_detail
@@ -59,7 +58,7 @@ class MediaItem:
     @cached_property
     def digest(self) -> bytes:
         if self.features is not None:
-            return digest_array(self.features.rows.float().numpy(force=True), "embeddings")
+            return digest_of(self.features.rows.float().numpy(force=True), "embeddings")
         assert self.source is not None
         with about(self.label):
             return self.source.digest()
@@ -163,7 +162,7 @@ class ItemReader:
         with about(label):
             if len(sources) != len(members):
                 raise InputError("only sounds can be joined, not precomputed embeddings.")
-            return self._laid_out(first.modality, JoinedSounds(sources), first.options, first.index, label)
+            return self._laid_out(first.modality, JoinedAudio(sources), first.options, first.index, label)
 
     def within(self, item: MediaItem, max_rows: int) -> MediaItem:
         assert item.source is not None
@@ -182,7 +181,9 @@ class ItemReader:
             raise InputError("use_audio takes no uuid. Leave it out; the file is cached by its content.")
         refuse_unknown("key of this part", entry.options, {"use_audio", *images.options.keys(), *sounds.options.keys()})
         self._check_counts(counts + Counter(_UNIT_KINDS))
-        clip, layers = ClipSeconds(entry.payload, sounds.sample_rate, settings.limits), self.layers(given)
+        if not is_blob(entry.payload):
+            raise InputError("use_audio needs a video file, as a path, URL or bytes. Frames alone have no sound.")
+        clip, layers = VideoWithAudio(open_blob(entry.payload, settings.limits), sounds.sample_rate), self.layers(given)
         if settings.video != VideoSettings():
             clip.warnings.append("use_audio takes one frame a second, whatever media_io_kwargs says.")
 
@@ -192,7 +193,7 @@ class ItemReader:
             return self._laid_out(modality, source, options, index, label)
 
         later = given.media[given.media.index(entry) + 1 :]
-        count = min(clip.count, self._room_for_units(counts, later))
+        count = min(clip.num_seconds, self._room_for_units(counts, later))
         # Sounds that a family joins must meet at whole seconds.
         parts = next((message.parts for message in given.messages if entry in message.parts), ())
         fill_last = any(other in parts and (other.kind == "audio" or other.use_audio) for other in later)
@@ -204,7 +205,7 @@ class ItemReader:
             items += [replace(item(images, frame, second), prefix=prefix), item(sounds, sound, second)]
             if (rows := rows + sum(each.layout.num_rows for each in items[-2:])) > self._family.decoder.context_length:
                 return items  # too many already; fitting cuts them down, and says so
-        if count < clip.count:
+        if count < clip.num_seconds:
             note = (
                 f"only its first {count} s were taken. Each is an image and an audio, and limit_mm_per_prompt or "
                 "max_items in media_limits allows no more."
@@ -238,7 +239,7 @@ class ItemReader:
         self, modality: AnyModality, payload: Any, options: Options, settings: MediaSettings, is_chat: bool
     ) -> list[Source[Any, Any]]:
         if isinstance(modality, AudioModality):
-            sound = open_sound(payload, modality.sample_rate, settings.limits)
+            sound = open_audio(payload, modality.sample_rate, settings.limits)
             self._limits.check_length(sound.size)
             return [sound]
         if isinstance(modality, VideoModality):

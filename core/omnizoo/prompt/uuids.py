@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from typing import Any
 
-from omnizoo.media.sampling import FrameUse
+from omnizoo.media.frame_selection import FrameUse
 from omnizoo.media.source import Source
 from omnizoo.types import InputError
 

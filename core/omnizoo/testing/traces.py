@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from PIL.Image import fromarray
 from torch import Tensor
 
+from omnizoo.media.audio import open_audio
 from omnizoo.media.images import open_images
 from omnizoo.media.settings import MediaSettings
-from omnizoo.media.sounds import open_sound
 from omnizoo.prompt.inputs import ChatSettings, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.types import InputError
@@ -73,7 +73,7 @@ def read_case(request: Any, sample_rate: int | None, options: Mapping[str, Any] 
         if entry.kind == "image":
             array = np.array(open_images(entry.payload, MediaSettings(), every_page=False)[0].load())
         elif entry.kind == "audio" and sample_rate:
-            array = np.array(open_sound(entry.payload, sample_rate, MediaSettings().limits).load().samples)
+            array = np.array(open_audio(entry.payload, sample_rate, MediaSettings().limits).load().samples)
         else:
             raise InputError(
                 f"This {entry.kind} cannot be compared. Give text, images, or audio if the processor takes it."

@@ -7,7 +7,7 @@ import pytest
 from conformance import pack
 from media.clips import numbered
 from omnizoo import InputError, SamplingParams
-from omnizoo.media import load_audio, load_video, seconds
+from omnizoo.media import blobs, load_audio, load_video
 
 RATE = 16000
 AUTHORS = {"omni_input": True, "max_slice_nums": 1, "use_image_id": False}
@@ -68,9 +68,10 @@ def assert_same(llm, parts, expected_parts, *warnings):
 
 
 def test_an_mp4_equals_its_units_and_is_decoded_in_one_pass(llm, tmp_path, monkeypatch):
-    path, calls, run = write_talk(tmp_path / "talk.mp4", 3, noise(3)), [], seconds.run_in_worker
-    monkeypatch.setattr(seconds, "run_in_worker", lambda f, *a, **k: calls.append(f.__name__) or run(f, *a, **k))
-    assert_same(llm, [watching(path)], by_hand(path, load_audio(path, RATE).samples[: 3 * RATE]))
+    path, calls, run = write_talk(tmp_path / "talk.mp4", 3, noise(3)), [], blobs.run_in_worker
+    units = by_hand(path, load_audio(path, RATE).samples[: 3 * RATE])
+    monkeypatch.setattr(blobs, "run_in_worker", lambda f, *a, **k: calls.append(f.__name__) or run(f, *a, **k))
+    assert_same(llm, [watching(path)], units)
     assert calls.count("decode_frames") == 1
 
 

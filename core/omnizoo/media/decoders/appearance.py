@@ -2,35 +2,35 @@
 
 import functools
 import io
-from typing import TYPE_CHECKING
+import struct
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
+from PIL import ImageOps, PngImagePlugin
 from PIL.ExifTags import Base as Tag
-from PIL.Image import Image, Resampling, Transpose
+from PIL.Image import Image, Resampling
 
-from omnizoo.media.image_headers import pixel_aspect, upright_size
 from omnizoo.media.settings import ImageSettings
+from omnizoo.types import ImageSize
 
 if TYPE_CHECKING:
     from PIL.ImageCms import ImageCmsTransform
 
-_UPRIGHTING = {
-    2: Transpose.FLIP_LEFT_RIGHT,
-    3: Transpose.ROTATE_180,
-    4: Transpose.FLIP_TOP_BOTTOM,
-    5: Transpose.TRANSPOSE,
-    6: Transpose.ROTATE_270,
-    7: Transpose.TRANSVERSE,
-    8: Transpose.ROTATE_90,
-}
+_QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that exchange width and height
+_FAX_DPI = range(200, 205)
+_MOST_STRETCH = 5
+_PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
 _SRGB_TOLERANCE = 2  # levels by which the many profiles that describe sRGB differ
 
 
-def as_seen(image: Image, orientation: int, settings: ImageSettings) -> Image:
+def as_seen(image: Image, settings: ImageSettings, *, is_upright: bool = False) -> Image:
     """A new RGB image without metadata, so that nothing can turn or convert it a second time."""
-    stretched = upright_size(image) if pixel_aspect(image) != 1 else None
+    # Pillow turns a TIFF itself, as it loads it.
+    orientation = 1 if is_upright or image.format == "TIFF" else _declared_orientation(image)
+    stretched = upright_size(image) if _pixel_aspect(image) != 1 else None
     image.load()
     given, profile = image, image.info.get("icc_profile")
     image, alpha = _split_alpha(image)
@@ -42,12 +42,58 @@ def as_seen(image: Image, orientation: int, settings: ImageSettings) -> Image:
         background = PIL.Image.new("RGB", image.size, tuple(settings.rgba_background_color or (255, 255, 255)))
         background.paste(image, mask=alpha)
         image = background
-    if orientation in _UPRIGHTING:
-        image = image.transpose(_UPRIGHTING[orientation])
+    image.info = {}  # Pillow would trip over damaged metadata, so it is told the orientation alone
+    image.getexif()[Tag.Orientation] = orientation
+    ImageOps.exif_transpose(image, in_place=True)
     if stretched:
         image = image.resize((stretched.width, stretched.height), Resampling.BILINEAR)
-    image.info = {}
     return image
+
+
+def upright_size(image: Image) -> ImageSize:
+    """The size that `as_seen` will give, read without decoding."""
+    (width, height), aspect = image.size, _pixel_aspect(image)
+    in_size = Tag.Orientation in getattr(image, "tag_v2", ())  # Pillow counts a TIFF's tag in, but not its XMP
+    if _declared_orientation(image) in _QUARTER_TURNS:
+        width, height, aspect = (width, height, 1 / aspect) if in_size else (height, width, 1 / aspect)
+    return ImageSize(width=round(width * max(aspect, 1)), height=round(height / min(aspect, 1)))
+
+
+def _pixel_aspect(image: Image) -> float:
+    """A stored pixel's width over its height. Outside TIFF, unequal resolutions are junk unless they are a fax's.
+
+    An image without a format has been worked on since it was read, and its resolution may no longer hold.
+    """
+    with suppress(TypeError, ValueError, ArithmeticError):
+        across, down = map(float, image.info.get("dpi") or image.info.get("resolution", (1, 1)))
+        is_meant = image.format == "TIFF" or (image.format and round(across) in _FAX_DPI)
+        if is_meant and 1 / _MOST_STRETCH <= down / across <= _MOST_STRETCH and abs(down / across - 1) > 0.01:
+            return down / across
+    return 1
+
+
+def _declared_orientation(image: Image) -> int:
+    with suppress(Exception):  # viewers show a picture whose metadata is damaged
+        if isinstance(image, PngImagePlugin.PngImageFile):  # whose own `getexif` decodes the pixels
+            stand_in = PIL.Image.new("1", (1, 1))
+            stand_in.info = image.info | (_png_metadata(image.fp) if image.tile and image.fp else {})
+            image = stand_in
+        return int(image.getexif().get(Tag.Orientation, 1))
+    return 1
+
+
+def _png_metadata(file: IO[bytes]) -> dict[Any, Any]:
+    """It may follow the pixels, so step over those."""
+    position, chunks = file.tell(), PngImagePlugin.PngStream(file)
+    file.seek(8)
+    with suppress(struct.error, SyntaxError, OSError, ValueError):
+        while (chunk := chunks.read())[0] != b"IEND":
+            kind, start, length = chunk
+            if kind in _PNG_METADATA:
+                chunks.call(kind, start, length)
+            file.seek(start + length + 4)
+    file.seek(position)
+    return chunks.im_info
 
 
 def _split_alpha(image: Image) -> tuple[Image, Image | None]:

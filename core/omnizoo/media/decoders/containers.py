@@ -1,11 +1,10 @@
-"""Opening a video or audio file with PyAV, inside a worker."""
+"""Opening a video or audio file with PyAV."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from omnizoo.media.blobs import Blob
 from omnizoo.types import InputError
 
 # Only formats that hold their own content. Playlists and concat lists would lead on to other files and URLs.
@@ -15,20 +14,13 @@ _FORMATS = (
 
 
 @contextmanager
-def open_content(content: Path | bytes) -> Iterator[Any]:
-    """A file object without a name, so that its format is judged from the bytes."""
-    with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
-        yield _Nameless(file)
-
-
-@contextmanager
-def open_container(content: Path | bytes) -> Iterator[Any]:
+def open_container(blob: Blob) -> Iterator[Any]:
     import av
 
-    with open_content(content) as file:
+    with blob.open() as file:
         try:
             container = av.open(
-                file,
+                Nameless(file),
                 "r",
                 container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
                 metadata_errors="replace",
@@ -55,14 +47,9 @@ def packets_of(container: Any, track: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(track) if packet.size)
 
 
-def check_seconds(seconds: float, most: float, kind: str) -> None:
-    if seconds > most:
-        raise InputError(
-            f"it lasts more than {most:g} s, which is max_{kind}_seconds in media_limits. Cut it, or raise the limit."
-        )
+class Nameless:
+    """A file object whose format can be judged only from its bytes."""
 
-
-class _Nameless:
     def __init__(self, file: Any) -> None:
         self.read, self.readinto, self.tell, self._seek = file.read, file.readinto, file.tell, file.seek
 

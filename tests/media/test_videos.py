@@ -1,6 +1,8 @@
 import base64
 import io
+import os
 
+import av
 import numpy as np
 import PIL.Image
 import pytest
@@ -69,6 +71,20 @@ def test_a_file_cut_short_gives_what_it_has_with_a_warning(tmp_path, caplog):
     video = load_video(whole[: len(whole) * 3 // 4], num_frames=3)
     assert numbers_in(video.frames) == [round(10 * time) for time in video.timestamps]
     assert "cut short" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a%d.jpg", os.fsdecode(b"\xff.mp4")])
+def test_a_files_name_misleads_no_decoder(tmp_path, name):
+    path = write_clip(tmp_path / "a.mp4").rename(tmp_path / name)
+    assert numbers_in(load_video(path, num_frames=4).frames) == [0, 13, 26, 39]
+
+
+def test_damage_that_no_wanted_frame_needs_does_no_harm(tmp_path):
+    with av.open(path := write_clip(tmp_path / "a.mp4")) as container:
+        last = [packet.pos for packet in container.demux() if packet.size][-1]
+    data = bytearray(path.read_bytes())
+    data[last : last + 4] = b"\x7f\xff\xff\xff"
+    assert numbers_in(load_video(data, num_frames=4).frames) == [0, 13, 26, 39]
 
 
 def test_frames_in_a_data_url():

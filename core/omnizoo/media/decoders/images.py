@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -15,10 +15,9 @@ from PIL import JpegImagePlugin, PngImagePlugin
 from PIL.ExifTags import Base as Tag
 from PIL.Image import Image
 
-from omnizoo.media.appearance import as_seen
 from omnizoo.media.blobs import Blob
-from omnizoo.media.image_headers import Contents, Page, only_first_frame, only_first_page, orientation_of, upright_size
-from omnizoo.media.settings import ImageSettings, MediaLimits
+from omnizoo.media.decoders.appearance import as_seen, upright_size
+from omnizoo.media.settings import ImageSettings
 from omnizoo.types import ImageSize, InputError
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
@@ -30,11 +29,33 @@ _ROUTINE_BYTES, _ROUTINE_PIXELS, _ROUTINE_SCANS = 1 << 25, 1 << 26, 64
 _POINTS_PER_INCH = 72
 
 
+class Page(NamedTuple):
+    """One picture in a file: where the decoder finds it, and its upright size."""
+
+    frame: int
+    size: ImageSize
+
+
+class Contents(NamedTuple):
+    pages: list[Page]
+    warning: str | None = None
+
+
+def _only_first_page(count: int) -> str | None:
+    return f"only the first of its {count} pages is used. A chat message takes them all." if count > 1 else None
+
+
+def only_first_frame(image: Image) -> str | None:
+    # The further pictures in a camera's JPEG are previews, depth maps and gain maps.
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return None
+    return "only the first of its frames is used. Pass an animation as a video, or each frame as an image."
+
+
 @dataclass(frozen=True)
 class ImageReader(ABC):
     blob: Blob
     settings: ImageSettings
-    limits: MediaLimits
 
     @abstractmethod
     def contents(self, every_page: bool) -> Contents: ...
@@ -51,15 +72,15 @@ class ImageReader(ABC):
         return False
 
 
-def reader_for(blob: Blob, settings: ImageSettings, limits: MediaLimits) -> ImageReader:
+def reader_for(blob: Blob, settings: ImageSettings) -> ImageReader:
     with blob.open() as file:
         start = file.read(1024)
     brands = start[8 : int.from_bytes(start[:4])] if start[4:8] == b"ftyp" else b""
     if start.startswith((_JPEG, _PNG)):
-        return _JpegOrPng(blob, settings, limits)
+        return _JpegOrPng(blob, settings)
     if any(brand in brands for brand in _HEIF_BRANDS) and b"avif" not in brands and b"avis" not in brands:
-        return _Heif(blob, settings, limits)
-    return (_Pdf if b"%PDF-" in start else _OtherPillow)(blob, settings, limits)
+        return _Heif(blob, settings)
+    return (_Pdf if b"%PDF-" in start else _OtherPillow)(blob, settings)
 
 
 class _Pillow(ImageReader):
@@ -69,16 +90,16 @@ class _Pillow(ImageReader):
     def contents(self, every_page: bool) -> Contents:
         with self._opened() as image:
             if image.format != "TIFF":
-                self.limits.require_pixels(*image.size)
+                self.blob.limits.require_pixels(*image.size)
                 return Contents([Page(0, upright_size(image))], only_first_frame(image))
             pages = self._tiff_pages(image, every_page)
-        return Contents(pages) if every_page else Contents(pages[:1], only_first_page(len(pages)))
+        return Contents(pages) if every_page else Contents(pages[:1], _only_first_page(len(pages)))
 
     def picture(self, frame: int) -> Image:
         with self._opened() as image:
             if frame:
                 image.seek(frame)
-            return as_seen(image, orientation_of(image), self.settings)
+            return as_seen(image, self.settings)
 
     def _tiff_pages(self, image: Any, every_page: bool) -> list[Page]:
         first, pages = Page(0, upright_size(image)), []
@@ -90,7 +111,7 @@ class _Pillow(ImageReader):
             if not image.tag_v2.get(Tag.NewSubfileType, 0) & _TIFF_PREVIEW_OR_MASK:
                 pages.append(Page(frame, upright_size(image)))
             if every_page:
-                self.limits.require("max_items", len(pages), f"it has {len(pages)} pages or more")
+                self.blob.limits.require("max_items", len(pages), f"it has {len(pages)} pages or more")
         return pages or [first]
 
 
@@ -115,13 +136,13 @@ class _OtherPillow(_Pillow):
     @contextmanager
     def _opened(self) -> Iterator[Image]:
         # This is a worker, so the global is ours. Pillow refuses at twice its value.
-        before, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, math.ceil(self.limits.max_pixels / 2)
+        before, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, math.ceil(self.blob.limits.max_pixels / 2)
         PIL.Image.init()
         try:
             with self.blob.open() as file:
                 yield PIL.Image.open(file, formats=[name for name in _PILLOW_FORMATS if name in PIL.Image.OPEN])
         except PIL.Image.DecompressionBombError:
-            self.limits.require("max_pixels", math.inf, "it has too many pixels")
+            self.blob.limits.require("max_pixels", math.inf, "it has too many pixels")
         except PIL.UnidentifiedImageError:
             raise InputError(self._what_it_is_instead()) from None
         finally:
@@ -146,7 +167,7 @@ class _Heif(ImageReader):
         return Contents([Page(file.primary_index, ImageSize(width=file.size[0], height=file.size[1]))], warning)
 
     def picture(self, frame: int) -> Image:
-        return as_seen(self._opened()[frame].to_pillow(), 1, self.settings)
+        return as_seen(self._opened()[frame].to_pillow(), self.settings, is_upright=True)
 
     def _opened(self) -> Any:
         import pillow_heif
@@ -162,21 +183,21 @@ class _Pdf(ImageReader):
         with self._opened() as document:
             count = len(document)
             if not every_page:
-                return Contents([self._page(document, 0)], only_first_page(count))
-            self.limits.require("max_items", count, f"it has {count} pages")
+                return Contents([self._page(document, 0)], _only_first_page(count))
+            self.blob.limits.require("max_items", count, f"it has {count} pages")
             return Contents([self._page(document, frame) for frame in range(count)])
 
     def picture(self, frame: int) -> Image:
         with self._opened() as document:
             document.init_forms()  # or filled-in fields stay blank
             bitmap = document[frame].render(scale=self.settings.dpi / _POINTS_PER_INCH)
-            return as_seen(bitmap.to_pil(), 1, self.settings)
+            return as_seen(bitmap.to_pil(), self.settings, is_upright=True)
 
     def _page(self, document: Any, frame: int) -> Page:
         scale = self.settings.dpi / _POINTS_PER_INCH
         width, height = (math.ceil(points * scale) for points in document.get_page_size(frame))
         finding = f"its page {frame + 1} has {width}x{height} pixels at dpi={self.settings.dpi:g} (media_io_kwargs)"
-        self.limits.require("max_pixels", width * height, finding)
+        self.blob.limits.require("max_pixels", width * height, finding)
         return Page(frame, ImageSize(width=width, height=height))
 
     @contextmanager

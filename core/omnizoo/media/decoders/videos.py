@@ -1,24 +1,27 @@
 """What a worker does with a video file: list its frames, and decode some of them."""
 
-import io
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, Literal, Self
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
+from PIL import ImageSequence
 from PIL.Image import Image, Resampling, Transpose
+from PIL.WebPImagePlugin import WebPImageFile
 
-from omnizoo.media.containers import check_seconds, main_track, open_container, packets_of
-from omnizoo.media.settings import MediaLimits
-from omnizoo.media.webp import is_webp, scan_webp, webp_frames
+from omnizoo.media.blobs import Blob
+from omnizoo.media.decoders.appearance import as_seen, upright_size
+from omnizoo.media.decoders.containers import main_track, open_container, packets_of
+from omnizoo.media.settings import ImageSettings, MediaLimits
 from omnizoo.types import InputError
 
 _ASSUMED_RATE = 25
+_UNTIMED_WEBP_MS = 100  # how long browsers show a frame that gives no duration
 # These record when a frame is decoded, not when it is shown.
 _WITHOUT_DISPLAY_TIMES = ("avi", "h264", "hevc", "mpegvideo")
 # By the signs of the display matrix's four entries that turn and mirror.
@@ -33,38 +36,38 @@ _TURNS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Picture:
-    """How a track's frames are shown."""
-
-    size: tuple[int, int]
-    """Upright, with square pixels."""
-    turn: Transpose | None
-    suits_decord: bool
-    """Plain H.264 in MP4. On some other files decord fails, and with open groups it returns the wrong frames."""
-    num_packets: int
-
-
 @dataclass(frozen=True, kw_only=True, eq=False)
 class VideoTrack:
-    picture: Picture
-    start: float
-    """Of the first frame, in seconds on the clock that the file's tracks share."""
+    """A file's frames, or those that were picked by indexing it."""
+
+    decoder: Literal["pyav", "decord", "pillow"]
+    size: tuple[int, int]
+    """Upright, with square pixels."""
+    turn: Transpose | None = None
+    start: float = 0.0
+    """Of the file's first frame, in seconds on the clock that its tracks share."""
     duration: float
+    num_packets: int
+    numbers: NDArray[np.int64]
     times: NDArray[np.float64]
-    """Of each frame, in seconds from the first."""
-    places: NDArray[np.int64] | None
+    """Of each frame, in seconds from the file's first."""
+    places: NDArray[np.int64] | None = None
     """For each frame: its time stamp, the packet to start decoding at, and its own. None if frames must be counted."""
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+    def __getitem__(self, picked: NDArray[np.int64] | slice) -> Self:
+        places = None if self.places is None else self.places[picked]
+        return replace(self, numbers=self.numbers[picked], times=self.times[picked], places=places)
 
 
-def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
+def scan_video(blob: Blob) -> VideoTrack:
     """From the packets, since headers are often missing or wrong. Only the first frame is decoded."""
-    if is_webp(content):
-        upright, (*starts, end) = scan_webp(content, limits)
-        picture = Picture(size=(upright.width, upright.height), turn=None, suits_decord=False, num_packets=len(starts))
-        return VideoTrack(picture=picture, start=0, duration=end, times=np.array(starts), places=None, warnings=())
-    with open_container(content) as container:
+    limits = blob.limits
+    with blob.open() as file:
+        start = file.read(12)
+    if start[:4] == b"RIFF" and start[8:] == b"WEBP":  # FFmpeg reads none that is animated
+        return _scan_webp(blob)
+    with open_container(blob) as container:
         if (track := main_track(container.streams.video)) is None:
             raise InputError("it has no video track. Pass a sound as audio.")
         codec, tick = track.codec_context, float(track.time_base)
@@ -79,7 +82,7 @@ def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
             stamp, length = following if stamp is None else stamp, packet.duration or 0
             following, cut_short = stamp + (length or usual), packet.is_corrupt
             rows.extend((stamp, length, packet.is_keyframe, not packet.is_discard))
-            check_seconds((stamp - rows[0]) * tick, limits.max_video_seconds, "video")
+            limits.require_seconds("video", (stamp - rows[0]) * tick)
             if first is None and (packet.is_keyframe or codec.is_open):
                 first = next(iter(codec.decode(packet)), None)
         if first is None and rows:
@@ -90,7 +93,7 @@ def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
         places = _places(stamps, keys, shown)
         times = (places[:, 0] - places[0, 0]) * tick
         duration = times[-1] + tick * (lengths[places[-1, 2]] or usual)
-        check_seconds(duration, limits.max_video_seconds, "video")
+        limits.require_seconds("video", duration)
         size, turn = _shown(first, track.sample_aspect_ratio)
         _check_pixels(*size, limits)
         cut_short = cut_short or (track.duration or 0) * tick > duration + 1
@@ -99,46 +102,50 @@ def scan_video(content: Path | bytes, limits: MediaLimits) -> VideoTrack:
         plain = len(places) == len(stamps) and not (cut_short or counted or open_groups or turn is not None)
         plain = plain and (codec.name, first.format.name, size) == ("h264", "yuv420p", (first.width, first.height))
         plain = plain and "mp4" in container.format.name and len(container.streams.video) == 1
+        # On other files than plain H.264 in MP4 decord may fail, and with open groups it returns the wrong frames.
         return VideoTrack(
-            picture=Picture(size=size, turn=turn, suits_decord=plain, num_packets=len(stamps)),
+            decoder="decord" if plain and find_spec("decord") else "pyav",
+            size=size,
+            turn=turn,
             start=float(places[0, 0] * tick),
             duration=round(float(duration), 9),
+            num_packets=len(stamps),
+            numbers=np.arange(len(times)),
             times=times.round(9),
             places=None if counted else places,
             warnings=(f"the file seems cut short: its frames end after {duration:.1f} s.",) if cut_short else (),
         )
 
 
-def decode_frames(
-    content: Path | bytes,
-    picture: Picture,
-    numbers: list[int],
-    places: NDArray[np.int64] | None,
-    size: tuple[int, int],
-    resample: Resampling,
-) -> NDArray[np.uint8]:
-    """The frames of these rising numbers, which lie at these places, each resized as it comes."""
-    frames = np.empty((len(numbers), size[1], size[0], 3), np.uint8)
+def decode_frames(blob: Blob, track: VideoTrack, size: tuple[int, int], resample: Resampling) -> NDArray[np.uint8]:
+    """The track's frames, whose numbers must not fall, each resized as it comes."""
+    frames = np.empty((len(track.numbers), size[1], size[0], 3), np.uint8)
+    decode = {"pyav": _by_pyav, "decord": _by_decord, "pillow": _by_pillow}[track.decoder]
+    count = 0
+    for count, image in enumerate(decode(blob, track), 1):
+        frames[count - 1] = np.asarray(image.resize(track.size, Resampling.BICUBIC).resize(size, resample))
+    if count < len(frames):
+        raise InputError(f"frame {track.numbers[count]} cannot be decoded. Check that the file is whole.")
+    return frames
 
-    def filled(images: Iterator[Image]) -> NDArray[np.uint8]:
-        count = 0
-        for count, image in enumerate(images, 1):
-            frames[count - 1] = np.asarray(image.resize(picture.size, Resampling.BICUBIC).resize(size, resample))
-        if count < len(frames):
-            raise InputError(f"frame {numbers[count]} cannot be decoded. Check that the file is whole.")
-        return frames
 
-    if is_webp(content):
-        return filled(webp_frames(content, numbers))
-    if picture.suits_decord:
-        with suppress(Exception):  # not installed, or not up to this file
-            return filled(_by_decord(content, picture, numbers))
-    with open_container(content) as container:
-        track = main_track(container.streams.video)
-        track.thread_type, track.thread_count = "AUTO", 2
-        packets, codec = packets_of(container, track), track.codec_context
-        decoded = _by_counting(packets, codec, numbers) if places is None else _by_place(packets, codec, places)
-        return filled(_upright(frame, picture.turn) for frame in decoded)
+def _scan_webp(blob: Blob) -> VideoTrack:
+    with blob.open() as file:
+        image, milliseconds = WebPImageFile(file), [0]
+        _check_pixels(*image.size, blob.limits)
+        for frame in ImageSequence.Iterator(image):
+            frame.load()  # only now is its duration known
+            milliseconds.append(milliseconds[-1] + (frame.info.get("duration") or _UNTIMED_WEBP_MS))
+            blob.limits.require_seconds("video", milliseconds[-1] / 1000)
+        upright, times = upright_size(image), np.array(milliseconds[:-1]) / 1000
+    return VideoTrack(
+        decoder="pillow",
+        size=(upright.width, upright.height),
+        duration=milliseconds[-1] / 1000,
+        num_packets=len(times),
+        numbers=np.arange(len(times)),
+        times=times,
+    )
 
 
 def _places(stamps: NDArray[np.int64], keys: NDArray[np.int64], shown: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -150,13 +157,38 @@ def _places(stamps: NDArray[np.int64], keys: NDArray[np.int64], shown: NDArray[n
     return np.stack([stamps[packets], key_packets[key], packets], axis=1)
 
 
-def _by_decord(content: Path | bytes, picture: Picture, numbers: list[int]) -> Iterator[Image]:
+def _by_pillow(blob: Blob, track: VideoTrack) -> Iterator[Image]:
+    with blob.open() as file:
+        image = WebPImageFile(file)
+        for number in track.numbers.tolist():
+            image.seek(number)
+            yield as_seen(image, ImageSettings())
+
+
+def _by_decord(blob: Blob, track: VideoTrack) -> Iterator[Image]:
+    """No header shows damage. decord gives up even on a packet that no frame needs, and PyAV then goes on."""
     import decord
 
-    reader = decord.VideoReader(str(content) if isinstance(content, Path) else io.BytesIO(content), num_threads=2)
-    if len(reader) == picture.num_packets:
-        for number in numbers:
+    done = 0
+    with blob.open() as file, suppress(decord.DECORDError, RuntimeError):
+        # It would judge the format by the file's name, and would copy a file object.
+        reader = decord.VideoReader(
+            file if isinstance(blob.content, bytes) else f"/dev/fd/{file.fileno()}", num_threads=2
+        )
+        for number in track.numbers.tolist() if len(reader) == track.num_packets else ():
             yield PIL.Image.fromarray(reader[number].asnumpy())
+            done += 1
+    if done < len(track.numbers):
+        yield from _by_pyav(blob, track[done:])
+
+
+def _by_pyav(blob: Blob, track: VideoTrack) -> Iterator[Image]:
+    with open_container(blob) as container:
+        stream = main_track(container.streams.video)
+        stream.thread_type, stream.thread_count = "AUTO", 2
+        packets, codec, places = packets_of(container, stream), stream.codec_context, track.places
+        frames = _by_counting(packets, codec, track.numbers) if places is None else _by_place(packets, codec, places)
+        yield from (_upright(frame, track.turn) for frame in frames)
 
 
 def _by_place(packets: Iterator[Any], codec: Any, places: NDArray[np.int64]) -> Iterator[Any]:
@@ -181,7 +213,7 @@ def _by_place(packets: Iterator[Any], codec: Any, places: NDArray[np.int64]) -> 
                 yield frame
 
 
-def _by_counting(packets: Iterator[Any], codec: Any, numbers: list[int]) -> Iterator[Any]:
+def _by_counting(packets: Iterator[Any], codec: Any, numbers: NDArray[np.int64]) -> Iterator[Any]:
     def every_frame() -> Iterator[Any]:
         for packet in packets:
             if not packet.is_corrupt:
@@ -214,8 +246,4 @@ def _upright(frame: Any, turn: Transpose | None) -> Image:
 
 
 def _check_pixels(width: int, height: int, limits: MediaLimits) -> None:
-    if width * height > limits.max_pixels:
-        raise InputError(
-            f"its frames are {width}x{height}, and max_pixels in media_limits is {limits.max_pixels}. "
-            "Scale it down, or raise the limit."
-        )
+    limits.require("max_pixels", width * height, f"its frames are {width}x{height}", "Scale it down")

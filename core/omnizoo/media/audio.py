@@ -1,0 +1,94 @@
+"""Sound from a file, from a video's sound track, or from samples."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from omnizoo.log import logger
+from omnizoo.media.arrays import checked_finite, checked_rate, mono_of
+from omnizoo.media.blobs import Blob, is_blob, open_blob
+from omnizoo.media.decoders.audio import decode_audio, resampled_length, scan_audio
+from omnizoo.media.settings import MediaLimits
+from omnizoo.media.source import Source, digest_of
+from omnizoo.types import Audio, AudioSize
+
+
+def load_audio(source: Any, rate: int) -> Audio:
+    """Mono float32 at `rate`, from a path, URL, data URL, bytes, file object, array or `(samples, rate)`."""
+    audio = open_audio(source, checked_rate(rate), MediaLimits())
+    for warning in audio.warnings:
+        logger.warning("load_audio: %s", warning)
+    return audio.load()
+
+
+def open_audio(source: Any, rate: int, limits: MediaLimits) -> Source[Audio, AudioSize]:
+    if is_blob(source):
+        return AudioFile(open_blob(source, limits), rate)
+    samples = _GivenSamples(source, rate)
+    limits.require_seconds("audio", samples.size.num_samples / rate)
+    return samples
+
+
+def has_rate(source: Any) -> bool:
+    pair = isinstance(source, tuple | list) and len(source) == 2
+    return pair and isinstance(source[1], numbers.Real) and not isinstance(source[0], numbers.Real)
+
+
+class AudioFile(Source[Audio, AudioSize]):
+    def __init__(self, blob: Blob, rate: int) -> None:
+        self._blob, self._rate, self.track = blob, rate, blob.decode(scan_audio)
+        self.size, self.warnings = AudioSize(num_samples=self.track.length(rate)), self.track.warnings
+
+    def digest(self) -> bytes:
+        return digest_of("audio file", self._blob.digest(), self._rate)
+
+    def load(self, max_samples: int | None = None) -> Audio:
+        length = min(max_samples or self.size.num_samples, self.size.num_samples)
+        return Audio(checked_finite(self._blob.decode(decode_audio, self.track, self._rate, length)), self._rate)
+
+
+class _GivenSamples(Source[Audio, AudioSize]):
+    """From an `Audio`, `(samples, rate)`, or bare samples that are taken to be at the model's rate."""
+
+    def __init__(self, source: Any, rate: int) -> None:
+        given_rate = rate
+        if isinstance(source, Audio):
+            source, given_rate = source.samples, source.sample_rate
+        elif has_rate(source):
+            source, given_rate = source
+        self._samples, self._given_rate, self._rate = mono_of(source), checked_rate(given_rate), rate
+        self.size = AudioSize(num_samples=resampled_length(len(self._samples), self._given_rate, rate))
+
+    def digest(self) -> bytes:
+        return digest_of(self._samples, self._given_rate, self._rate)
+
+    def load(self) -> Audio:
+        return Audio(_resample(self._samples, self._given_rate, self._rate), self._rate)
+
+
+class JoinedAudio(Source[Audio, AudioSize]):
+    def __init__(self, parts: Sequence[Source[Audio, AudioSize]]) -> None:
+        self._parts = parts
+        self.size = AudioSize(num_samples=sum(part.size.num_samples for part in parts))
+
+    def digest(self) -> bytes:
+        return digest_of(*(part.digest() for part in self._parts))
+
+    def load(self) -> Audio:
+        sounds = [part.load() for part in self._parts]
+        return Audio(np.concatenate([sound.samples for sound in sounds]), sounds[0].sample_rate)
+
+
+def _resample(samples: NDArray[np.float32], rate: int, new_rate: int) -> NDArray[np.float32]:
+    """What `librosa.resample` gives, from the library that it calls, without the seconds that librosa takes to load."""
+    if rate == new_rate:
+        return samples
+    import soxr
+
+    result = np.zeros(resampled_length(len(samples), rate, new_rate), np.float32)
+    resampled = soxr.resample(samples, rate, new_rate, quality="HQ")[: len(result)]
+    result[: len(resampled)] = resampled
+    return result
