@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pillow_heif
@@ -11,7 +12,7 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageFile
 
-from omnizoo.media import load_image
+from omnizoo.media import images, load_image
 from omnizoo.media.images import open_images
 from omnizoo.media.settings import MediaSettings
 from omnizoo.types import InputError
@@ -75,8 +76,8 @@ def test_png_size_needs_no_pixels_even_with_exif_after_them(monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(ImageFile.ImageFile, "load")
         patch.delattr(Image.Image, "load")
-        images = [opened(data), opened(Image.open(io.BytesIO(data)))]
-    for image in images:
+        sources = [opened(data), opened(Image.open(io.BytesIO(data)))]
+    for image in sources:
         assert (image.size.width, image.size.height) == (96, 64)
         assert np.array_equal(image.load(), UPRIGHT)
 
@@ -180,6 +181,24 @@ def test_decode_settings_are_in_the_digest():
     for source in (clear, saved(clear, "PNG")):
         assert opened(source).digest() == opened(source).digest()
         assert opened(source).digest() != opened(source, rgba_background_color=[0, 0, 0]).digest()
+
+
+def test_a_given_image_is_converted_and_hashed_once(monkeypatch):
+    spies = {name: Mock(wraps=getattr(images, name)) for name in ("as_seen", "digest_of")}
+    for name, spy in spies.items():
+        monkeypatch.setattr(images, name, spy)
+    source = opened(Image.fromarray(UPRIGHT))
+    assert np.array_equal(source.load_unchanged(source.digest()), UPRIGHT)
+    assert [spy.call_count for spy in spies.values()] == [1, 1]
+
+
+def test_an_image_painted_over_while_it_waits_never_loads_under_its_old_digest():
+    source = opened(image := Image.fromarray(UPRIGHT))
+    digest = source.digest()
+    image.paste("black", (0, 0, 9, 9))
+    assert np.array_equal(source.load_unchanged(digest), UPRIGHT)
+    with pytest.raises(InputError, match="changed while"):
+        source.load_unchanged(digest)
 
 
 def test_arrays_and_tensors():

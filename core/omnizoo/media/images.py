@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import PIL.Image
@@ -17,11 +18,15 @@ from omnizoo.media.decoders.appearance import as_seen, upright_size
 from omnizoo.media.decoders.images import ImageReader, Page, only_first_frame, reader_for
 from omnizoo.media.decoders.worker import decoding, run_in_worker
 from omnizoo.media.settings import MediaSettings
-from omnizoo.media.source import Source, digest_of
+from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import ImageSize, InputError
 
 # Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
+# The converted copies of given images, by digest, from when they are hashed until they are used. They need no second
+# conversion, and no second hash, since nobody else can change them. In a larger batch the rest save memory instead.
+_copies: WeakValueDictionary[bytes, Image] = WeakValueDictionary()
+_MOST_COPIES = 32
 
 
 def load_image(source: Any) -> Image:
@@ -60,13 +65,23 @@ def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> li
 class _GivenImage(Source[Image, ImageSize]):
     def __init__(self, image: Image, settings: MediaSettings) -> None:
         self._image, self._settings = image, settings.image
+        self._copy: Image | None = None  # keeps its entry in `_copies` alive
         self.size = upright_size(image)
         settings.limits.require_pixels(self.size.width, self.size.height)
         if image.tell() == 0 and (warning := _further_frames(image)):  # any other frame is the user's choice
             self.warnings = (warning,)
 
     def digest(self) -> bytes:
-        return digest_of(np.asarray(self.load()))
+        digest = digest_of(np.asarray(image := self.load()))
+        if len(_copies) < _MOST_COPIES:
+            self._copy = _copies.setdefault(digest, image)
+        return digest
+
+    def load_unchanged(self, digest: bytes) -> Image:
+        image, self._copy = _copies.pop(digest, None), None
+        if image is None:
+            require_same(digest_of(np.asarray(image := self.load())), digest)
+        return image
 
     def load(self) -> Image:
         with _using(self._image):
