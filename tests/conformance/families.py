@@ -7,8 +7,8 @@ from omnizoo.model.model import Blueprint, Model
 from omnizoo.plugin import Budget, Embedded, ImageSize, VideoSize
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.builder import PromptBuilder
-from omnizoo.prompt.items import ItemReader
 from omnizoo.prompt.limits import Limits
+from omnizoo.prompt.reader import ItemReader
 from omnizoo.prompt.tokenizer import PromptTokenizer
 
 

@@ -14,13 +14,15 @@ from omnizoo.plugin import Family, Item, Message, Request, ToolFormat
 from omnizoo.prompt.expansion import Span, assign_positions, expand
 from omnizoo.prompt.fitting import fit_clips
 from omnizoo.prompt.inputs import MessageInput, PromptInput
-from omnizoo.prompt.items import ItemReader, ItemsByInput, MediaItem
+from omnizoo.prompt.items import ItemsByInput, MediaItem, num_rows, renumbered
+from omnizoo.prompt.layout import joined_item
+from omnizoo.prompt.options import merged
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
+from omnizoo.prompt.reader import ItemReader
 from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
 from omnizoo.prompt.tool_results import in_call_order
 from omnizoo.prompt.tool_text import write_tools
-from omnizoo.prompt.units import renumbered
 from omnizoo.types import InputError
 
 _END_OF_FINAL_MESSAGE = "\ud802"
@@ -84,7 +86,6 @@ class PromptBuilder:
         refuse_endless_text(given, self.tokenizer, self._max_model_len, counting=max_length is None)
         by_input = fit_clips(
             self.items.read(given),
-            self.items,
             self._max_model_len if max_length is None else max_length + 1,
             lambda candidate: len(self.assemble(given, candidate, None).token_ids),
         )
@@ -94,7 +95,7 @@ class PromptBuilder:
         """Each as the only item of a prompt would be, since the memory plan has room for no larger one."""
         items, most = [], self._max_model_len
         for entry, group in self.items.read(given).items():
-            for item in fit_clips({entry: group}, self.items, most, lambda _: 0)[entry]:
+            for item in fit_clips({entry: group}, most, lambda _: 0)[entry]:
                 if item.layout.num_rows >= most:
                     raise InputError(
                         f"{item.label}: it takes {item.layout.num_rows} tokens, and memory is planned for "
@@ -110,7 +111,7 @@ class PromptBuilder:
             parts = (part for message in messages for part in message.parts)
             by_input = renumbered({part: by_input[part] for part in parts if not isinstance(part, str)})
         items = [item for group in by_input.values() for item in group]
-        if (rows := sum(item.layout.num_rows for item in items)) > _MOST_ROWS:
+        if (rows := num_rows(items)) > _MOST_ROWS:
             raise InputError(
                 f"The media take {rows} tokens, and the model allows {self._family.decoder.context_length}. "
                 "Pass less, or make them cheaper with mm_processor_kwargs."
@@ -121,14 +122,16 @@ class PromptBuilder:
                 prompt=given.text,
                 messages=tuple(self.message(message, by_input, roles) for message in messages),
                 items=tuple(item.public for item in items),
-                options=self.items.options(self._format.options, self.items.layers(given)),
+                options=merged(self._format.options, self.items.layers(given)),
                 add_generation_prompt=given.chat.add_generation_prompt,
                 template_variables=given.chat.template_variables,
             )
         )
         by_public = {item.public: item for item in items}
         joins = [[by_public[member] for member in group] for group in request.joins]
-        joined = {member: whole for group in joins for whole in [self.items.join(group)] for member in group}
+        joined = {
+            member: whole for group in joins for whole in [joined_item(group, self.items.limits)] for member in group
+        }
         template = given.chat.template or self._chat_template
         lead = self._answer_lead(request, template) if request.messages else ""
         text, segments = self._segments(_without_lead(request, lead), given, items)

@@ -10,6 +10,7 @@ from PIL.Image import Image
 from omnizoo.fields import refuse_unknown, require_mapping
 from omnizoo.media.arrays import is_array, is_tensor
 from omnizoo.media.audio import has_rate
+from omnizoo.media.blobs import name_of
 from omnizoo.media.videos import has_timing
 from omnizoo.prompt.tokenizer import require_unicode
 from omnizoo.prompt.tools import ToolSettings
@@ -42,6 +43,10 @@ class MediaInput:
     """A chat part's own keys."""
     uuid: str | None = None
     """With one, the payload may be None."""
+
+    def label(self, index: int) -> str:
+        """How messages point to it, as the `index`-th item of its kind."""
+        return f"{self.kind} {index} ({name})" if (name := name_of(self.payload)) else f"{self.kind} {index}"
 
     @property
     def use_audio(self) -> bool:

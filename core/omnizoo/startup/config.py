@@ -12,8 +12,8 @@ from omnizoo.model.backends import Precision, choose_kernels, choose_precision
 from omnizoo.model.model import Blueprint, Model, stored_dtype
 from omnizoo.plugin import Family
 from omnizoo.plugin.discovery import Plugins
-from omnizoo.prompt.items import ItemReader
 from omnizoo.prompt.limits import Limits, WorstCase
+from omnizoo.prompt.reader import ItemReader
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
 from omnizoo.types import CheckpointError, InputError, Kind

@@ -110,3 +110,12 @@ def test_a_partial_second_is_filled_when_more_sound_follows(llm, tmp_path):
 def test_what_cannot_work_is_refused(llm, part, complaint):
     with pytest.raises(InputError, match=complaint):
         llm.count_tokens([{"role": "user", "content": [part]}])
+
+
+@pytest.mark.parametrize("kind", ["image", "audio"])
+def test_units_count_towards_the_limits_on_images_and_sounds(tmp_path, kind):
+    parts = [watching(write_talk(tmp_path / "talk.mkv", 3, noise(3)))]
+    two, none = (pack("minicpm-o-2.6").llm(max_model_len=640, limit_mm_per_prompt={kind: most}) for most in (2, 0))
+    assert "only its first 2 s were taken" in ask(two, parts).warnings[0]
+    with pytest.raises(InputError, match=f"At most 0 {kind}"):
+        ask(none, parts)
