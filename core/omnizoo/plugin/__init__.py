@@ -6,7 +6,7 @@ from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
 from omnizoo.kernels import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
 from omnizoo.kernels.reference import ReferenceKernels
-from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize
+from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize, thin_frames
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin
@@ -30,6 +30,7 @@ from omnizoo.plugin.modality import (
 from omnizoo.plugin.options import Options
 from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
 from omnizoo.plugin.request import Item, Message, Request
+from omnizoo.plugin.resizing import smart_resize
 from omnizoo.plugin.rotary import Rotary
 from omnizoo.plugin.session_format import SessionFormat, SessionState
 from omnizoo.plugin.speaker import Speaker, Speech
@@ -95,4 +96,6 @@ __all__ = [
     "hookimpl",
     "option",
     "register_plugin",
+    "smart_resize",
+    "thin_frames",
 ]

@@ -30,6 +30,7 @@ from omnizoo.plugin import (
     embedding_rows,
     embedding_sizes,
     option,
+    thin_frames,
 )
 from omnizoo_minicpm.resampler import VisionSpec
 from omnizoo_minicpm.slicing import Pair, Slicer, shrink
@@ -202,7 +203,7 @@ class Videos(_Crops, VideoModality[Options, CropLayout]):
         return FrameUse(count=len(layout.piece_costs), width=width, height=height, resample=Resampling.BICUBIC)
 
     def preprocess(self, item: Video, layout: CropLayout) -> Iterator[Crop]:
-        for index in np.linspace(0, len(item.frames) - 1, len(layout.piece_costs)).round().astype(int):
+        for index in thin_frames(len(item.frames), len(layout.piece_costs)):
             yield from self._cut(fromarray(item.frames[index]), layout.overview, (1, 1), layout.piece_costs[0])
 
     def dummy(self, limit: Limit, options: Options) -> list[VideoSize]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from omnizoo.plugin import InputError, Limit, Options, option
+from omnizoo.plugin import InputError, Limit, Options, option, smart_resize
 
 MAX_ASPECT = 200
 
@@ -34,30 +34,21 @@ class PixelOptions(Options):
         return {field: size[key] for key, field in _SIZE_KEYS.items() if size.get(key) is not None} | values
 
 
-def fit(height: int, width: int, options: PixelOptions, unit: int) -> tuple[int, int]:
-    """The authors' rule. The order of the floating-point operations is theirs, and decides the rounding."""
-    if max(height, width) > MAX_ASPECT * min(height, width):
-        raise InputError(f"{width}x{height} has an aspect ratio above {MAX_ASPECT}. Crop or pad it.")
-    down, across = round(height / unit), round(width / unit)
-    area = down * across * unit**2
-    if area > options.max_pixels:
-        scale = math.sqrt(height * width / options.max_pixels)
-        return max(math.floor(height / scale / unit), 1), max(math.floor(width / scale / unit), 1)
-    if area < options.min_pixels:
-        scale = math.sqrt(options.min_pixels / (height * width))
-        return math.ceil(height * scale / unit), math.ceil(width * scale / unit)
-    return max(down, 1), max(across, 1)
+def token_grid(height: int, width: int, options: PixelOptions, unit: int) -> tuple[int, int]:
+    least, most = options.min_pixels, options.max_pixels
+    height, width = smart_resize(height, width, factor=unit, min_pixels=least, max_pixels=most, max_aspect=MAX_ASPECT)
+    return height // unit, width // unit
 
 
 def shrink(height: int, width: int, max_tokens: int) -> tuple[int, int]:
-    """Like `fit`, but never above `max_tokens`, even if a thin picture must be squeezed."""
+    """Like `token_grid`, but never above `max_tokens`, even if a thin picture must be squeezed."""
     down = min(max(math.isqrt(max_tokens * height // width), 1), max_tokens)
     return down, min(max(math.isqrt(max_tokens * width // height), 1), max_tokens // down)
 
 
 @lru_cache(maxsize=16)
 def costliest(limit: Limit, options: PixelOptions, unit: int) -> tuple[int, int]:
-    """The height and width within the limit that `fit` gives the most tokens. Rounding makes it rarely the largest."""
+    """The height and width within the limit that get the most tokens. Rounding makes it rarely the largest."""
     reach = math.isqrt(max(options.min_pixels, options.max_pixels)) + 2 * unit
     max_height, max_width = limit.height or MAX_ASPECT * reach, limit.width or MAX_ASPECT * reach
     max_short, max_long = sorted((max_height, max_width))
@@ -67,7 +58,7 @@ def costliest(limit: Limit, options: PixelOptions, unit: int) -> tuple[int, int]
         for long in _turning_points(short, min(max_long, MAX_ASPECT * short), options, unit)
     )
     # Among equals, the squarest.
-    *_, short, long = max((math.prod(fit(a, b, options, unit)), a / b, a, b) for a, b in candidates)
+    *_, short, long = max((math.prod(token_grid(a, b, options, unit)), a / b, a, b) for a, b in candidates)
     return (short, long) if max_height <= max_width else (long, short)
 
 

@@ -29,7 +29,7 @@ from omnizoo.plugin import (
     embedding_sizes,
 )
 from omnizoo_qwen2_vl.encoder import VisionSpec
-from omnizoo_qwen2_vl.geometry import PixelOptions, costliest, fit, shrink
+from omnizoo_qwen2_vl.geometry import PixelOptions, costliest, shrink, token_grid
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 
@@ -103,7 +103,7 @@ class Grids:
     def _layout(self, size: ImageSize | VideoSize, steps: int, options: PixelOptions, budget: Budget) -> GridLayout:
         """To meet the budget, frames shrink as far as `min_pixels`; then they are dropped; then the last shrinks on."""
         unit, patches_per_token = self.vision.token_side, self.vision.merge_size**2
-        down, across = fit(size.height, size.width, options, unit)
+        down, across = token_grid(size.height, size.width, options, unit)
         wanted = self._grid_layout(steps, down, across)
         if budget.allows(wanted):
             return wanted

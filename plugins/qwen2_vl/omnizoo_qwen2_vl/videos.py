@@ -24,6 +24,7 @@ from omnizoo.plugin import (
     VideoModality,
     VideoSize,
     option,
+    thin_frames,
 )
 from omnizoo_qwen2_vl.geometry import PixelOptions, costliest
 from omnizoo_qwen2_vl.modalities import GridLayout, Grids
@@ -80,11 +81,8 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
         return self._timed(layout, own_seconds, options.fps, stretch=steps / layout.grid[0])
 
     def preprocess(self, item: Video, layout: GridLayout) -> Iterator[Piece]:
-        steps, given = layout.grid[0], len(item.frames)
-        count = steps * self.vision.frames_per_step
-        # The last frame fills an incomplete step. Where the layout has fewer steps, frames are taken evenly.
-        chosen = np.linspace(0, max(given, count) - 1, count).round().astype(int).clip(max=given - 1)
-        for step in chosen.reshape(steps, -1):
+        steps = layout.grid[0]
+        for step in np.reshape(thin_frames(len(item.frames), steps * self.vision.frames_per_step), (steps, -1)):
             yield self._piece([fromarray(item.frames[index]) for index in step], layout)
 
     def dummy(self, limit: Limit, options: VideoOptions) -> list[VideoSize]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omnizoo.plugin import InputError, Limit, Options, option
+from omnizoo.plugin import InputError, Limit, Options, option, smart_resize
 
 MAX_ASPECT = 200
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
@@ -40,20 +40,21 @@ class Sizing:
     frames: int = 1
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
-        """Tokens down and across. The order of the floating-point operations decides the rounding."""
-        if max(height, width) > MAX_ASPECT * min(height, width):
-            raise InputError(f"{width}x{height} has an aspect ratio above {MAX_ASPECT}. Crop or pad it.")
-        if self.frames > 1 and min(height, width) < self.unit:
-            growth = self.unit / min(height, width)
+        """Tokens down and across."""
+        short, long = sorted((height, width))
+        if self.frames > 1 and short < self.unit and long <= MAX_ASPECT * short:  # a thinner one is refused as it is
+            growth = self.unit / short
             height, width = int(height * growth), int(width * growth)
-        sides, area = (height, width), self.frames * height * width
-        counts = [round(side / self.unit) for side in sides]
-        rounded_area = self.frames * math.prod(counts) * self.unit**2
-        if rounded_area > self.most:
-            counts = [math.floor(side / math.sqrt(area / self.most) / self.unit) for side in sides]
-        elif rounded_area < self.least:
-            counts = [math.ceil(side * math.sqrt(self.least / area) / self.unit) for side in sides]
-        return max(counts[0], 1), max(counts[1], 1)
+        height, width = smart_resize(
+            height,
+            width,
+            factor=self.unit,
+            min_pixels=self.least,
+            max_pixels=self.most,
+            num_frames=self.frames,
+            max_aspect=MAX_ASPECT,
+        )
+        return height // self.unit, width // self.unit
 
     def costliest(self, limit: Limit) -> tuple[int, int]:
         """The height and width within the limit that give the most tokens, which are rarely the largest."""

@@ -24,6 +24,7 @@ from omnizoo.plugin import (
     VideoModality,
     VideoSize,
     option,
+    thin_frames,
 )
 from omnizoo_qwen3_vl.geometry import AreaOptions, Sizing
 from omnizoo_qwen3_vl.grids import GridLayout, Grids
@@ -115,10 +116,7 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
         )
 
     def _frames_by_step(self, given: int, layout: GridLayout) -> NDArray[np.int64]:
-        """Too many frames are thinned evenly, and the last one fills an incomplete step."""
-        wanted = layout.steps * self.vision.frames_per_step
-        numbers = np.linspace(0, max(given, wanted) - 1, wanted).round().astype(np.int64)
-        return np.minimum(numbers, given - 1).reshape(layout.steps, -1)
+        return np.reshape(thin_frames(given, layout.steps * self.vision.frames_per_step), (layout.steps, -1))
 
 
 def _remarks(size: VideoSize, options: VideoOptions) -> Iterator[str]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 from PIL.Image import fromarray
 
 from omnizoo.layers import Weights
@@ -30,6 +29,7 @@ from omnizoo.plugin import (
     VideoSize,
     embedding_rows,
     option,
+    thin_frames,
 )
 from omnizoo_smolvlm.encoder import TileSpec
 from omnizoo_smolvlm.tiles import LARGEST_EDGE, Pixels, overview, with_bare_edge, with_longest_edge
@@ -118,7 +118,7 @@ class Videos(VideoModality[VideoOptions, VideoLayout]):
         return [*parts, "\n\n"]
 
     def preprocess(self, item: Video, layout: VideoLayout) -> Iterator[Piece]:
-        for index in _evenly(len(item.frames), len(layout.timestamps)):
+        for index in thin_frames(len(item.frames), len(layout.timestamps)):
             frame = fromarray(item.frames[index]).resize(layout.scaled, self.pixels.resample)
             yield self.pixels.piece(frame.resize((self.tile.side, self.tile.side), self.pixels.resample))
 
@@ -161,15 +161,11 @@ class Videos(VideoModality[VideoOptions, VideoLayout]):
             raise InputError("its times are negative or too large. Check fps, its timestamps and its duration.")
         return VideoLayout(
             num_rows=kept * self.tile.num_rows,
-            timestamps=tuple(int(times[index]) for index in _evenly(count, kept)),
+            timestamps=tuple(int(times[index]) for index in thin_frames(count, kept)),
             duration=int(duration),
             seen_size=ImageSize(width=self.tile.side, height=self.tile.side),
             warnings=("fps has no effect: the video has its own timing.",) if fps and own_times else (),
         )
-
-
-def _evenly(count: int, kept: int) -> list[int]:
-    return [round(index) for index in np.linspace(0, count - 1, kept)]
 
 
 def _given_timing(data: Any, count: int) -> tuple[list[Any], list[Any]]:
