@@ -1,5 +1,8 @@
 """The spectrogram and the audio tower, against transformers' Whisper."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -26,20 +29,23 @@ class StateDict:
 
 
 @pytest.mark.parametrize("num_bins", [80, 128])
-def test_filters_are_librosas(num_bins):
-    librosa = pytest.importorskip("librosa")
-    expected = librosa.filters.mel(sr=16000, n_fft=400, n_mels=num_bins, dtype=np.float64)
-    np.testing.assert_allclose(LogMel(num_bins=num_bins).filters, expected, atol=1e-12)
-
-
 @pytest.mark.parametrize("loudness", [0, 1e-4, 1])
 @pytest.mark.parametrize("length", [1, 160, 161, 16041, 479799, 480000])
-def test_spectrogram_is_whispers(length, loudness):
+def test_spectrogram_is_whispers(length, loudness, num_bins):
     samples = (np.random.default_rng(length).uniform(-1, 1, length) * loudness).astype(np.float32)
-    whisper = WhisperFeatureExtractor(80)(samples, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
-    expected, log_mel = whisper.input_features[0], LogMel(num_bins=80)
+    whisper = WhisperFeatureExtractor(num_bins)(
+        samples, sampling_rate=16000, return_tensors="pt", return_attention_mask=True
+    )
+    expected, log_mel = whisper.input_features[0], LogMel(num_bins=num_bins)
     torch.testing.assert_close(log_mel(samples, 3000), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(log_mel(samples), expected[:, : whisper.attention_mask.sum()], atol=1e-4, rtol=0)
+
+
+def test_librosa_is_not_imported_until_a_sound_is_heard():
+    code = (
+        "import sys; from omnizoo import LLM, layers; layers.LogMel(num_bins=80); assert 'librosa' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_sound_longer_than_the_span_is_not_cut():

@@ -1,6 +1,5 @@
 """Whisper's log-mel spectrogram. NumPy, because this runs beside the engine and must not start a team of threads."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,11 +11,6 @@ from torch import Tensor
 
 _SILENCE = 1e-10
 _DECADES_KEPT = 8
-
-# Slaney's scale is linear up to a knee, and logarithmic above it.
-_KNEE_HERTZ = 1000.0
-_KNEE_MELS = 15.0
-_LOG_HERTZ_PER_MEL = math.log(6.4) / 27
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +48,6 @@ class LogMel:
     @cached_property
     def filters(self) -> NDArray[np.float64]:
         """`[num_bins, fft_size // 2 + 1]`: triangles of equal area, evenly spaced on Slaney's mel scale."""
-        top = _KNEE_MELS + math.log(self.sample_rate / 2 / _KNEE_HERTZ) / _LOG_HERTZ_PER_MEL
-        mels = np.linspace(0, top, self.num_bins + 2)
-        above = np.exp((mels - _KNEE_MELS) * _LOG_HERTZ_PER_MEL)
-        corners = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, mels / _KNEE_MELS, above)
-        hertz = np.fft.rfftfreq(self.fft_size, 1 / self.sample_rate)
-        triangles = sliding_window_view(corners, 3)
-        return np.stack([np.interp(hertz, edges, [0, 2 / (edges[2] - edges[0]), 0]) for edges in triangles])
+        from librosa.filters import mel  # takes a second, which only models that hear should pay
+
+        return mel(sr=self.sample_rate, n_fft=self.fft_size, n_mels=self.num_bins, dtype=np.float64)
