@@ -123,3 +123,10 @@ def test_a_silent_clip_is_told_from_a_broken_file(tmp_path):
         load_audio(write_clip(tmp_path / "a.mp4"), 16000)
     with pytest.raises(InputError, match="known format"):
         load_audio(b"only words", 16000)
+
+
+def test_given_samples_are_resampled_exactly_as_by_soxr():
+    given = tones(44100, 1)[:, 0].astype(np.float32)
+    expected, samples = soxr.resample(given, 44100, 16000, "HQ"), load_audio((given, 44100), 16000).samples
+    assert len(samples) == np.ceil(len(given) * 16000 / 44100)
+    assert np.array_equal(samples[: len(expected)], expected)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from omnizoo.log import logger
 from omnizoo.media.arrays import checked_finite, checked_rate, mono_of
 from omnizoo.media.blobs import Blob, is_blob, open_blob
-from omnizoo.media.decoders.audio import decode_audio, resampled_length, scan_audio
+from omnizoo.media.decoders.audio import decode_audio, resample_into, resampled_length, scan_audio
 from omnizoo.media.settings import MediaLimits
 from omnizoo.media.source import Source, digest_of
 from omnizoo.types import Audio, AudioSize
@@ -66,7 +65,11 @@ class _GivenSamples(Source[Audio, AudioSize]):
         return digest_of(self._samples, self._given_rate, self._rate)
 
     def load(self) -> Audio:
-        return Audio(_resample(self._samples, self._given_rate, self._rate), self._rate)
+        if self._given_rate == self._rate:
+            return Audio(self._samples, self._rate)
+        samples = np.zeros(self.size.num_samples, np.float32)
+        resample_into(samples, [self._samples], self._given_rate, self._rate)
+        return Audio(samples, self._rate)
 
 
 class JoinedAudio(Source[Audio, AudioSize]):
@@ -80,15 +83,3 @@ class JoinedAudio(Source[Audio, AudioSize]):
     def load(self) -> Audio:
         sounds = [part.load() for part in self._parts]
         return Audio(np.concatenate([sound.samples for sound in sounds]), sounds[0].sample_rate)
-
-
-def _resample(samples: NDArray[np.float32], rate: int, new_rate: int) -> NDArray[np.float32]:
-    """What `librosa.resample` gives, from the library that it calls, without the seconds that librosa takes to load."""
-    if rate == new_rate:
-        return samples
-    import soxr
-
-    result = np.zeros(resampled_length(len(samples), rate, new_rate), np.float32)
-    resampled = soxr.resample(samples, rate, new_rate, quality="HQ")[: len(result)]
-    result[: len(resampled)] = resampled
-    return result

@@ -8,7 +8,7 @@ road: a second tokenizer, which knows the special tokens by unguessable names, r
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -35,6 +35,15 @@ def require_unicode(text: str) -> str:
 
 def without_marks(text: str) -> str:
     return _SURROGATE.sub("", text)
+
+
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """Nested lists and dicts with every string changed, keys included."""
+    if isinstance(value, dict):
+        return {map_strings(change, key): map_strings(change, entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(change, entry) for entry in value]
+    return change(value) if isinstance(value, str) else value
 
 
 class PromptTokenizer:
@@ -93,12 +102,7 @@ class PromptTokenizer:
         return self._guarded_start.sub(marked, text)
 
     def guard_all(self, value: Any) -> Any:
-        """`guard` every string in nested lists and dicts."""
-        if isinstance(value, dict):
-            return {self.guard_all(key): self.guard_all(entry) for key, entry in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.guard_all(entry) for entry in value]
-        return self.guard(value) if isinstance(value, str) else value
+        return map_strings(self.guard, value)
 
     def encode(self, text: str) -> list[int]:
         """The ids of text that may hold marks and `SPLIT`, with no prefix or suffix."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from omnizoo.plugin import SPLIT, Item, Message, Request, ToolFormat
 from omnizoo.plugin.template import compile_template
+from omnizoo.prompt.tokenizer import map_strings
 from omnizoo.prompt.tools import ToolSettings
 
 _as_json = partial(json.dumps, ensure_ascii=False)
@@ -18,7 +19,8 @@ def write_tools(
     request: Request, tools: ToolSettings | None, form: ToolFormat, template: str, roles: Sequence[str]
 ) -> Request:
     """Spell out whatever the template would drop. Users' text in `request` has been guarded already."""
-    as_text = partial(_without_markers, markers=(form.opening, form.closing, form.result_opening, form.result_closing))
+    markers = (form.opening, form.closing, form.result_opening, form.result_closing)
+    as_text = partial(map_strings, partial(_without_markers, markers))
     messages = [replace(m, parts=tuple(as_text(m.parts)), fields=as_text(dict(m.fields))) for m in request.messages]
     variables = as_text(dict(request.template_variables))
     if "tool_calls" not in template:
@@ -30,18 +32,12 @@ def write_tools(
     return replace(request, messages=tuple(messages), template_variables=variables)
 
 
-def _without_markers(value: Any, markers: Sequence[str]) -> Any:
+def _without_markers(markers: Sequence[str], text: str) -> str:
     """Break up the markers in users' text, and one that it ends in the middle of, so that none becomes its token."""
-    if isinstance(value, dict):
-        return {_without_markers(key, markers): _without_markers(entry, markers) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_markers(entry, markers) for entry in value]
-    if isinstance(value, str):
-        for marker in markers:
-            value = value.replace(marker, marker[0] + SPLIT + marker[1:])
-        if value.endswith(tuple(marker[:length] for marker in markers for length in range(1, len(marker)))):
-            return value + SPLIT
-    return value
+    for marker in markers:
+        text = text.replace(marker, marker[0] + SPLIT + marker[1:])
+    beginnings = tuple(marker[:length] for marker in markers for length in range(1, len(marker)))
+    return text + SPLIT if text.endswith(beginnings) else text
 
 
 def _call(name: str, arguments: str, form: ToolFormat) -> str:

@@ -1,7 +1,7 @@
 """What a worker does with a sound track: count its samples, and decode them a block at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -86,13 +86,19 @@ def decode_audio(blob: Blob, track: AudioTrack, new_rate: int, length: int) -> N
     samples, offset = np.zeros(length, np.float32), 0
     by_rate = groupby(_soundfile_blocks(blob) if track.by_soundfile else _ffmpeg_blocks(blob, []), itemgetter(0))
     for (rate, count), (_, blocks) in zip(track.stretches, by_rate, strict=True):
-        rest = samples[offset : (offset := offset + resampled_length(count, rate, new_rate))]
-        for block in _resampled(map(itemgetter(1), blocks), rate, new_rate):
-            rest[: len(block)] = block[: len(rest)]
-            rest = rest[len(block) :]
-            if not len(rest) and offset >= length:
-                return samples
+        start, offset = offset, offset + resampled_length(count, rate, new_rate)
+        resample_into(samples[start:offset], map(itemgetter(1), blocks), rate, new_rate)
+        if offset >= length:
+            break
     return samples
+
+
+def resample_into(target: NDArray[np.float32], blocks: Iterable[NDArray[np.float32]], rate: int, new_rate: int) -> None:
+    """What `librosa.resample` gives, from the library that it calls, without the seconds that librosa takes to load."""
+    for block in blocks if rate == new_rate else _resampled(blocks, rate, new_rate):
+        target[: len(block)] = block[: len(target)]
+        if not len(target := target[len(block) :]):
+            return
 
 
 def _counted(blocks: Blocks, limits: MediaLimits) -> tuple[tuple[int, int], ...]:
@@ -169,10 +175,7 @@ def _mono(frame: Any) -> NDArray[np.float32]:
     return np.asarray(array.mean(axis=0) if frame.format.is_planar else array.reshape(frame.samples, -1).mean(axis=1))
 
 
-def _resampled(blocks: Iterator[NDArray[np.float32]], rate: int, new_rate: int) -> Iterator[NDArray[np.float32]]:
-    if rate == new_rate:
-        yield from blocks
-        return
+def _resampled(blocks: Iterable[NDArray[np.float32]], rate: int, new_rate: int) -> Iterator[NDArray[np.float32]]:
     import soxr
 
     resampler = soxr.ResampleStream(rate, new_rate, 1, quality="HQ")
