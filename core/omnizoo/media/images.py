@@ -1,29 +1,32 @@
 """Pictures, upright and in RGB."""
 
-import hashlib
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import PIL.Image
 from PIL import GifImagePlugin
 from PIL.Image import Image
 
-from omnizoo.media.appearance import as_seen
 from omnizoo.media.arrays import is_array, picture_of
 from omnizoo.media.blobs import is_blob, open_blob
-from omnizoo.media.image_formats import ImageReader, reader_for
-from omnizoo.media.image_headers import Page, only_first_frame, orientation_of, upright_size
+from omnizoo.media.decoders.appearance import as_seen, upright_size
+from omnizoo.media.decoders.images import ImageReader, Page, only_first_frame, reader_for
+from omnizoo.media.decoders.worker import decoding, run_in_worker
 from omnizoo.media.settings import MediaSettings
-from omnizoo.media.source import Source, digest_array
-from omnizoo.media.worker import run_in_worker
+from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import ImageSize, InputError
 
 # Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
+# The converted copies of given images, by digest, from when they are hashed until they are used. They need no second
+# conversion, and no second hash, since nobody else can change them. In a larger batch the rest save memory instead.
+_copies: WeakValueDictionary[bytes, Image] = WeakValueDictionary()
+_MOST_COPIES = 32
 
 
 def load_image(source: Any) -> Image:
@@ -50,9 +53,9 @@ def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> li
         blob = open_blob(source, settings.limits, "max_image_bytes")
     else:
         raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
-    reader = reader_for(blob, settings.image, settings.limits)
+    reader = reader_for(blob, settings.image)
     if reader.is_routine():
-        with _decoding():
+        with decoding("the image"):
             pages, warning = reader.contents(every_page)
     else:
         pages, warning = run_in_worker(reader.contents, every_page, seconds=settings.limits.max_decode_seconds)
@@ -62,38 +65,47 @@ def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> li
 class _GivenImage(Source[Image, ImageSize]):
     def __init__(self, image: Image, settings: MediaSettings) -> None:
         self._image, self._settings = image, settings.image
+        self._copy: Image | None = None  # keeps its entry in `_copies` alive
         self.size = upright_size(image)
         settings.limits.require_pixels(self.size.width, self.size.height)
         if image.tell() == 0 and (warning := _further_frames(image)):  # any other frame is the user's choice
             self.warnings = (warning,)
 
     def digest(self) -> bytes:
-        return digest_array(np.asarray(self.load()))
+        digest = digest_of(np.asarray(image := self.load()))
+        if len(_copies) < _MOST_COPIES:
+            self._copy = _copies.setdefault(digest, image)
+        return digest
+
+    def load_unchanged(self, digest: bytes) -> Image:
+        image, self._copy = _copies.pop(digest, None), None
+        if image is None:
+            require_same(digest_of(np.asarray(image := self.load())), digest)
+        return image
 
     def load(self) -> Image:
         with _using(self._image):
             if getattr(self._image, "tile", None) and not getattr(self._image, "fp", None):
                 raise InputError("its file was closed before it was read. Call .load() first, or pass the path.")
-            return _of_size(as_seen(self._image, orientation_of(self._image), self._settings), self.size)
+            return _of_size(as_seen(self._image, self._settings), self.size)
 
 
 class _ImageInFile(Source[Image, ImageSize]):
     def __init__(self, reader: ImageReader, page: Page, warning: str | None) -> None:
-        reader.limits.require_pixels(page.size.width, page.size.height)
+        reader.blob.limits.require_pixels(page.size.width, page.size.height)
         self._reader, self._frame, self.size = reader, page.frame, page.size
         self.warnings = (warning,) if warning else ()
 
     def digest(self) -> bytes:
-        details = ("image file", self._frame, self._reader.settings)
-        return hashlib.sha256(self._reader.blob.digest() + repr(details).encode()).digest()
+        return digest_of("image file", self._reader.blob.digest(), self._frame, self._reader.settings)
 
     def load(self) -> Image:
         reader = self._reader
         if reader.is_routine(self.size):
-            with _decoding():
+            with decoding("the image"):
                 image = reader.picture(self._frame)
         else:
-            pixels = run_in_worker(reader.pixels, self._frame, seconds=reader.limits.max_decode_seconds)
+            pixels = run_in_worker(reader.pixels, self._frame, seconds=reader.blob.limits.max_decode_seconds)
             image = PIL.Image.fromarray(pixels)
         reader.blob.require_unchanged()
         return _of_size(image, self.size)
@@ -130,17 +142,5 @@ def _of_size(image: Image, size: ImageSize) -> Image:
 
 @contextmanager
 def _using(image: Image) -> Iterator[None]:
-    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)], _decoding():
+    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)], decoding("the image"):
         yield
-
-
-@contextmanager
-def _decoding() -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except MemoryError:
-        raise InputError("there is not enough memory to decode it. Pass a smaller one.") from None
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise InputError(f"the image cannot be decoded: {error}. Check that the file is whole.") from None

@@ -14,8 +14,8 @@ from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
 from omnizoo.model.model import Model
 from omnizoo.plugin import Family
 from omnizoo.plugin.discovery import Plugins
-from omnizoo.prompt.items import ItemReader
 from omnizoo.prompt.limits import Limits, WorstCase
+from omnizoo.prompt.reader import ItemReader
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
 from omnizoo.types import CheckpointError, InputError, Kind

@@ -7,7 +7,7 @@ import pytest
 from conformance import pack
 from media.clips import numbered
 from omnizoo import InputError, SamplingParams
-from omnizoo.media import load_audio, load_video, seconds
+from omnizoo.media import blobs, load_audio, load_video
 
 RATE = 16000
 AUTHORS = {"omni_input": True, "max_slice_nums": 1, "use_image_id": False}
@@ -68,9 +68,10 @@ def assert_same(llm, parts, expected_parts, *warnings):
 
 
 def test_an_mp4_equals_its_units_and_is_decoded_in_one_pass(llm, tmp_path, monkeypatch):
-    path, calls, run = write_talk(tmp_path / "talk.mp4", 3, noise(3)), [], seconds.run_in_worker
-    monkeypatch.setattr(seconds, "run_in_worker", lambda f, *a, **k: calls.append(f.__name__) or run(f, *a, **k))
-    assert_same(llm, [watching(path)], by_hand(path, load_audio(path, RATE).samples[: 3 * RATE]))
+    path, calls, run = write_talk(tmp_path / "talk.mp4", 3, noise(3)), [], blobs.run_in_worker
+    units = by_hand(path, load_audio(path, RATE).samples[: 3 * RATE])
+    monkeypatch.setattr(blobs, "run_in_worker", lambda f, *a, **k: calls.append(f.__name__) or run(f, *a, **k))
+    assert_same(llm, [watching(path)], units)
     assert calls.count("decode_frames") == 1
 
 
@@ -109,3 +110,12 @@ def test_a_partial_second_is_filled_when_more_sound_follows(llm, tmp_path):
 def test_what_cannot_work_is_refused(llm, part, complaint):
     with pytest.raises(InputError, match=complaint):
         llm.count_tokens([{"role": "user", "content": [part]}])
+
+
+@pytest.mark.parametrize("kind", ["image", "audio"])
+def test_units_count_towards_the_limits_on_images_and_sounds(tmp_path, kind):
+    parts = [watching(write_talk(tmp_path / "talk.mkv", 3, noise(3)))]
+    two, none = (pack("minicpm-o-2.6").llm(max_model_len=640, limit_mm_per_prompt={kind: most}) for most in (2, 0))
+    assert "only its first 2 s were taken" in ask(two, parts).warnings[0]
+    with pytest.raises(InputError, match=f"At most 0 {kind}"):
+        ask(none, parts)
