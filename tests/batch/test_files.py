@@ -55,6 +55,27 @@ def test_a_csv_that_a_spreadsheet_saved_resumes(tmp_path, encoding, delimiter):
     assert found == [("é", "'-x;=1", "yes"), ("7", ANSWERS["007"], ""), ("'@b", "é\n\n", "")]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "heading", "notes"),
+    [
+        ("cp1252", "Prüfung", ["Müller, café", "„Gruß“"]),
+        ("cp1252", "note", ["„Mit Gruß“", ""]),
+        ("utf-8", "note", ["café", "\udcff"]),
+    ],
+)
+def test_a_csv_without_a_byte_order_mark_keeps_its_text(tmp_path, encoding, heading, notes):
+    def rows():
+        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            return list(csv.DictReader(file))
+
+    resume(path := tmp_path / "out.csv")
+    edited = [row | {"source": "x", heading: note} for row, note in zip(rows(), notes, strict=False)]
+    with path.open("w", encoding=encoding, errors="surrogateescape", newline="") as file:
+        csv.writer(file).writerows([edited[0], *(row.values() for row in edited)])
+    assert resume(path) == ["@b"]
+    assert rows()[:2] == edited
+
+
 @pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
 def test_a_resume_keeps_rows_to_the_byte_even_beside_a_stray_one(tmp_path, name):
     resume(path := tmp_path / name)

@@ -6,6 +6,11 @@ import re
 from pathlib import Path
 from typing import TextIO
 
+_MARK = "omnizoo.mark"
+_STRAY = re.compile("[\udc80-\udcff]")
+# U+07C0 to U+07FF prove nothing: they are also a German sharp s before a quotation mark, in Windows-1252.
+_DECODED = re.compile("[^\x00-\x7f\u07c0-\u07ff\udc80-\udcff]")
+
 
 def encoding_of(path: Path) -> str:
     """UTF-8, UTF-16 or UTF-32, with a byte order mark or without."""
@@ -19,21 +24,20 @@ def open_lines(path: Path) -> TextIO:
 
 
 def open_sheet(path: Path) -> TextIO:
-    """Excel's plain "CSV" is Windows-1252. A file with any UTF-8 in it is not that, whatever stray bytes it has."""
+    """Excel's plain "CSV" is Windows-1252, some of which passes for UTF-8, so the majority of characters decides.
+
+    charset-normalizer cannot do this: for one stray byte it reads all of a UTF-8 file in some code page.
+    """
     encoding = encoding_of(path)
     if encoding == "utf-8":
         with open_lines(path) as lines:
-            if not any(_DECODED.search(line) for line in lines):
+            if sum(len(_STRAY.findall(line)) - len(_DECODED.findall(line)) for line in lines) > 0:
                 encoding = "cp1252"
     return path.open(encoding=encoding, errors=_MARK, newline="")
 
 
 def is_undecodable(line: str) -> bool:
-    try:
-        line.encode()
-    except UnicodeEncodeError:
-        return True
-    return False
+    return _STRAY.search(line) is not None
 
 
 def _mark(error: UnicodeError) -> tuple[str, int]:
@@ -42,6 +46,4 @@ def _mark(error: UnicodeError) -> tuple[str, int]:
     return "".join(chr(0xDC80 | byte) for byte in error.object[error.start : error.end]), error.end
 
 
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
-_MARK = "omnizoo.mark"
 codecs.register_error(_MARK, _mark)
