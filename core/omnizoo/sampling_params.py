@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from omnizoo.fields import Checked, checked, option, refuse_unknown, require_mapping, shown
+from omnizoo.fields import Checked, option, refuse_unknown, require_mapping, shown
 from omnizoo.types import InputError
 
 
@@ -176,7 +176,8 @@ def _read_response_format(given: dict[str, Any] | None) -> dict[str, Any] | None
 
 
 def _bias_entry(token: Any, bias: Any) -> tuple[int, float]:
-    with suppress(ValueError):
-        if -100 <= (number := checked("bias", bias, float)) <= 100:
-            return int(str(token)), number  # JSON can only give the id as a string
+    with suppress(TypeError, ValueError, RuntimeError):
+        number = bias.item() if hasattr(bias, "item") else bias  # a tensor or an array that holds one number
+        if not isinstance(number, bool) and -100 <= number <= 100:
+            return int(str(token)), float(number)  # JSON can only give the id as a string
     raise InputError(f"logit_bias must map token ids to numbers from -100 to 100, not {shown(token)} to {shown(bias)}.")

@@ -75,3 +75,11 @@ def test_a_batch_shows_progress(llm, capsys):
     assert llm.generate([]) == []
     llm.generate(["a", "b"], greedy(1))
     assert "2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("empty", [{"tool_calls": ""}, {"tool_calls": {}}, {"tool_calls": []}, {"function_call": {}}])
+def test_an_empty_field_for_calls_is_no_call(llm, empty):
+    def count(**fields):
+        return llm.count_tokens([*user("Hi"), {"role": "assistant", "content": "Hello", **fields}, *user("Go on")])
+
+    assert count(**empty) == count()

@@ -53,3 +53,8 @@ def test_numpys_numbers_are_numbers(llm):
         ask(llm, "Go", params, priority=np.int32(1)).outputs[0].token_ids
         == ask(llm, "Go", greedy(3)).outputs[0].token_ids
     )
+
+
+@pytest.mark.parametrize("bias", [torch.tensor(1.5), np.array(1.5), np.float32(1.5)])
+def test_a_bias_may_come_straight_from_a_tensor(bias):
+    assert SamplingParams(logit_bias={1: bias}).logit_bias == {1: 1.5}

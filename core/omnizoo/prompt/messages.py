@@ -64,9 +64,10 @@ def _read_message(message: Any) -> MessageInput:
     fields = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
     if not message.keys() & {"content", "tool_calls", "function_call", "refusal"}:
         raise InputError(f'It has no "content"; its keys are {", ".join(map(str, message))}.')
-    older = [fields.pop("function_call")] if "function_call" in fields else []
-    if calls := read_tool_calls(fields.pop("tool_calls", older)):
-        fields["tool_calls"] = calls
+    # Some clients write an empty string or object where there are no calls.
+    calls, older = fields.pop("tool_calls", None), fields.pop("function_call", None)
+    if calls or older:
+        fields["tool_calls"] = read_tool_calls(calls or [older])
     if content is None or isinstance(content, str):
         content = [content] if content else []
     if not isinstance(content, Sequence) or isinstance(content, bytes):
