@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from omnizoo import LLM, AsyncLLM, CheckpointError, LoRARequest
+from omnizoo import LLM, AsyncLLM, CheckpointError, InputError, LoRARequest
 
 from .support import QWEN, ask, assert_same, greedy
 
@@ -64,6 +64,22 @@ def test_a_half_filled_cache_names_what_it_lacks(hub, caplog, file):
     (hub.model / "trees" / f"{COMMIT}.json").write_text(json.dumps({"files": {file: {}}}))
     with pytest.raises(CheckpointError, match=f"lacks {file}"):
         LLM("some/model", **hub.options)
+
+
+def test_a_half_filled_adapter_is_refused_only_for_what_changes_its_answers(hub, tmp_path):
+    def answer(*absent):
+        listing = {name: {} for name in (*absent, *(path.name for path in ADAPTER.iterdir()))}
+        (trees / f"{COMMIT}.json").write_text(json.dumps({"files": listing}))
+        return ask(LLM(QWEN.model, **hub.options), "Go", lora_request=request)
+
+    request = LoRARequest("a", 1, "some/adapter")
+    wanted = ask(LLM(QWEN.model, **hub.options), "Go", lora_request=request)
+    hub.go_offline()
+    (trees := tmp_path / "models--some--adapter" / "trees").mkdir()
+    assert_same(spared := answer("tokenizer.json", "extra.pt"), wanted)
+    assert any("extra.pt is not read" in warning for warning in spared.warnings)
+    with pytest.raises(InputError, match=r"lacks vit\.safetensors"):
+        answer("vit.safetensors")
 
 
 def test_an_adapter_is_looked_up_once_with_the_engines_token_and_folder(hub, llm, tmp_path):

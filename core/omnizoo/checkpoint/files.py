@@ -11,6 +11,7 @@ from omnizoo.types import CheckpointError
 
 _REPOSITORY_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HUB_TIMEOUT_SECONDS = 5
+_GO_ONLINE = "Start once with the hub within reach, and without HF_HUB_OFFLINE"
 
 
 class Files:
@@ -22,6 +23,10 @@ class Files:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def can_open(self, file: str) -> bool:
+        """`has`, for a file that another can stand in for: offline, a model may have one that is out of reach."""
+        return self.has(file)
 
     def names(self) -> list[str]:
         """Of the files at the top level."""
@@ -88,19 +93,30 @@ class _CachedFiles(Files):
 
     def __init__(self, repository: str, folder: Path) -> None:
         super().__init__(f"the downloaded copy of {repository}", folder)
+        # Not every release of the hub's client records what a commit holds.
+        self._listing = Files(self.name, folder.parents[1] / "trees").json(f"{folder.name}.json").get("files") or {}
         self._doubted: set[str] = set()
 
+    def has(self, file: str) -> bool:
+        return file in self._listing or self.can_open(file)
+
+    def can_open(self, file: str) -> bool:
+        return super().has(file)
+
+    def names(self) -> list[str]:
+        return sorted({*super().names(), *(name for name in self._listing if "/" not in name)})
+
     def has_settings(self, file: str) -> bool:
-        if self.has(file) or _absence_marker(self.folder, file).exists():
-            return self.has(file)
-        remedy = "Start once with the hub within reach, and without HF_HUB_OFFLINE"
-        listing = Files(self.name, self.folder.parents[1] / "trees").json(f"{self.folder.name}.json").get("files")
-        if file in (listing or ()):
-            raise CheckpointError(f"{self.name} lacks {file}, which the model has and its results need. {remedy}.")
-        if not listing and file not in self._doubted:
+        is_known = self._listing or self.has(file) or _absence_marker(self.folder, file).exists()
+        if not is_known and file not in self._doubted:
             self._doubted.add(file)
-            logger.warning("%s has no %s. If the model has one, results may differ. %s.", self.name, file, remedy)
-        return False
+            logger.warning("%s has no %s. If the model has one, results may differ. %s.", self.name, file, _GO_ONLINE)
+        return self.has(file)
+
+    def path(self, file: str) -> Path:
+        if self.has(file) and not self.can_open(file):
+            raise CheckpointError(f"{self.name} lacks {file}, which the model has and its results need. {_GO_ONLINE}.")
+        return super().path(file)
 
 
 def _absence_marker(snapshot: Path, file: str) -> Path:

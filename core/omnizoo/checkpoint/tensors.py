@@ -39,9 +39,9 @@ class TensorFiles:
     def find(cls, files: Files, *candidates: str) -> "TensorFiles | None":
         """The first of these files that exists, whole or as shards with an index."""
         for name in candidates:
-            if files.has(name):
+            if files.can_open(name):
                 return cls([files.path(name)])
-            if files.has(index := f"{name}.index.json"):
+            if files.can_open(index := f"{name}.index.json"):
                 shards = sorted(set(files.json(index).get("weight_map", {}).values()))
                 if any(PurePosixPath(shard).name != shard for shard in shards):
                     raise CheckpointError(f"{index} of {files.name} names files outside its folder.")

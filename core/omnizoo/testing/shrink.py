@@ -51,7 +51,7 @@ def make_tiny_checkpoint(
         _random_model(read_config(draft), seed).save_pretrained(draft)
         (draft / "config.json").write_text(text, encoding="utf-8")
         (draft / "generation_config.json").unlink(missing_ok=True)
-        for name in filter(files.has, SETTINGS_FILES):
+        for name in filter(files.can_open, SETTINGS_FILES):
             shutil.copyfile(files.path(name), draft / name)
         shutil.copytree(draft, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
     return target

@@ -24,7 +24,7 @@ _SETTINGS = (
 
 
 def tensor_paths(files: Files) -> list[Path]:
-    if (adapter := next(filter(files.has, _ADAPTERS), None)) is None:
+    if (adapter := next(filter(files.can_open, _ADAPTERS), None)) is None:
         raise CheckpointError(f"It has neither {' nor '.join(_ADAPTERS)}.")
     return [files.path(name) for name in (adapter, *filter(files.has, _TRAINED_WHOLE))]
 
@@ -32,7 +32,7 @@ def tensor_paths(files: Files) -> list[Path]:
 def passed_over(files: Files, base: Checkpoint, family: Family) -> Iterator[str]:
     """A warning for each thing beside the adapter that is not applied, and could change its answers."""
     for name in files.names():
-        if name in _SETTINGS:
+        if name in _SETTINGS and files.can_open(name):
             files.path(name)
         elif _TENSOR_FILE.fullmatch(name) and name not in _TRAINED_WHOLE and not _WITHOUT_EFFECT.fullmatch(name):
             yield f"its {name} is not read. If that holds trained weights, merge the whole into the model."
