@@ -8,11 +8,11 @@ import reprlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from functools import cached_property, partial, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from omnizoo.checkpoint import Files, open_files
 from omnizoo.engine.handle import RequestHandle
@@ -23,7 +23,7 @@ from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
 from omnizoo.model.device import made_current
 from omnizoo.model.model import Variant
-from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
+from omnizoo.outputs import LoRARequest, Metric, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
@@ -79,6 +79,12 @@ class Frontend:
             self._voices.close()
             give_back_memory(self.model.kernels.device)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
     @property
     def errored(self) -> bool:
         """Whether the engine has stopped, so that every request fails."""
@@ -86,6 +92,14 @@ class Frontend:
 
     def handle(self) -> RequestHandle:
         return RequestHandle(self.thread)
+
+    def run(self, given: PromptInput, params: SamplingParams) -> RequestOutput:
+        """One request's last output. Raises if it fails."""
+        return self.handle().result(self.prepare(self.next_id(), given, params))
+
+    def stream(self, given: PromptInput, *settings: Any, modalities: Any = None) -> AsyncGenerator[RequestOutput, None]:
+        """One request's outputs as they come. The arguments are those of `prepare`."""
+        return self.handle().stream(partial(self.prepare, self.next_id(), given, *settings, modalities=modalities))
 
     def metrics(self) -> Future[list[Metric]]:
         return self.thread.post(lambda engine: [Metric(f"vllm:{name}", n) for name, n in engine.metrics().items()])

@@ -88,8 +88,9 @@ def flags(parser):
 
 def routes():
     from omnizoo.serve.app import build_routes
+    from omnizoo.serve.settings import ServerSettings
 
-    for route in build_routes(MagicMock(names=["model"]), MagicMock(), MagicMock()).routes:
+    for route in build_routes(MagicMock(names=["model"]), ServerSettings(), MagicMock()).routes:
         yield from (f"route {method} {route.path}" for method in getattr(route, "methods", None) or ["ANY"])
 
 

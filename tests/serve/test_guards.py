@@ -12,11 +12,12 @@ from starlette.testclient import TestClient
 
 from conformance import pack
 from omnizoo import EngineArgs, InputError
-from omnizoo.protocol import media_parts
+from omnizoo.prompt.inputs import ChatSettings
+from omnizoo.prompt.messages import read_chat
 from omnizoo.serve.app import build_app
 from omnizoo.serve.download import is_public
 from omnizoo.serve.media import MediaGuard
-from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
 
 LISTED = {"allowed_media_domains": ["Media.test"]}
@@ -60,10 +61,14 @@ def host():
         server.shutdown()
 
 
+def vetted_part(guard, part):
+    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}], ChatSettings(), None)))
+    assert chat.media == chat.messages[0].parts
+    return chat.media[0]
+
+
 def vetted(source, spelling=SPELLINGS[0], folder=None, resolver=lambda _: ["127.0.0.1"], **settings):
-    messages = [{"role": "user", "content": [spelling(source)]}]
-    asyncio.run(MediaGuard(ServerSettings(**settings), folder, resolver).vet(messages))
-    return media_parts(messages)[0].media.payload
+    return vetted_part(MediaGuard(ServerSettings(**settings), folder, resolver), spelling(source)).payload
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -80,9 +85,8 @@ def test_a_spare_key_does_not_become_the_source(tmp_path):
 
 
 def test_a_vetted_video_keeps_its_sound():
-    messages = [{"role": "user", "content": [{"type": "video", "video": "data:,a", "use_audio": True}]}]
-    asyncio.run(MediaGuard(ServerSettings(), None).vet(messages))
-    assert media_parts(messages)[0].media.use_audio
+    part = {"type": "video", "video": "data:,a", "use_audio": True}
+    assert vetted_part(MediaGuard(ServerSettings(), None), part).use_audio
 
 
 def test_a_listed_host_is_reached_at_the_address_that_was_vetted(host):
@@ -137,8 +141,8 @@ def test_files_are_read_only_under_the_folder(tmp_path):
 
 def test_health_tells_that_the_engine_died(monkeypatch):
     settings = ServerSettings()
-    llm = ServedLLM(EngineArgs(model=pack("qwen2-vl").model), settings)
-    client = TestClient(build_app(llm, settings, MediaGuard(settings, None)))
+    models = ServedModels(EngineArgs(model=pack("qwen2-vl").model), settings)
+    client = TestClient(build_app(models, settings, MediaGuard(settings, None)))
     assert client.get("/health").status_code == 200
     monkeypatch.setattr("omnizoo.engine.engine.Engine.step", lambda _: 1 / 0)
     assert client.post("/v1/completions", json={"prompt": "A"}).status_code in (500, 503)

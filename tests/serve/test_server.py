@@ -8,6 +8,7 @@ import signal
 import time
 
 import httpx2
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -266,12 +267,25 @@ def test_bodies_have_limits(http, body, status, cause):
 
 def test_the_key_guards_all_but_health_and_the_page(http):
     wrong = {"Authorization": "Bearer wrong"}
-    for path in ("/v1/models", "/metrics", "/version", "/info"):
+    for path in ("/v1/models", "/metrics", "/version", "/info", "/openapi.json"):
         assert (http.get(path, headers=wrong).status_code, http.get(path).status_code) == (401, 200)
     assert {http.post(path, headers=wrong).status_code for path in (CHAT, "/tokenize", "/detokenize")} == {401}
     assert {http.get(path, headers=wrong).status_code for path in ("/health", "/")} == {200}
     assert http.get("/absent").json()["error"]["code"] == 404
     assert http.post(CHAT, headers={"Sec-Fetch-Site": "cross-site", "Origin": "https://a.test"}).status_code == 403
+
+
+def test_the_openapi_document_describes_the_bodies(http):
+    document = http.get("/openapi.json").json()
+
+    def is_valid(path, body):
+        schema = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        return jsonschema.Draft202012Validator(schema | {"components": document["components"]}).is_valid(body)
+
+    assert is_valid(CHAT, {"messages": HELLO, "temperature": 0.5, "stream_options": {"include_usage": True}})
+    assert is_valid("/tokenize", {"prompt": "A", "add_special_tokens": False})
+    for mistake in ({"temperature": "hot"}, {"stream_options": {"include_usage": 1}}, {"use_beam_search": True}):
+        assert not is_valid(CHAT, {"messages": HELLO, **mistake})
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -290,7 +304,8 @@ def test_a_disconnect_aborts(http, stream):
 
 def test_a_full_queue_is_429_and_sigterm_drains(tmp_path):
     (config := tmp_path / "config.yaml").write_text(f"model: {QWEN.model}\nmax-concurrent-requests: 1\nport: 1\n")
-    with serving("--config", config, OMNIZOO_API_KEY=KEY) as (process, http):
+    with serving("--config", config, "--disable-fastapi-docs", OMNIZOO_API_KEY=KEY) as (process, http):
+        assert http.get("/openapi.json").status_code == 404
         assert http.get("/version", headers={"Authorization": ""}).status_code == 401
         with http.stream("POST", CHAT, json={**ENDLESS, "max_tokens": 500, "stream": True}) as response:
             assert http.post(CHAT, json={"messages": HELLO, "max_tokens": 1}).status_code == 429

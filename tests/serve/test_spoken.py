@@ -1,11 +1,9 @@
 """Speech and the Realtime WebSocket, from a real process on loopback through the official client."""
 
 import base64
-import io
 import json
 import time
 
-import av
 import httpx2
 import numpy as np
 import openai
@@ -17,10 +15,7 @@ from websockets.sync.client import connect
 
 from conformance import MEDIA, ROOT
 from conformance.checkpoint import build
-from omnizoo import SamplingParams
-from omnizoo.protocol import RequestError, read_chat_request
-from omnizoo.protocol.sound import encode
-from omnizoo.types import Audio
+from protocol.tones import TONE, decoded
 from serve.process import KEY, serving
 
 SPEECH = ROOT / "minicpm-o-2.6-speech"
@@ -34,7 +29,6 @@ SPOKEN = BRIEF | {
     "extra_body": {"guided_choice": ["A"]},
     "seed": 3,
 }
-TONE = (0.5 * np.sin(np.arange(36_000) * 2 * np.pi * 440 / 24_000)).astype(np.float32)
 PCM = (TONE * 32768).round().astype("<i2").tobytes()
 IMAGE = "data:image/png;base64," + base64.b64encode((MEDIA / "tiny.png").read_bytes()).decode()
 EVENT = TypeAdapter(RealtimeServerEvent)
@@ -61,13 +55,6 @@ def live(client):
         yield connection
 
 
-def decoded(data):
-    with av.open(io.BytesIO(data)) as file:
-        resampler = av.AudioResampler("flt", "mono", 24_000)
-        frames = [new for frame in [*file.decode(audio=0), None] for new in resampler.resample(frame)]
-        return file.format.name, np.concatenate([frame.to_ndarray()[0] for frame in frames])
-
-
 def until(connection, kind):
     """Each event must fit the client's own types."""
     events = []
@@ -83,16 +70,6 @@ def say(connection, *parts):
 
 def joined(events, kind):
     return [event.delta for event in events if event.type == f"response.{kind}.delta"]
-
-
-@pytest.mark.parametrize(("name", "container"), [*((n, n) for n in ("wav", "flac", "mp3", "aac")), ("opus", "ogg")])
-def test_each_format_holds_the_sound(name, container):
-    found, samples = decoded(encode(Audio(TONE, 24_000), name))
-    assert found == container
-    assert len(samples) == pytest.approx(len(TONE), abs=0 if name in ("wav", "flac") else 2048)
-    assert np.abs(np.fft.rfft(samples[6000:30_000])).argmax() == 440
-    assert samples[6000:30_000].std() == pytest.approx(TONE.std(), rel=0.1)
-    assert not decoded(encode(None, name))[1].round(2).any()
 
 
 def test_a_spoken_answer_can_be_referred_to(client):
@@ -157,11 +134,6 @@ def test_a_voice_sample_passes_the_media_guard(client):
     messages = [{"role": "system", "content": [{"type": "audio", "audio": str(MEDIA / "short.flac")}]}]
     with pytest.raises(openai.BadRequestError, match="allowed-local-media-path"):
         client.audio.speech.create(model="tiny", input="Hi", voice="default", extra_body={"messages": messages})
-
-
-def test_a_batch_line_cannot_ask_for_speech():
-    with pytest.raises(RequestError, match="Only the server"):
-        read_chat_request({"messages": HELLO, "modalities": ["text", "audio"]}, SamplingParams())
 
 
 def test_realtime_hears_the_same_however_the_audio_is_cut(client):

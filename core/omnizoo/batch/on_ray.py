@@ -95,13 +95,12 @@ class _Replica:
     def __init__(
         self, take_share: Callable[[], EngineArgs], sampling: dict[str, Any], question: Question | None
     ) -> None:
-        from omnizoo.async_llm import AsyncLLM
-        from omnizoo.batch.answering import Answerer
+        from omnizoo.batch.runner import BatchRunner
+        from omnizoo.frontend import Frontend
 
         self._refusal: Exception | None = None
         try:
-            args = take_share()
-            self._answerer = Answerer(AsyncLLM.from_engine_args(args), args.model, sampling, question)
+            self._runner = BatchRunner(Frontend(take_share()), sampling, question)
         except (InputError, CheckpointError) as error:  # raised here, it would reach the user inside Ray's traceback
             self._refusal = error
         self._loop = asyncio.new_event_loop()
@@ -113,7 +112,7 @@ class _Replica:
 
     async def _answer(self, jobs: list[Job]) -> list[Result] | Exception:
         try:
-            return self._refusal or [result async for result in self._answerer.answer_all(jobs, len(jobs))]
+            return self._refusal or [result async for result in self._runner.run(jobs, len(jobs))]
         except EngineError as error:
             logger.error("%s Ray will start this replica again.", error)
             os._exit(1)

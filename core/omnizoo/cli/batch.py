@@ -85,15 +85,12 @@ def _answering(
 
             yield answer_on_ray(jobs, sampling, question, **replicas.keywords)
         return
-    from omnizoo.async_llm import AsyncLLM
-    from omnizoo.batch.answering import Answerer
+    from omnizoo.batch.runner import BatchRunner
+    from omnizoo.frontend import Frontend
 
-    llm = AsyncLLM.from_engine_args(args)
-    try:
+    with Frontend(args) as front:
         # Twice what can run, so that the next are ready when a place falls free.
-        yield Answerer(llm, args.model, sampling, question).answer_all(jobs, 2 * args.max_num_seqs)
-    finally:
-        llm.shutdown()
+        yield BatchRunner(front, sampling, question).run(jobs, 2 * args.max_num_seqs)
 
 
 def _read_question(arguments: argparse.Namespace) -> "Question | None":

@@ -30,7 +30,6 @@ _WITHOUT_EFFECT: dict[str, dict[str, Any]] = {
             "disable_log_requests",
             "no_enable_log_requests",
             "disable_uvicorn_access_log",
-            "disable_fastapi_docs",
             "enable_auto_tool_choice",
             "enable_prompt_tokens_details",
         )

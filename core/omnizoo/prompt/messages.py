@@ -29,7 +29,7 @@ _FILE_PARTS = ("file", "input_file")
 
 
 def is_conversation(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping | MessageInput)
 
 
 def read_chat(
@@ -39,12 +39,13 @@ def read_chat(
     media_io_kwargs: Any = None,
     cache_salt: str | None = None,
 ) -> PromptInput:
+    """A message that has been read already, as the server's have, is taken as it is."""
     if not is_conversation(messages):
         raise InputError('A conversation must be a list of messages, such as [{"role": "user", "content": "Hello"}].')
     read = []
     for index, message in enumerate(messages):
         try:
-            read.append(_read_message(message))
+            read.append(message if isinstance(message, MessageInput) else _read_message(message))
         except InputError as error:
             raise InputError(f"Message {index}: {error}") from None
     return PromptInput(

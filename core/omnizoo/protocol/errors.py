@@ -39,7 +39,7 @@ def in_field(param: str) -> Iterator[None]:
         raise RequestError(f"{param}: {error}", param, getattr(error, "status", 400)) from None
 
 
-def error_reply(error: Exception, request_body: Any = None) -> tuple[int, dict[str, Any]]:
+def error_response(error: Exception, request_body: Any = None) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body. `request_body` helps to name the field that the engine objected to."""
     message, param, status = str(error), None, 500
     if isinstance(error, RequestError):

@@ -3,17 +3,23 @@
 import base64
 import uuid
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field
 
 from omnizoo.outputs import RequestOutput
+from omnizoo.prompt.inputs import ChatSettings, PromptInput
+from omnizoo.prompt.messages import read_chat
+from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError
-from omnizoo.protocol.fields import Fields
 from omnizoo.protocol.sound import PCM_RATE, from_pcm16, to_pcm16
 from omnizoo.protocol.spoken import DEFAULT_VOICE, voice_warnings
 from omnizoo.sampling_params import SamplingParams
 
 Event = dict[str, Any]
 
+FIXED_SETTINGS = ("instructions", "mm_processor_kwargs")
+"""Once the conversation has begun."""
 _FORMAT = {"type": "audio/pcm", "rate": PCM_RATE}
 _ENDINGS = {
     "stop": ("completed", None),
@@ -26,8 +32,95 @@ def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
+class ClientEvent(Body):
+    """Its content is read when its turn comes, so that errors keep their order."""
+
+    type: Any = None
+    event_id: Any = None
+    response_id: Any = None
+    previous_item_id: Any = None
+    audio: Any = None
+    item: Any = {}
+    session: Any = {}
+    response: Any = {}
+
+
+class _Audio(Body, extra="forbid"):
+    format: Any = only(_FORMAT, {"type": _FORMAT["type"]})
+
+
+class _InputAudio(_Audio):
+    turn_detection: Any = only(because="the server does not detect turns, and answers at response.create")
+
+
+class _OutputAudio(_Audio):
+    voice: Any = None
+    speed: Any = only(1)
+
+
+class _ResponseAudio(Body, extra="forbid"):
+    output: _OutputAudio = _OutputAudio()
+
+
+class _SessionAudio(_ResponseAudio):
+    input: _InputAudio | None = None
+
+
+class _Options(Body, extra="forbid"):
+    output_modalities: Any = only(["text"], ["audio"], ["text", "audio"], ["audio", "text"])
+    max_output_tokens: Annotated[int | None, BeforeValidator(lambda limit: None if limit == "inf" else limit)] = None
+    temperature: Any = None
+    audio: _ResponseAudio = _ResponseAudio()
+    tools: Any = only([])
+    tool_choice: Any = only("auto", "none")
+
+    def warnings(self, prefix: str = "") -> list[str]:
+        return voice_warnings(self.audio.output.voice)
+
+
+class ResponseOptions(_Options):
+    metadata: dict[str, Any] | None = None
+    conversation: Any = only("auto")
+
+
+class SessionOptions(_Options):
+    type: Literal["realtime"] = "realtime"
+    id: Any = None
+    object: Any = None
+    model: str | None = None
+    instructions: str | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    audio: _SessionAudio = _SessionAudio()
+    truncation: Any = only("disabled")
+    include: Any = only([])
+
+
+class _Part(Body):
+    type: Literal["input_text", "output_text", "input_image", "input_audio"] | None = None
+    text: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+    audio: str | None = None
+
+    def for_chat(self) -> dict[str, Any]:
+        if self.type == "input_image":
+            return {"type": self.type, "image_url": self.image_url, "detail": self.detail}
+        if self.type != "input_audio":
+            return {"type": "text", "text": self.text}
+        if len(pcm := read_pcm(self.audio)) % 2:
+            raise RequestError("audio ends in half a sample. Send 16-bit samples.", "item")
+        return {"type": "audio", "audio": from_pcm16(pcm)}
+
+
+class _Item(Body):
+    type: Literal["message"] = "message"
+    id: str | None = None
+    role: Literal["user", "system", "assistant"] | None = None
+    content: list[_Part] = Field([], fail_fast=True)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class SessionSettings:
     """A session's, or with its overrides one response's."""
 
     model: str
@@ -36,26 +129,14 @@ class Settings:
     instructions: str
     mm_processor_kwargs: dict[str, Any] | None = None
 
-    def for_session(self, fields: Fields) -> tuple["Settings", list[str]]:
-        """The changed settings, and warnings."""
-        fields.choice("type", "realtime")
-        fields.refuse("model", self.model)
-        fields.refuse("truncation", "disabled")
-        fields.refuse("include", [])
-        for echoed in ("id", "object"):
-            fields.any(echoed)
-        audio = fields.within("audio")
-        heard = audio.within("input")
-        _require_pcm(heard)
-        if heard.any("turn_detection") is not None:
-            message = "The server does not detect turns. Set turn_detection to null, and send response.create."
-            raise RequestError(message, "session.audio.input.turn_detection")
-        heard.refuse_unread()
-        return replace(self, **fields.given(instructions=str, mm_processor_kwargs=dict))._changed(fields, audio)
-
-    def for_response(self, fields: Fields) -> tuple["Settings", list[str]]:
-        fields.refuse("conversation", "auto")
-        return self._changed(fields, fields.within("audio"))
+    def updated(self, options: ResponseOptions | SessionOptions) -> Self:
+        params, modalities = self.params, options.output_modalities
+        if "max_output_tokens" in options.model_fields_set:
+            params = replace(params, max_tokens=options.max_output_tokens)
+        if options.temperature is not None:
+            params = replace(params, temperature=options.temperature)
+        given = {name: getattr(options, name) for name in options.model_fields_set & set(FIXED_SETTINGS)}
+        return replace(self, **given, params=params, spoken="audio" in modalities if modalities else self.spoken)
 
     def described(self) -> Event:
         return {
@@ -71,58 +152,23 @@ class Settings:
             },
         }
 
-    def _changed(self, fields: Fields, audio: Fields) -> tuple["Settings", list[str]]:
-        fields.refuse("tools", [])
-        fields.refuse("tool_choice", "auto", "none")
-        fields.refuse("output_modalities", ["text"], ["audio"], ["text", "audio"], ["audio", "text"])
-        modalities, params = fields.any("output_modalities"), self.params
-        if (limit := fields.any("max_output_tokens")) is not None:
-            params = replace(params, max_tokens=None if limit == "inf" else fields.get("max_output_tokens", int))
-        if (temperature := fields.any("temperature")) is not None:
-            params = replace(params, temperature=temperature)
-        said = audio.within("output")
-        _require_pcm(said)
-        said.refuse("speed", 1)
-        warnings = voice_warnings(said.any("voice"))
-        for group in (fields, audio, said):
-            group.refuse_unread()
-        return replace(self, params=params, spoken="audio" in modalities if modalities else self.spoken), warnings
 
-
-def _require_pcm(fields: Fields) -> None:
-    fields.refuse("format", _FORMAT, {"type": _FORMAT["type"]})
-
-
-def read_pcm(fields: Fields) -> bytes:
-    """The field `audio`, whose last sample may be continued by the next event."""
+def read_pcm(audio: Any) -> bytes:
+    """Its last sample may be continued by the next event."""
     try:
-        return base64.b64decode(fields.get("audio", str) or "?", validate=True)
-    except RequestError:
-        raise
-    except ValueError:
+        return base64.b64decode(audio or "?", validate=True)
+    except (TypeError, ValueError):
         raise RequestError(f"audio must be base64 of 16-bit mono samples at {PCM_RATE} Hz.", "audio") from None
 
 
-def read_item(item: Fields) -> tuple[dict[str, Any], Event]:
-    """A chat message whose images are not yet vetted, and the item as events show it: without its media."""
-    item.choice("type", "message")
-    role, content = item.choice("role", "user", "system", "assistant"), item.get("content", list)
-    if not role or not content:
+def read_item(given: Any) -> tuple[PromptInput, Event]:
+    """A chat of one message, whose images are not yet vetted, and the item as events show it: without its media."""
+    item = _Item.read(given, "item")
+    if not item.role or not item.content:
         raise RequestError("item needs a role, and a list of parts as content.", "item")
-    parts = [_read_part(Fields(part, f"item.content[{place}].")) for place, part in enumerate(content)]
-    shown = [{key: part[key] for key in ("type", "text") if key in part} for part in content]
-    return {"role": role, "content": parts}, message_item(item.get("id", str) or new_id("item"), role, shown)
-
-
-def _read_part(part: Fields) -> dict[str, Any]:
-    kind = part.choice("type", "input_text", "output_text", "input_image", "input_audio")
-    if kind == "input_image":
-        return {"type": kind, **part.given(image_url=str, detail=str)}
-    if kind != "input_audio":
-        return {"type": "text", "text": part.get("text", str)}
-    if len(pcm := read_pcm(part)) % 2:
-        raise RequestError("audio ends in half a sample. Send 16-bit samples.", "item")
-    return {"type": "audio", "audio": from_pcm16(pcm)}
+    message = {"role": item.role, "content": [part.for_chat() for part in item.content]}
+    shown = [part.model_dump(include={"type", "text"}, exclude_unset=True) for part in item.content]
+    return read_chat([message], ChatSettings(), None), message_item(item.id or new_id("item"), item.role, shown)
 
 
 def message_item(item_id: str, role: str, content: list[Event], status: str = "completed") -> Event:
@@ -139,7 +185,9 @@ def message_item(item_id: str, role: str, content: list[Event], status: str = "c
 class ResponseEvents:
     """Use one for each response: `opening`, `deltas` for each output, and `closing`."""
 
-    def __init__(self, response_id: str, settings: Settings, metadata: Any, previous_item_id: str | None) -> None:
+    def __init__(
+        self, response_id: str, settings: SessionSettings, metadata: Any, previous_item_id: str | None
+    ) -> None:
         self.item_id, self._previous_item_id, self._spoken = new_id("item"), previous_item_id, settings.spoken
         shown = settings.described()
         self._response = {"id": response_id, "object": "realtime.response", "metadata": metadata}

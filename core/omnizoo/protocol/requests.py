@@ -1,14 +1,19 @@
-"""A request's body, checked and turned into the arguments of `chat` or `generate`."""
+"""The bodies of requests, and how each becomes the engine's records."""
 
-import copy
-from dataclasses import dataclass, field, replace
-from typing import Any
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from omnizoo.prompt.inputs import is_token_list
-from omnizoo.prompt.tools import ToolMode, mode_of
+from pydantic import Field, SkipValidation, create_model
+
+from omnizoo.fields import fields_of, hints_of, shown
+from omnizoo.frontend import chat_settings
+from omnizoo.prompt.inputs import ChatSettings, PromptInput, is_token_list, read_prompt
+from omnizoo.prompt.messages import read_chat
+from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError, in_field
-from omnizoo.protocol.fields import Fields
-from omnizoo.protocol.parts import media_parts
+from omnizoo.protocol.payloads import replace_payloads
 from omnizoo.protocol.sound import FILE_FORMATS
 from omnizoo.protocol.spoken import Transcripts, voice_warnings
 from omnizoo.protocol.tensors import read_embeddings
@@ -32,227 +37,259 @@ _HARMLESS = (
 )
 # The answer is the same without them, but the client expects something else to happen.
 _NOT_DONE = {"store": "completions are not stored", "moderation": "there is no moderation model"}
-# Known fields that cannot be honoured: why, and the values at which they ask for nothing.
-_REFUSED: dict[str, tuple[Any, ...]] = {
-    "reasoning_effort": ("this model does not reason before it answers", "none"),
-    "verbosity": ("the model has no such control, though a prompt can ask for brevity", "medium"),
-    "web_search_options": ("the server searches nothing",),
-    "suffix": ("the model only continues a text", ""),
-    "chat_template": ("only the server's own template is run",),
-    "prompt_embeds": ("only media can be given as embeddings",),
-    "truncate_prompt_tokens": ("prompts are never cut",),
-    "guided_whitespace_pattern": ("it is whitespace_pattern in structured_outputs",),
-    "use_beam_search": ("there is no beam search", False),
-    "length_penalty": ("there is no beam search", 1),
-    "return_tokens_as_token_ids": ("return_token_ids gives the ids", False),
-    "documents": ("documents belong in messages", []),
-    "logits_processors": ("a request runs no code", []),
-    "logprob_token_ids": ("only the likeliest tokens are reported", []),
-    "vllm_xargs": ("there are no extensions to read it", {}),
-    "kv_transfer_params": ("keys and values stay in one engine", {}),
-    "multi_modal_data": ("media belong in the parts of chat messages", {}),
-}
 
 
-@dataclass(kw_only=True)
-class Call:
-    is_chat: bool
-    prompts: list[Any]
-    """One conversation for `chat`, or prompts for `generate`."""
+def _sampling_field(name: str) -> tuple[Any, Any]:
+    """`SamplingParams` checks it, so here it is only described."""
+    hint, text = hints_of(SamplingParams)[name], fields_of(SamplingParams)[name].metadata["help"]
+    return Annotated[hint, SkipValidation], Field(None, description=text)
+
+
+if TYPE_CHECKING:
+    _ListedFields = Body
+else:
+    _ListedFields = create_model(
+        "ListedFields",
+        __base__=Body,
+        **{name: _sampling_field(name) for name in _SAMPLING},
+        **{f"guided_{key}": (Any, None) for key in _GUIDED},
+        **{name: (Any, Field(None, description="It has no effect.")) for name in (*_HARMLESS, *_NOT_DONE)},
+    )
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the server, or a batch job, grants every request."""
+
+    defaults: SamplingParams
+    """For the sampling fields that are left out."""
+    transcripts: Transcripts | None = None
+    """Without them, speech is refused."""
+    allow_torch_save: bool = False
+    most_choices: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParsedRequest:
+    """A body, and what the engine runs for it."""
+
+    body: "GenerationRequest"
+    prompts: list[PromptInput]
     params: SamplingParams
-    keywords: dict[str, Any] = field(default_factory=dict)
-    """For `chat` or `generate`; only those that the request gave."""
-    model: str | None = None
-    request_id: str | None = None
-    stream: bool = False
-    include_usage: bool = False
-    continuous_usage: bool = False
-    echo: bool = False
-    return_token_ids: bool = False
+    warnings: list[str]
     audio_format: str | None = None
     """None unless the answer is to be spoken."""
-    calls_field: str = "tool_calls"
-    """Or `function_call`, for a request with the older `functions`."""
-    warnings: list[str] = field(default_factory=list)
-
-    @property
-    def tool_mode(self) -> ToolMode:
-        return mode_of(self.keywords.get("tool_choice"))
 
 
-@dataclass(kw_only=True)
-class SpeechCall:
-    text: str
-    messages: list[Any] | None
-    keywords: dict[str, Any]
-    """For `speak`."""
-    audio_format: str
-    warnings: list[str]
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # padding, which no client reads
 
 
-def read_chat_request(
-    body: Any, defaults: SamplingParams, *, allow_torch_save: bool = False, transcripts: Transcripts | None = None
-) -> Call:
-    """`defaults` serve for the sampling fields that are left out. The body is not changed.
-
-    Without `transcripts`, speech is refused.
-    """
-    fields = Fields(body)
-    fields.refuse("echo", False, because="only completions echo")
-    fields.refuse("add_special_tokens", False, because="the chat template writes them")
-    messages = _read_messages(fields, allow_torch_save, transcripts)
-    wanted, count = fields.get("logprobs", bool), fields.get("top_logprobs", int)
-    if count and not wanted:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    changes = {"logprobs": (count or 0) if wanted else None}
-    if (limit := fields.get("max_completion_tokens", int)) is not None:
-        changes["max_tokens"] = limit
-    params = _read_params(fields, defaults, None, changes)
-    keywords = _read_chat_keywords(fields)
-    call = Call(is_chat=True, prompts=[messages], params=params, keywords=keywords)
-    _read_functions(fields, call)
-    _read_modalities(fields, call, may_speak=transcripts is not None)
-    return _finish(fields, call)
+class AudioOptions(Body):
+    format: str | None = None
+    voice: Any = None
 
 
-def read_speech_request(body: Any, transcripts: Transcripts) -> SpeechCall:
-    fields = Fields(body)
-    text = fields.get("input", str) or ""
-    if not text.strip() or len(text) > _MOST_SPEECH_CHARACTERS:
-        raise RequestError(f"input must be the text to say, of 1 to {_MOST_SPEECH_CHARACTERS} characters.", "input")
-    fields.refuse("speed", 1, because="the model speaks at its own pace")
-    fields.refuse("instructions", "", because="the voice follows a sample in messages")
-    fields.refuse("stream_format", "audio", because="this route sends one file, and chat streams speech")
-    fields.get("model", str)
-    return SpeechCall(
-        text=text,
-        messages=_read_messages(fields, False, transcripts) if fields.get("messages", list) else None,
-        keywords={"temperature": fields.any("temperature"), **fields.given(mm_processor_kwargs=dict)},
-        audio_format=fields.choice("response_format", *FILE_FORMATS, "pcm") or "mp3",
-        warnings=voice_warnings(fields.any("voice")) + fields.warnings(),
-    )
+class GenerationRequest(_ListedFields):
+    """What chat and completions share."""
+
+    model: str | None = None
+    request_id: str | None = None
+    priority: int = 0
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    structured_outputs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    best_of: Any = None
+
+    # These five are honoured by one of the two subclasses.
+    echo: Any = only(False, because="only completions echo")
+    modalities: Any = only(["text"], because="only chat speaks")
+    audio: Any = only([], because="it belongs to chat")
+    functions: Any = only([], because="it belongs to chat")
+    function_call: Any = only([], because="it belongs to chat")
+
+    reasoning_effort: Any = only("none", because="this model does not reason before it answers")
+    verbosity: Any = only("medium", because="the model has no such control, though a prompt can ask for brevity")
+    web_search_options: Any = only(because="the server searches nothing")
+    suffix: Any = only("", because="the model only continues a text")
+    chat_template: Any = only(because="only the server's own template is run")
+    prompt_embeds: Any = only(because="only media can be given as embeddings")
+    truncate_prompt_tokens: Any = only(because="prompts are never cut")
+    guided_whitespace_pattern: Any = only(because="it is whitespace_pattern in structured_outputs")
+    use_beam_search: Any = only(False, because="there is no beam search")
+    length_penalty: Any = only(1, because="there is no beam search")
+    return_tokens_as_token_ids: Any = only(False, because="return_token_ids gives the ids")
+    documents: Any = only([], because="documents belong in messages")
+    logits_processors: Any = only([], because="a request runs no code")
+    logprob_token_ids: Any = only([], because="only the likeliest tokens are reported")
+    vllm_xargs: Any = only({}, because="there are no extensions to read it")
+    kv_transfer_params: Any = only({}, because="keys and values stay in one engine")
+    multi_modal_data: Any = only({}, because="media belong in the parts of chat messages")
+
+    @abstractmethod
+    def parse(self, policy: Policy) -> ParsedRequest:
+        """Raises `InputError`. No path or URL is opened."""
+
+    def warnings(self, prefix: str = "") -> list[str]:
+        not_done = [f"{name} has no effect: {reason}." for name, reason in _NOT_DONE.items() if getattr(self, name)]
+        return not_done + super().warnings(prefix)
+
+    def _sampling_params(self, defaults: SamplingParams, usual_limit: int | None, **changes: Any) -> SamplingParams:
+        values = {name: getattr(self, name) for name in _SAMPLING if name in self.model_fields_set}
+        if self.stream_options.model_fields_set and not self.stream:
+            raise RequestError("stream_options needs stream to be true.", "stream_options")
+        if self.stream and "prompt_logprobs" in values:
+            raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
+        for name, most in _MOST_LIST_ENTRIES.items():  # each is searched for at every token, on the engine's thread
+            entries = values[name] if isinstance(values.get(name), list) else [values.get(name)]
+            if len(entries) > most or any(len(str(entry)) > _MOST_ENTRY_CHARACTERS for entry in entries):
+                raise RequestError(f"{name} takes at most {most} strings of {_MOST_ENTRY_CHARACTERS} characters.", name)
+        if isinstance(defaults.max_tokens, DefaultLimit):
+            values.setdefault("max_tokens", usual_limit)
+        values["structured_outputs"] = self._structured_outputs() or defaults.structured_outputs
+        values["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        params = replace(defaults, **values | changes)
+        if self.best_of not in (None, params.n):
+            raise RequestError("best_of must equal n: all answers are returned, each with its logprobs.", "best_of")
+        return params
+
+    def _structured_outputs(self) -> StructuredOutputsParams | None:
+        given = {
+            f"guided_{key}": {key: form} for key in _GUIDED if (form := getattr(self, f"guided_{key}")) is not None
+        }
+        if self.structured_outputs:
+            given["structured_outputs"] = self.structured_outputs
+        if len(given) > 1:
+            raise RequestError(f"Give only one of {' and '.join(given)}.", next(iter(given)))
+        for name, fields in given.items():
+            with in_field(name):
+                return StructuredOutputsParams(**fields)
+        return None
 
 
-def read_completion_request(body: Any, defaults: SamplingParams) -> Call:
-    fields = Fields(body)
-    fields.refuse("add_special_tokens", True, because="a prompt of token ids is taken as it is, and text is not")
-    fields.refuse("modalities", ["text"], because="only chat speaks")
-    for name in ("audio", "functions", "function_call"):
-        fields.refuse(name, [], because="it belongs to chat")
-    given = fields.any("prompt")
-    prompts = given if isinstance(given, list) and not is_token_list(given) else [given]
-    if not prompts or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in prompts):
-        raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
-    extras = fields.given(cache_salt=str, mm_processor_kwargs=dict, media_io_kwargs=dict)
-    prompts = [{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt, **extras} for prompt in prompts]
-    echo, count = bool(fields.get("echo", bool)), fields.get("logprobs", int)
-    changes = {"logprobs": count, **({"prompt_logprobs": count} if echo and count is not None else {})}
-    params = _read_params(fields, defaults, _COMPLETION_MAX_TOKENS, changes)
-    return _finish(fields, Call(is_chat=False, prompts=prompts, params=params, echo=echo))
+class CompletionRequest(GenerationRequest):
+    prompt: Any = None
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: Any = only(True, because="a prompt of token ids is taken as it is, and text is not")
+
+    def parse(self, policy: Policy) -> ParsedRequest:
+        given = self.prompt if isinstance(self.prompt, list) and not is_token_list(self.prompt) else [self.prompt]
+        if not given or not all(isinstance(prompt, str) or is_token_list(prompt) for prompt in given):
+            raise RequestError("prompt must be a string, a list of token ids, or a list of either.", "prompt")
+        echoed = {"prompt_logprobs": self.logprobs} if self.echo and self.logprobs is not None else {}
+        params = self._sampling_params(policy.defaults, _COMPLETION_MAX_TOKENS, logprobs=self.logprobs, **echoed)
+        if (most := policy.most_choices) and len(given) * params.n > most:
+            raise RequestError(f"prompt and n ask for more than {most} choices. Split the request.", "prompt")
+        options: dict[str, Any] = {"media_io_kwargs": self.media_io_kwargs, "cache_salt": self.cache_salt or ""}
+        prompts = [replace(read_prompt(prompt, self.mm_processor_kwargs), **options) for prompt in given]
+        return ParsedRequest(body=self, prompts=prompts, params=params, warnings=self.warnings())
 
 
-def _read_functions(fields: Fields, call: Call) -> None:
-    """How OpenAI spelt `tools` and `tool_choice` before a message could hold several calls."""
-    functions, choice = fields.get("functions", list), fields.any("function_call")
-    if not functions:
-        fields.refuse("function_call", "none", "auto", because="there are no functions")
-        return
-    if call.keywords.keys() & {"tools", "tool_choice"}:
-        raise RequestError("functions is the older spelling of tools. Give only one of the two.", "functions")
-    call.keywords |= {"tools": functions, "tool_choice": choice, "parallel_tool_calls": False}
-    call.calls_field = "function_call"
+class ChatCompletionRequest(GenerationRequest):
+    messages: list[Any] = []
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    functions: list[Any] | None = None
+    function_call: Any = None
+    modalities: list[Any] | None = None
+    audio: AudioOptions | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    add_special_tokens: Any = only(False, because="the chat template writes them")
+
+    def parse(self, policy: Policy) -> ParsedRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        logprobs = self.top_logprobs if self.logprobs else None
+        limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
+        options = self._settings(), self.mm_processor_kwargs, self.media_io_kwargs, self.cache_salt
+        return ParsedRequest(
+            body=self,
+            prompts=[_read_messages(self.messages, policy, *options)],
+            params=self._sampling_params(policy.defaults, None, logprobs=logprobs, **limit),
+            audio_format=self._audio_format(may_speak=policy.transcripts is not None),
+            warnings=voice_warnings(self.audio and self.audio.voice) + self.warnings(),
+        )
+
+    def _settings(self) -> ChatSettings:
+        if "chat_template" in self.chat_template_kwargs:
+            raise RequestError("A request cannot supply a template in chat_template_kwargs.", "chat_template_kwargs")
+        tools, choice, parallel = self.tools, self.tool_choice, self.parallel_tool_calls
+        if self.functions:  # how OpenAI spelt tools before a message could hold several calls
+            if tools is not None or choice is not None:
+                raise RequestError("functions is the older spelling of tools. Give only one of the two.", "functions")
+            tools, choice, parallel = self.functions, self.function_call, False
+        elif self.function_call not in (None, "none", "auto"):
+            raise RequestError("function_call asks for a call, but there are no functions.", "function_call")
+        switches = self.add_generation_prompt, self.continue_final_message
+        return chat_settings(None, "auto", *switches, tools, self.chat_template_kwargs, choice, parallel)
+
+    def _audio_format(self, may_speak: bool) -> str | None:
+        if self.modalities in (None, ["text"]):
+            if self.audio:
+                raise RequestError('audio needs modalities to be ["text", "audio"].', "audio")
+            return None
+        if self.modalities not in (["text", "audio"], ["audio", "text"], ["audio"]):
+            raise RequestError('modalities must be ["text"] or ["text", "audio"].', "modalities")
+        if not may_speak:
+            raise RequestError("Only the server answers with audio. Leave out modalities and audio.", "modalities")
+        formats = ["pcm16"] if self.stream else [*FILE_FORMATS, "pcm16"]
+        if (wanted := self.audio.format if self.audio else None) not in (None, *formats):
+            raise RequestError(f"audio.format must be {' or '.join(formats)}, not {shown(wanted)}.", "audio.format")
+        return wanted or formats[0]
 
 
-def _read_modalities(fields: Fields, call: Call, may_speak: bool) -> None:
-    modalities, audio = fields.get("modalities", list), fields.within("audio")
-    if modalities in (None, ["text"]):
-        if fields.any("audio") is not None:
-            raise RequestError('audio needs modalities to be ["text", "audio"].', "audio")
-        return
-    if modalities not in (["text", "audio"], ["audio", "text"], ["audio"]):
-        raise RequestError('modalities must be ["text"] or ["text", "audio"].', "modalities")
-    if not may_speak:
-        raise RequestError("Only the server answers with audio. Leave out modalities and audio.", "modalities")
-    formats = ["pcm16"] if fields.get("stream", bool) else [*FILE_FORMATS, "pcm16"]
-    call.audio_format = audio.choice("format", *formats) or formats[0]
-    call.keywords["modalities"] = ["text", "audio"]
-    call.warnings += voice_warnings(audio.any("voice")) + audio.warnings()
+class TokenizeChatRequest(ChatCompletionRequest):
+    return_token_strs: bool = False
 
 
-def _read_messages(fields: Fields, allow_torch_save: bool, transcripts: Transcripts | None) -> list[Any]:
-    messages = copy.deepcopy(fields.get("messages", list))
+class TokenizeCompletionRequest(CompletionRequest):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: Any = None
+
+
+class SpeechRequest(Body):
+    model: str | None = None
+    input: str = ""
+    voice: Any = None
+    response_format: Literal[*FILE_FORMATS, "pcm"] = "mp3"  # type: ignore[valid-type]
+    messages: list[Any] = []
+    temperature: Any = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    speed: Any = only(1, because="the model speaks at its own pace")
+    instructions: Any = only("", because="the voice follows a sample in messages")
+    stream_format: Any = only("audio", because="this route sends one file, and chat streams speech")
+
+    def parse(self, policy: Policy) -> PromptInput:
+        """The conversation that gives the voice, which may be empty."""
+        if not self.input.strip() or len(self.input) > _MOST_SPEECH_CHARACTERS:
+            raise RequestError(f"input must be the text to say, of 1 to {_MOST_SPEECH_CHARACTERS} characters.", "input")
+        return _read_messages(self.messages, policy, ChatSettings(), None) if self.messages else PromptInput()
+
+    def warnings(self, prefix: str = "") -> list[str]:
+        return voice_warnings(self.voice) + super().warnings(prefix)
+
+
+def _read_messages(messages: list[Any], policy: Policy, *options: Any) -> PromptInput:
+    """`options` are those of `read_chat`."""
     with in_field("messages"):
-        (transcripts or Transcripts()).fill_in(messages or [])
-        parts = media_parts(messages)
-    for part in parts:
-        if part.media.embedded:
-            with in_field(part.param):
-                part.replace(read_embeddings(part.media.payload, part.media.kind, allow_torch_save))
-    return messages or []
-
-
-def _read_chat_keywords(fields: Fields) -> dict[str, Any]:
-    keywords = fields.given(
-        mm_processor_kwargs=dict,
-        media_io_kwargs=dict,
-        cache_salt=str,
-        add_generation_prompt=bool,
-        continue_final_message=bool,
-        chat_template_kwargs=dict,
-        tools=list,
-        parallel_tool_calls=bool,
-    )
-    if "chat_template" in keywords.get("chat_template_kwargs", ()):
-        raise RequestError("A request cannot supply a template in chat_template_kwargs.", "chat_template_kwargs")
-    if (choice := fields.any("tool_choice")) is not None:
-        keywords["tool_choice"] = choice
-    return keywords
-
-
-def _read_params(
-    fields: Fields, defaults: SamplingParams, usual_limit: int | None, changes: dict[str, Any]
-) -> SamplingParams:
-    values = {name: value for name in _SAMPLING if (value := fields.any(name)) is not None} | changes
-    for name, most in _MOST_LIST_ENTRIES.items():  # each is searched for at every token, on the engine's thread
-        entries = values[name] if isinstance(values.get(name), list) else [values.get(name)]
-        if len(entries) > most or any(len(str(entry)) > _MOST_ENTRY_CHARACTERS for entry in entries):
-            raise RequestError(f"{name} takes at most {most} strings of {_MOST_ENTRY_CHARACTERS} characters.", name)
-    if isinstance(defaults.max_tokens, DefaultLimit):
-        values.setdefault("max_tokens", usual_limit)
-    constraints = {
-        f"guided_{key}": {key: value} for key in _GUIDED if (value := fields.any(f"guided_{key}")) is not None
-    }
-    if structured := fields.get("structured_outputs", dict):
-        constraints["structured_outputs"] = structured
-    if len(constraints) > 1:
-        raise RequestError(f"Give only one of {' and '.join(constraints)}.", next(iter(constraints)))
-    for name, constraint in constraints.items():
-        with in_field(name):
-            values["structured_outputs"] = StructuredOutputsParams(**constraint)
-    kind = RequestOutputKind.DELTA if fields.get("stream", bool) else RequestOutputKind.FINAL_ONLY
-    return replace(defaults, **values, output_kind=kind)
-
-
-def _finish(fields: Fields, call: Call) -> Call:
-    """Read what both kinds of request share."""
-    for name, (reason, *harmless) in _REFUSED.items():
-        fields.refuse(name, *harmless, because=reason)
-    fields.refuse("best_of", call.params.n, because="all n answers are returned, each with its logprobs if asked")
-    for name in _HARMLESS:
-        fields.any(name)
-    call.warnings += [f"{name} has no effect: {reason}." for name, reason in _NOT_DONE.items() if fields.any(name)]
-    call.keywords |= fields.given(priority=int)
-    call.model, call.request_id = fields.get("model", str), fields.get("request_id", str)
-    call.stream = bool(fields.get("stream", bool))
-    call.return_token_ids = bool(fields.get("return_token_ids", bool))
-    stream_options = fields.get("stream_options", dict)
-    if stream_options and not call.stream:
-        raise RequestError("stream_options needs stream to be true.", "stream_options")
-    if call.stream and fields.any("prompt_logprobs") is not None:
-        raise RequestError("prompt_logprobs cannot be streamed. Leave out one of the two.", "prompt_logprobs")
-    options = Fields(stream_options or {}, "stream_options.")
-    options.get("include_obfuscation", bool)  # padding, which no client reads
-    call.include_usage = bool(options.get("include_usage", bool))
-    call.continuous_usage = bool(options.get("continuous_usage_stats", bool)) and call.include_usage
-    call.warnings += fields.warnings() + options.warnings()
-    return call
+        chat = read_chat((policy.transcripts or Transcripts()).filled_in(messages), *options)
+    return replace_payloads(chat, partial(read_embeddings, allow_torch_save=policy.allow_torch_save))

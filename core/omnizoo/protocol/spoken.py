@@ -39,12 +39,16 @@ class Transcripts:
                 self._kept.popitem(last=False)
         return expires_at
 
-    def fill_in(self, messages: list[Any]) -> None:
+    def filled_in(self, messages: list[Any]) -> list[Any]:
+        filled = list(messages)
         for number, message in enumerate(messages):
-            if isinstance(message, dict) and message.get("role") == "assistant":
-                audio = message.pop("audio", None)
-                if audio is not None and not message.get("content"):
-                    message["content"] = self._words(audio if isinstance(audio, dict) else {}, number)
+            if isinstance(message, dict) and message.get("role") == "assistant" and message.get("audio") is not None:
+                audio = message["audio"] if isinstance(message["audio"], dict) else {}
+                filled[number] = message | {
+                    "audio": None,
+                    "content": message.get("content") or self._words(audio, number),
+                }
+        return filled
 
     def _words(self, audio: dict[str, Any], number: int) -> str:
         if isinstance(transcript := audio.get("transcript"), str):

@@ -10,16 +10,19 @@ import safetensors.torch
 import torch
 
 from omnizoo.media.urls import decode_data_url
+from omnizoo.prompt.inputs import MediaInput
 from omnizoo.types import InputError
 
 
-def read_embeddings(payload: Any, kind: str, allow_torch_save: bool) -> Any:
-    """One file, or a dict of files and plain numbers. A file with several tensors is such a dict."""
-    if isinstance(payload, dict):
-        return {key: _read_entry(value, key, allow_torch_save) for key, value in payload.items()}
-    if not isinstance(payload, str):
+def read_embeddings(part: MediaInput, allow_torch_save: bool) -> Any:
+    """From one file, or a dict of files and plain numbers. A file with several tensors is such a dict."""
+    if not part.embedded:
+        return part.payload
+    if isinstance(part.payload, dict):
+        return {key: _read_entry(value, key, allow_torch_save) for key, value in part.payload.items()}
+    if not isinstance(part.payload, str):
         raise InputError("embeddings must be base64 of a safetensors or .npy file, or an object of such strings.")
-    return _read_file(payload, f"{kind}_embeds", allow_torch_save)
+    return _read_file(part.payload, f"{part.kind}_embeds", allow_torch_save)
 
 
 def _read_entry(value: Any, key: str, allow_torch_save: bool) -> Any:

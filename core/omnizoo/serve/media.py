@@ -3,15 +3,17 @@
 import asyncio
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import url2pathname
 
-from omnizoo.protocol import RequestError, media_parts
-from omnizoo.protocol.errors import in_field
+from omnizoo.prompt.inputs import MediaInput, PromptInput
+from omnizoo.protocol import RequestError
+from omnizoo.protocol.payloads import replace_payloads
 from omnizoo.serve.download import Downloads, Resolver, host_name, resolve
 from omnizoo.serve.settings import ServerSettings
-from omnizoo.types import InputError
+from omnizoo.types import Audio, InputError
 
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
 _WEB_URL = re.compile(r"\s*https?://", re.IGNORECASE)
@@ -28,30 +30,27 @@ class MediaGuard:
         # Threads of their own, so that slow hosts hold up no request that needs none.
         self._threads = ThreadPoolExecutor(settings.max_concurrent_requests, "omnizoo-fetch")
 
-    async def vet(self, messages: list[Any]) -> None:
-        """Replace each source in `messages` by what it may stand for, or raise `InputError`."""
-        if all(isinstance(message.get("content"), str) for message in messages):
-            return
+    async def vet(self, chat: PromptInput) -> PromptInput:
+        """The chat with each source replaced by what it may stand for. Raises `InputError`."""
+        if not chat.media:
+            return chat
         downloads = Downloads(self._allowed_hosts, self._resolver, self._settings.max_fetch_bytes)
-        work = asyncio.get_running_loop().run_in_executor(self._threads, self._vet_all, messages, downloads)
+        vet_part = partial(self._vetted_payload, downloads)
+        work = asyncio.get_running_loop().run_in_executor(self._threads, replace_payloads, chat, vet_part)
         try:
-            await asyncio.wait_for(work, seconds := self._settings.max_fetch_seconds)
+            return await asyncio.wait_for(work, seconds := self._settings.max_fetch_seconds)
         except TimeoutError:
             message = f"messages: the downloads take longer than --max-fetch-seconds ({seconds:g})."
             raise RequestError(message, "messages", 422) from None
         finally:
             downloads.cancel()
 
-    def _vet_all(self, messages: list[Any], downloads: Downloads) -> None:
-        for part in media_parts(messages):
-            payload = part.media.payload
-            if part.media.embedded:  # tensors by now, in which the engine opens nothing
-                continue
-            with in_field(part.param):
-                if part.media.kind == "video" and isinstance(payload, list):
-                    part.replace([self._vetted(frame, downloads) for frame in payload])
-                else:
-                    part.replace(None if payload is None else self._vetted(payload, downloads))
+    def _vetted_payload(self, downloads: Downloads, part: MediaInput) -> Any:
+        if part.embedded or isinstance(part.payload, Audio | None):  # the engine opens nothing for these
+            return part.payload
+        if part.kind == "video" and isinstance(part.payload, list):
+            return [self._vetted(frame, downloads) for frame in part.payload]
+        return self._vetted(part.payload, downloads)
 
     def _vetted(self, source: Any, downloads: Downloads) -> str | bytes | Path:
         if isinstance(source, str):

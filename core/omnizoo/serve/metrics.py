@@ -1,12 +1,15 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
+from contextlib import aclosing
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from omnizoo.outputs import FinishReason, Metric, RequestOutput
+from omnizoo.outputs import Metric, RequestOutput
+from omnizoo.sessions.session import Outputs
 
 _LABELS = ("model_name", "engine")
 _GAUGES = ("_running", "_waiting", "_perc", "_bytes")
@@ -41,10 +44,25 @@ class Metrics(Collector):
             for name, text in _HISTOGRAMS.items()
         }
 
-    def count_answers(self, reason: FinishReason, count: int = 1) -> None:
-        self._answers.labels(*self._labels, reason).inc(count)
+    async def counted(self, stream: Outputs, n: int) -> Outputs:
+        """Passes on the outputs of a request for `n` answers."""
+        lengths, num_running = [0] * n, n
+        try:
+            async with aclosing(stream):
+                async for output in stream:
+                    for answer in output.outputs:
+                        lengths[answer.index] += len(answer.token_ids)
+                        if answer.finish_reason:
+                            self._answers.labels(*self._labels, answer.finish_reason).inc()
+                            num_running -= 1
+                    if output.finished:
+                        self._observe(output, lengths)
+                    yield output
+        except (asyncio.CancelledError, GeneratorExit):
+            self._answers.labels(*self._labels, "abort").inc(num_running)
+            raise
 
-    def observe(self, last: RequestOutput, answer_lengths: Sequence[int]) -> None:
+    def _observe(self, last: RequestOutput, answer_lengths: Sequence[int]) -> None:
         times = last.metrics
         if not (times and times.first_scheduled_time and times.first_token_time and times.finished_time):
             return

@@ -1,6 +1,6 @@
 """The server on Ray Serve. Importing this imports Ray.
 
-This process keeps the port and the gate, and Ray routes what passes to the replicas. Ray's own HTTP proxy is not
+This process keeps the port and the guards, and Ray routes what passes to the replicas. Ray's own HTTP proxy is not
 used: it reads a whole body before any guard could refuse it, and knows a conversation only by a header.
 """
 
@@ -26,9 +26,11 @@ from starlette.types import Receive, Scope, Send
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.log import logger
-from omnizoo.protocol import RequestError, media_parts
+from omnizoo.prompt.inputs import ChatSettings
+from omnizoo.prompt.messages import read_chat
+from omnizoo.protocol import RequestError
 from omnizoo.serve.app import add_guards
-from omnizoo.serve.gate import explain, json_response
+from omnizoo.serve.middleware import explain, json_response
 from omnizoo.serve.replica import Replica
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.serve.streams import last_events
@@ -64,7 +66,7 @@ def replicated_app(
     serve.start(proxy_location="Disabled", logging_config=quiet)  # a Serve that already runs keeps its own settings
     try:
         try:
-            # Without a route, no proxy that the cluster may have offers a way round the gate.
+            # Without a route, no proxy that the cluster may have offers a way round the guards.
             handle = serve.run(
                 deployment.bind(take_share, replace(settings, api_key=None)), name=name, route_prefix=None
             )
@@ -74,18 +76,18 @@ def replicated_app(
             said = " ".join(status.message for status in known.deployments.values()) if known else ""
             reason = re.split(r"\nomnizoo\.[\w.]+: ", said or str(error))[-1].strip()
             raise EngineError(f"A replica could not start: {reason}") from None
-        app, front = FastAPI(openapi_url=None), _Front(handle)
-        app.api_route("/health", methods=["GET", "HEAD"])(front.health)
-        app.get("/ping")(front.health)
-        app.get("/metrics")(front.metrics)
-        app.mount("", front.forward)
+        app, ingress = FastAPI(openapi_url=None), _Ingress(handle)
+        app.api_route("/health", methods=["GET", "HEAD"])(ingress.health)
+        app.get("/ping")(ingress.health)
+        app.get("/metrics")(ingress.metrics)
+        app.mount("", ingress.forward)
         add_guards(app, settings)
         yield app
     finally:
         serve.delete(name)
 
 
-class _Front:
+class _Ingress:
     def __init__(self, handle: "DeploymentHandle[Any]") -> None:
         self._handle = handle
 
@@ -133,12 +135,10 @@ class _Front:
 def _session(body: Any) -> str:
     """The same for every turn of a conversation: its first image, video or sound. Empty leaves the choice to Ray."""
     try:
-        parts = media_parts(body.get("messages")) if isinstance(body, dict) else []
+        media = read_chat(body.get("messages"), ChatSettings(), None).media if isinstance(body, dict) else []
     except InputError:  # the replica will say so
         return ""
-    if not parts:
-        return ""
-    return hashlib.sha256(json.dumps(parts[0].media.uuid or parts[0].media.payload, default=str).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(media[0].uuid or media[0].payload).encode()).hexdigest() if media else ""
 
 
 class _Merged(Collector):

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import FastAPI, HTTPException, Response
 
-from omnizoo.async_llm import AsyncLLM
+from omnizoo.frontend import Frontend
 from omnizoo.startup.description import describe_options
 from omnizoo.startup.memory import parts_of
 
@@ -39,7 +39,7 @@ def is_page_file(path: str) -> bool:
     return path == "/" or path.startswith("/static/")
 
 
-def add_page(app: FastAPI, engine: AsyncLLM) -> None:
+def add_page(app: FastAPI, front: Frontend) -> None:
     """Serve `/`, `/static/*` and `/info`. The app's API key must guard all but the paths of `is_page_file`."""
     files = {file.name: file for file in _FOLDER.glob("*") if file.suffix in _MEDIA_TYPES}
 
@@ -52,24 +52,24 @@ def add_page(app: FastAPI, engine: AsyncLLM) -> None:
         return static_file("index.html")
 
     def info() -> Response:
-        return Response(json.dumps(_describe(engine), default=str), media_type="application/json")
+        return Response(json.dumps(_describe(front), default=str), media_type="application/json")
 
     for path, endpoint in (("/", index), ("/static/{name}", static_file), ("/info", info)):
         app.add_api_route(path, endpoint, methods=["GET", "HEAD"], include_in_schema=False)
 
 
-def _describe(engine: AsyncLLM) -> dict[str, Any]:
-    config, sampling = engine._front.config, engine.get_default_sampling_params()
+def _describe(front: Frontend) -> dict[str, Any]:
+    config = front.config
     plan, kinds = config.plan, list(config.worst_cases)
     return {
         "family": config.family.name,
         "device": str(config.precision.device),
-        "kernels": engine.kernels,
+        "kernels": front.model.kernels.name,
         "modalities": kinds,
         "use_audio": config.family.prompt_format.unit_prefix is not None and {"image", "audio"} <= set(kinds),
         "speaks": config.family.speech is not None,
         "options": {owner: found for owner, found in describe_options(config).items() if owner in ("prompt", *kinds)},
-        "sampling": {"temperature": sampling.temperature},
+        "sampling": {"temperature": front.default_params.temperature},
         "max_model_len": plan.max_model_len,
         "memory": {"total_bytes": plan.total_bytes, "parts": parts_of(plan), "kv_cache_tokens": plan.kv_cache_tokens},
     }

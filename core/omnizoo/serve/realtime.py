@@ -3,26 +3,35 @@
 import asyncio
 import json
 import reprlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from omnizoo.outputs import RequestOutput
 from omnizoo.protocol import RequestError
-from omnizoo.protocol.fields import Fields
-from omnizoo.protocol.realtime import Event, ResponseEvents, Settings, message_item, new_id, read_item, read_pcm
+from omnizoo.protocol.realtime import (
+    FIXED_SETTINGS,
+    ClientEvent,
+    Event,
+    ResponseEvents,
+    ResponseOptions,
+    SessionOptions,
+    SessionSettings,
+    message_item,
+    new_id,
+    read_item,
+    read_pcm,
+)
 from omnizoo.protocol.sound import PCM_RATE, from_pcm16
 from omnizoo.sampling_params import DefaultLimit, RequestOutputKind
-from omnizoo.serve.gate import explain, parse_json
 from omnizoo.serve.media import MediaGuard
-from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.metrics import Metrics
+from omnizoo.serve.middleware import explain, parse_json
+from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.sessions.session import AsyncSession
-
-Outputs = AsyncGenerator[RequestOutput, None]
 
 _SECOND_BYTES = 2 * PCM_RATE
 _SHORTEST_BYTES = _SECOND_BYTES // 10
@@ -40,25 +49,20 @@ class _Response:
     stop: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Connection:
+class RealtimeConnection:
     """Events take effect in order, so those that come during a response wait for its end. Only a cancel overtakes."""
 
     def __init__(
-        self,
-        socket: WebSocket,
-        llm: ServedLLM,
-        server: ServerSettings,
-        guard: MediaGuard,
-        counted: Callable[[Outputs, int], Outputs],
+        self, socket: WebSocket, models: ServedModels, server: ServerSettings, guard: MediaGuard, metrics: Metrics
     ) -> None:
-        self._socket, self._llm, self._guard, self._counted = socket, llm, guard, counted
-        model = socket.query_params.get("model") or llm.names[0]
-        self._adapter = llm.adapter(model)
-        params = replace(llm.get_default_sampling_params(), output_kind=RequestOutputKind.DELTA)
+        self._socket, self._models, self._guard, self._metrics = socket, models, guard, metrics
+        model = socket.query_params.get("model") or models.names[0]
+        self._adapter = models.adapter(model)
+        params = replace(models.front.default_params, output_kind=RequestOutputKind.DELTA)
         if isinstance(params.max_tokens, DefaultLimit):
             params = replace(params, max_tokens=None)
-        instructions = _SPEAKING_INSTRUCTIONS if llm.speaks else ""
-        self._settings = Settings(model=model, params=params, spoken=llm.speaks, instructions=instructions)
+        instructions = _SPEAKING_INSTRUCTIONS if models.speaks else ""
+        self._settings = SessionSettings(model=model, params=params, spoken=models.speaks, instructions=instructions)
         self._id = new_id("sess")
         self._session: AsyncSession | None = None
         self._responses: list[_Response] = []
@@ -67,9 +71,9 @@ class Connection:
         self._unheard = bytearray()
         self._has_heard = False
         """Whether the model has some of the audio that is not yet committed."""
-        self._waiting: asyncio.Queue[tuple[Fields, int]] = asyncio.Queue()
+        self._waiting: asyncio.Queue[tuple[ClientEvent, int]] = asyncio.Queue()
         self._room_bytes = max(server.max_body_bytes, _LEAST_EVENT_BYTES)
-        self._handlers: dict[str, Callable[[Fields], Awaitable[None]]] = {
+        self._handlers: dict[str, Callable[[ClientEvent], Awaitable[None]]] = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append_audio,
             "input_audio_buffer.commit": self._commit_audio,
@@ -95,16 +99,18 @@ class Connection:
     async def _take(self, data: bytes) -> None:
         event = None
         try:
-            event = Fields(await parse_json(data))
-            kind, size = event.get("type", str), max(len(data), _LEAST_EVENT_BYTES)
+            event = ClientEvent.read(await parse_json(data))
+            kind, size = str(event.type), max(len(data), _LEAST_EVENT_BYTES)
             if kind == "response.cancel":
-                if not self._responses or event.get("response_id", str) not in (None, self._responses[-1].id):
+                if not self._responses or event.response_id not in (None, self._responses[-1].id):
                     raise RequestError("No such response is in progress.", "response_id")
                 self._responses[-1].stop.set()
                 return
             if kind not in self._handlers:
                 known = ", ".join([*self._handlers, "response.cancel"])
-                raise RequestError(f"The event {reprlib.repr(kind)} is not supported. These are: {known}.", "type")
+                raise RequestError(
+                    f"The event {reprlib.repr(event.type)} is not supported. These are: {known}.", "type"
+                )
             if size > self._room_bytes:
                 raise RequestError(
                     "The events that wait exceed --max-body-bytes. Send this one again later.", None, 429
@@ -123,27 +129,29 @@ class Connection:
             event, size = await self._waiting.get()
             self._room_bytes += size
             try:
-                await self._handlers[event.any("type")](event)
+                await self._handlers[event.type](event)
             except Exception as error:
                 await self._report(error, event)
 
-    async def _update(self, event: Fields) -> None:
-        old = self._settings
-        new, warnings = old.for_session(event.within("session"))
-        for name in ("instructions", "mm_processor_kwargs"):
+    async def _update(self, event: ClientEvent) -> None:
+        options = SessionOptions.read(event.session, "session")
+        old, new = self._settings, self._settings.updated(options)
+        if options.model not in (None, old.model):
+            raise RequestError("model cannot change. Connect again, and name it in the URL.", "session.model")
+        for name in FIXED_SETTINGS:
             if self._session and getattr(new, name) != getattr(old, name):
                 raise RequestError(f"{name} cannot change once the conversation has begun.", f"session.{name}")
         if new.spoken:
-            self._llm.require_speech("session.output_modalities")
+            self._models.require_speech("session.output_modalities")
         self._settings = new
-        await self._send_settings("session.updated", warnings=warnings)
+        await self._send_settings("session.updated", warnings=options.warnings())
 
-    async def _append_audio(self, event: Fields) -> None:
-        self._unheard += await asyncio.to_thread(read_pcm, event)
+    async def _append_audio(self, event: ClientEvent) -> None:
+        self._unheard += await asyncio.to_thread(read_pcm, event.audio)
         while len(self._unheard) >= _SECOND_BYTES:
             await self._hear(_SECOND_BYTES)
 
-    async def _commit_audio(self, _: Fields) -> None:
+    async def _commit_audio(self, _: ClientEvent) -> None:
         if not self._unheard and not self._has_heard:
             raise RequestError("The audio buffer is empty. Send input_audio_buffer.append first.")
         if self._unheard:
@@ -155,7 +163,7 @@ class Connection:
         )
         await self._announce(item)
 
-    async def _clear_audio(self, _: Fields) -> None:
+    async def _clear_audio(self, _: ClientEvent) -> None:
         warnings = ["The model has already heard the buffer's whole seconds. Only the rest was cleared."]
         await self._send({"type": "input_audio_buffer.cleared", "warnings": warnings if self._has_heard else []})
         self._unheard.clear()
@@ -165,32 +173,27 @@ class Connection:
         pcm = self._unheard[:num_bytes].ljust(max(num_bytes + num_bytes % 2, _SHORTEST_BYTES), b"\0")
         del self._unheard[:num_bytes]
         try:
-            await self._append({"role": "user", "content": [{"type": "audio", "audio": from_pcm16(pcm)}]})
+            session = await self._opened()
+            await session.append({"role": "user", "content": [{"type": "audio", "audio": from_pcm16(pcm)}]})
         except Exception:
             self._unheard.clear()  # or it would grow for as long as the session refuses it
             raise
         self._has_heard = True
 
-    async def _create_item(self, event: Fields) -> None:
-        event.refuse("previous_item_id", self._last_item_id)
-        message, item = await asyncio.to_thread(read_item, event.within("item"))
-        # Sound is samples by now, and only an image can name a file or a host.
-        parts = message["content"]
-        vetted = [{"type": "text", "text": ""} if part["type"] == "audio" else part for part in parts]
-        await self._guard.vet([{**message, "content": vetted}])
-        parts[:] = [part if part["type"] == "audio" else safe for part, safe in zip(parts, vetted, strict=True)]
-        await self._append(message)
-        await self._announce(item)
-
-    async def _append(self, message: dict[str, Any]) -> None:
-        session = await self._opened(with_instructions=message["role"] != "system")
+    async def _create_item(self, event: ClientEvent) -> None:
+        if event.previous_item_id not in (None, self._last_item_id):
+            raise RequestError("Items can only be added at the end. Leave out previous_item_id.", "previous_item_id")
+        chat, item = await asyncio.to_thread(read_item, event.item)
+        (message,) = (await self._guard.vet(chat)).messages
+        session = await self._opened(with_instructions=message.role != "system")
         await session.append(message)
+        await self._announce(item)
 
     async def _opened(self, with_instructions: bool = True) -> AsyncSession:
         """Not before it is needed, so that `session.update` can still say how."""
         if self._session is None:
             settings = self._settings
-            self._session = session = self._llm.session(settings.mm_processor_kwargs, self._adapter)
+            self._session = session = AsyncSession(self._models.front, settings.mm_processor_kwargs, self._adapter)
             if settings.instructions and (with_instructions or settings.instructions != _SPEAKING_INSTRUCTIONS):
                 try:
                     await session.append({"role": "system", "content": settings.instructions})
@@ -200,18 +203,17 @@ class Connection:
                     raise
         return self._session
 
-    async def _respond(self, event: Fields) -> None:
+    async def _respond(self, event: ClientEvent) -> None:
         response = self._responses[0]
         try:
-            fields = event.within("response")
-            metadata = fields.get("metadata", dict)
-            settings, warnings = self._settings.for_response(fields)
+            options = ResponseOptions.read(event.response, "response")
+            settings, warnings = self._settings.updated(options), options.warnings()
             if settings.spoken:
-                self._llm.require_speech("response.output_modalities")
+                self._models.require_speech("response.output_modalities")
             if self._unheard or self._has_heard:
                 await self._commit_audio(event)
             session = await self._opened()
-            events = ResponseEvents(response.id, settings, metadata, self._last_item_id)
+            events = ResponseEvents(response.id, settings, options.metadata, self._last_item_id)
             await self._send(*events.opening())
             answer = asyncio.create_task(self._answer(session, settings, events, warnings))
             stopped = asyncio.create_task(response.stop.wait())
@@ -230,10 +232,10 @@ class Connection:
         await self._send(*parts, {**done, "warnings": list(dict.fromkeys(warnings))})
 
     async def _answer(
-        self, session: AsyncSession, settings: Settings, events: ResponseEvents, warnings: list[str]
+        self, session: AsyncSession, settings: SessionSettings, events: ResponseEvents, warnings: list[str]
     ) -> None:
         stream = session.generate(settings.params, modalities=["text", "audio"] if settings.spoken else None)
-        async with aclosing(self._counted(stream, 1)) as outputs:
+        async with aclosing(self._metrics.counted(stream, 1)) as outputs:
             async for output in outputs:
                 warnings += output.warnings
                 await self._send(*events.deltas(output))
@@ -246,9 +248,9 @@ class Connection:
     async def _send_settings(self, kind: str, **extras: Any) -> None:
         await self._send({"type": kind, "session": {"id": self._id, **self._settings.described()}, **extras})
 
-    async def _report(self, error: Exception, event: Fields | None) -> Event:
+    async def _report(self, error: Exception, event: ClientEvent | None) -> Event:
         status, body = explain(error, None)
-        cause = event.any("event_id") if event else None
+        cause = event.event_id if event else None
         failure: Event = body["error"] | {
             "type": "invalid_request_error" if status < 500 else "server_error",
             "code": str(status),

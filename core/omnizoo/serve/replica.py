@@ -1,4 +1,4 @@
-"""One engine with the routes, as a Ray Serve replica. Its requests have passed the gate in `on_ray`."""
+"""One engine with the routes, as a Ray Serve replica. Its requests have been admitted in `on_ray`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -7,13 +7,13 @@ from typing import Any
 
 from ray import serve
 from ray.util import get_node_ip_address
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Scope
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.serve.app import build_routes
-from omnizoo.serve.gate import explained
 from omnizoo.serve.media import MediaGuard
-from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.middleware import ErrorMiddleware
+from omnizoo.serve.models import ServedModels
 from omnizoo.serve.server import widen_thread_pool
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import EngineError
@@ -24,9 +24,9 @@ class Replica:
         _keep_to_node_address()
         args = take_share()
         guard = MediaGuard(settings, args.allowed_local_media_path)
-        self._llm = ServedLLM(args, settings)
-        self._app = build_routes(self._llm, settings, guard, engine_number=serve.get_replica_context().rank.rank)
-        self._app.add_middleware(_Explaining)
+        self._models = ServedModels(args, settings)
+        self._app = build_routes(self._models, settings, guard, engine_number=serve.get_replica_context().rank.rank)
+        self._app.add_middleware(ErrorMiddleware)
 
     async def reconfigure(self, _: Any) -> None:
         """Ray calls it once the replica is made, in the loop that will run the requests."""
@@ -34,7 +34,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        if self._llm.errored:
+        if self._models.front.errored:
             raise EngineError("The engine has stopped.")
 
     async def stream(self, scope: Scope) -> AsyncIterator[Message]:
@@ -60,11 +60,3 @@ def _keep_to_node_address() -> None:
     add_port, host = internals.add_port_to_grpc_server, get_node_ip_address()
     host = f"[{host}]" if ":" in host else host
     internals.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", host))
-
-
-class _Explaining:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await explained(self._app, scope, receive, send)

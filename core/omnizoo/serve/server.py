@@ -15,7 +15,7 @@ from omnizoo.engine_args import EngineArgs
 from omnizoo.log import logger
 from omnizoo.serve.app import build_app
 from omnizoo.serve.media import MediaGuard
-from omnizoo.serve.models import ServedLLM
+from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import InputError
 
@@ -59,11 +59,9 @@ def widen_thread_pool() -> None:
 @contextmanager
 def _local_app(args: EngineArgs, settings: ServerSettings) -> Iterator[FastAPI]:
     guard = MediaGuard(settings, args.allowed_local_media_path)
-    llm = ServedLLM(args, settings)
-    try:
-        yield build_app(llm, settings, guard)
-    finally:
-        llm.shutdown()
+    models = ServedModels(args, settings)
+    with models.front:
+        yield build_app(models, settings, guard)
 
 
 async def _run(server: uvicorn.Server, listener: socket.socket) -> None:

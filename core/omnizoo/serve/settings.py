@@ -23,6 +23,7 @@ class ServerSettings(Checked):
     max_concurrent_requests: int = option(512, "Running or waiting; one more gets 429.", minimum=1)
     shutdown_timeout: int = option(300, "Seconds that requests get to finish after SIGTERM.", minimum=0)
     enable_force_include_usage: bool = option(False, "End every stream with its usage.")
+    disable_fastapi_docs: bool = option(False, "Do not serve /openapi.json.")
     root_path: str | None = option(None, "The prefix under which a proxy offers the server.")
     ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate.")
     ssl_keyfile: str | None = option(None, "The certificate's key.")

@@ -2,30 +2,24 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from starlette.responses import Response
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
 from omnizoo.outputs import RequestOutput
-from omnizoo.protocol import Reply
-from omnizoo.serve.gate import explain
+from omnizoo.protocol.responses import ResponseBuilder
+from omnizoo.serve.middleware import explain
 
-Outputs = AsyncGenerator[list[tuple[int, RequestOutput]], None]
+News = list[tuple[int, RequestOutput]]
 """All that has come since the last look, each with its prompt's number."""
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
-
-async def merged(streams: Sequence[AsyncGenerator[RequestOutput, None]]) -> Outputs:
+async def merged(streams: Sequence[AsyncGenerator[RequestOutput, None]]) -> AsyncGenerator[News, None]:
     """Nothing comes until every prompt has an output, so that a bad one fails before the response begins."""
-    news: list[tuple[int, RequestOutput]] = []
+    news: News = []
     silent = set(range(len(streams)))
     errors: list[Exception] = []
     changed = asyncio.Event()
@@ -58,31 +52,32 @@ async def merged(streams: Sequence[AsyncGenerator[RequestOutput, None]]) -> Outp
             task.cancel()
 
 
-class EventStream(Response):
-    """The status waits for the first token, so that an earlier error is an ordinary error response."""
+class EventStream(EventSourceResponse):
+    """Unlike that of a route that yields, its status waits for the first token, so an earlier error gets its own."""
 
-    def __init__(self, outputs: Outputs, reply: Reply) -> None:
-        super().__init__()
-        self._outputs, self._reply = outputs, reply
+    def __init__(self, outputs: AsyncGenerator[News, None], builder: ResponseBuilder, with_usage: bool) -> None:
+        super().__init__((), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self._outputs, self._builder, self._with_usage = outputs, builder, with_usage
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._outputs) as outputs:
-            news = await anext(outputs)
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            try:
-                while news:
-                    chunks = [chunk for number, output in news for chunk in self._reply.chunks(number, output)]
-                    await send({"type": "http.response.body", "body": _events(chunks), "more_body": True})
-                    news = await anext(outputs, [])
-                ending = self._reply.last_chunks()
-            except Exception as error:
-                ending = [explain(error, scope["state"]["body"])[1]]
-        await send({"type": "http.response.body", "body": last_events(ending)})
+        async with aclosing(self._outputs):
+            self.body_iterator = self._events(await anext(self._outputs), scope["state"]["body"])
+            await self.stream_response(send)
+
+    async def _events(self, news: News, request_body: Any) -> AsyncIterator[bytes]:
+        try:
+            while news:
+                yield _encoded([chunk for number, output in news for chunk in self._builder.chunks(number, output)])
+                news = await anext(self._outputs, [])
+            ending = [self._builder.usage_chunk()] if self._with_usage else []
+        except Exception as error:
+            ending = [explain(error, request_body)[1]]
+        yield last_events(ending)
 
 
 def last_events(bodies: Sequence[Any]) -> bytes:
-    return _events(bodies) + b"data: [DONE]\n\n"
+    return _encoded(bodies) + format_sse_event(data_str="[DONE]")
 
 
-def _events(bodies: Sequence[Any]) -> bytes:
-    return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies).encode()
+def _encoded(bodies: Sequence[Any]) -> bytes:
+    return b"".join(format_sse_event(data_str=json.dumps(body)) for body in bodies)

@@ -25,7 +25,7 @@ from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, RequestOutput
 from omnizoo.plugin import Features, Piece, SessionState
 from omnizoo.prompt.builder import Prompt
-from omnizoo.prompt.inputs import ChatSettings, PromptInput
+from omnizoo.prompt.inputs import ChatSettings, MessageInput, PromptInput
 from omnizoo.prompt.items import ItemsByInput, MediaItem, about
 from omnizoo.prompt.messages import read_chat
 from omnizoo.prompt.overflow import refuse_endless_text
@@ -102,7 +102,7 @@ class Conversation:
 
     def draft(self, held: Held, message: Any) -> Draft:
         builder, variant = self._front.builder, self._front.variant(self._lora_request)
-        if not isinstance(message, Mapping):
+        if not isinstance(message, Mapping | MessageInput):
             raise InputError('append takes one message, such as {"role": "user", "content": "Hello"}.')
         given = replace(read_chat([message], ChatSettings(), None), option_layers=self._layers)
         refuse_endless_text(given, builder.tokenizer, self._front.config.plan.max_model_len, counting=False)

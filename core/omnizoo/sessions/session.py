@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from omnizoo.frontend import Frontend, checks_keywords
 from omnizoo.outputs import LoRARequest, RequestOutput
+from omnizoo.prompt.inputs import MessageInput
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.context import Generated
 from omnizoo.sessions.conversation import Conversation
@@ -73,7 +74,7 @@ class AsyncSession:
         self._paused: tuple[asyncio.Task[Any] | None, Outputs] | None = None
         """An answer that waits to be read further, and the task that reads it."""
 
-    async def append(self, message: Mapping[str, Any]) -> None:
+    async def append(self, message: Mapping[str, Any] | MessageInput) -> None:
         """Encode and prefill one chat message. It continues the turn of an earlier one with the same role."""
         conversation = self._conversation
         await self._leave_own_answer()

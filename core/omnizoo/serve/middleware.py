@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
-from omnizoo.protocol import RequestError, error_reply
+from omnizoo.protocol.errors import RequestError, error_response
 from omnizoo.serve.settings import ServerSettings
 
 _MOST_DEPTH = 64
@@ -31,33 +31,38 @@ def json_response(body: Any, status: int = 200) -> Response:
 
 
 def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
-    status, body = error_reply(error, request_body)
+    status, body = error_response(error, request_body)
     if status == 500:
         logger.error("A request failed.", exc_info=error)
     return status, body
 
 
-async def explained(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run the app. What it raises before its response begins becomes the response."""
-    started = False
+class ErrorMiddleware:
+    """What the app raises before its response begins becomes the response."""
 
-    async def noting_send(message: Message) -> None:
-        nonlocal started
-        started = True
-        await send(message)
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
-    try:
-        await app(scope, receive, noting_send)
-    except ClientDisconnect:
-        pass
-    except Exception as error:
-        if started:
-            raise
-        status, body = explain(error, scope.get("state", {}).get("body"))
-        await json_response(body, status)(scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting_send(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            status, body = explain(error, scope.get("state", {}).get("body"))
+            await json_response(body, status)(scope, receive, send)
 
 
-class Gate:
+class AdmissionMiddleware:
     """A POST's route finds the parsed JSON in `request.state.body`, and is cancelled when its client leaves."""
 
     def __init__(
@@ -68,7 +73,7 @@ class Gate:
         self._num_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await explained(self._connect if scope["type"] == "websocket" else self._admit, scope, receive, send)
+        await (self._connect if scope["type"] == "websocket" else self._admit)(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, is_post = Headers(scope=scope), scope["method"] == "POST"

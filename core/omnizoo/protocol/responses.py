@@ -4,18 +4,18 @@ import base64
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from omnizoo.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
-from omnizoo.protocol.errors import RequestError
-from omnizoo.protocol.requests import Call
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.protocol.requests import ChatCompletionRequest, ParsedRequest
 from omnizoo.protocol.sound import encode
 from omnizoo.protocol.spoken import Transcripts
 
-Body = dict[str, Any]
-Decode = Callable[[Sequence[int]], str]
+Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
@@ -32,18 +32,22 @@ class _Progress:
     transcript: str = ""
 
 
-class Reply:
-    """Use one for each request: `whole`, or `chunks` for each output and then `last_chunks`."""
+class ResponseBuilder:
+    """Use one for each request: `whole`, or `chunks` for each output and then `usage_chunk`."""
 
     def __init__(
-        self, call: Call, model: str, decode: Decode | None = None, transcripts: Transcripts | None = None
+        self, request: ParsedRequest, model: str, tokenizer: PromptTokenizer, transcripts: Transcripts | None = None
     ) -> None:
-        """Only `echo` needs `decode`, and only speech `transcripts`."""
+        self._request, self._body, self._is_chat = (
+            request,
+            request.body,
+            isinstance(request.body, ChatCompletionRequest),
+        )
+        self._decode = partial(tokenizer.decode, skip_special_tokens=False)
         self._transcripts = transcripts or Transcripts()
-        self._call, self._decode = call, decode
         self._head = {
-            "id": f"{'chatcmpl' if call.is_chat else 'cmpl'}-{call.request_id or uuid.uuid4().hex}",
-            "object": f"chat.completion{'.chunk' * call.stream}" if call.is_chat else "text_completion",
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{self._body.request_id or uuid.uuid4().hex}",
+            "object": f"chat.completion{'.chunk' * self._body.stream}" if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
@@ -52,39 +56,41 @@ class Reply:
         self._num_prompt_tokens = self._num_cached_tokens = self._num_new_tokens = 0
         self._warned: set[str] = set()
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Body:
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         """One finished output for each prompt, in order."""
         choices = [choice for number, output in enumerate(outputs) for choice in self._choices(number, output)]
         body = {**self._head, "choices": choices, "usage": self._usage(), "warnings": self._new_warnings(outputs)}
-        if self._call.is_chat:
+        if self._is_chat:
             body["items"] = [asdict(item) for item in outputs[0].items]
-        if self._call.is_chat and outputs[0].prompt_logprobs:
+        if self._is_chat and outputs[0].prompt_logprobs:
             body["prompt_logprobs"] = _prompt_logprobs(outputs[0])
-        if self._call.is_chat and self._call.return_token_ids:
+        if self._is_chat and self._body.return_token_ids:
             body["prompt_token_ids"] = outputs[0].prompt_token_ids
         return body
 
-    def chunks(self, prompt_number: int, output: RequestOutput) -> list[Body]:
-        content = None if self._call.audio_format else ""
+    def chunks(self, prompt_number: int, output: RequestOutput) -> list[Json]:
+        content = None if self._request.audio_format else ""
         opening = [
             {"index": answer.index, "delta": {"role": "assistant", "content": content}, "finish_reason": None}
             for answer in output.outputs
-            if self._call.is_chat and not self._progress[answer.index].begun
+            if self._is_chat and not self._progress[answer.index].begun
         ]
         is_first = prompt_number not in self._prompts_seen
-        chunks: list[Body] = [{**self._head, "choices": [c]} for c in opening + self._choices(prompt_number, output)]
+        chunks: list[Json] = [{**self._head, "choices": [c]} for c in opening + self._choices(prompt_number, output)]
         if chunks and (warnings := self._new_warnings([output])):
             chunks[0]["warnings"] = warnings
         if chunks and is_first and output.items:
             chunks[0]["items"] = [asdict(item) for item in output.items]
-        if chunks and is_first and self._call.is_chat and self._call.return_token_ids:
+        if chunks and is_first and self._is_chat and self._body.return_token_ids:
             chunks[0]["prompt_token_ids"] = output.prompt_token_ids
-        return [{**chunk, "usage": self._usage()} for chunk in chunks] if self._call.continuous_usage else chunks
+        if self._body.stream_options.include_usage and self._body.stream_options.continuous_usage_stats:
+            return [{**chunk, "usage": self._usage()} for chunk in chunks]
+        return chunks
 
-    def last_chunks(self) -> list[Body]:
-        return [{**self._head, "choices": [], "usage": self._usage()}] if self._call.include_usage else []
+    def usage_chunk(self) -> Json:
+        return {**self._head, "choices": [], "usage": self._usage()}
 
-    def _choices(self, prompt_number: int, output: RequestOutput) -> list[Body]:
+    def _choices(self, prompt_number: int, output: RequestOutput) -> list[Json]:
         if prompt_number not in self._prompts_seen:
             self._prompts_seen.add(prompt_number)
             self._num_prompt_tokens += len(output.prompt_token_ids)
@@ -92,32 +98,32 @@ class Reply:
         choices = []
         for answer in output.outputs:
             self._num_new_tokens += len(answer.token_ids)
-            index = prompt_number * self._call.params.n + answer.index
+            index = prompt_number * self._request.params.n + answer.index
             progress = self._progress[index]
             choice = {"index": index, "finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
-            choice |= self._chat(answer, progress) if self._call.is_chat else self._text(output, answer, progress)
-            choices.append({**choice, "token_ids": answer.token_ids} if self._call.return_token_ids else choice)
+            choice |= self._chat(answer, progress) if self._is_chat else self._text(output, answer, progress)
+            choices.append({**choice, "token_ids": answer.token_ids} if self._body.return_token_ids else choice)
             progress.begun = True
         return choices
 
-    def _chat(self, answer: CompletionOutput, progress: _Progress) -> Body:
-        call = self._call
-        message: Body = {"content": answer.text} if call.stream else {"role": "assistant", "content": answer.text}
+    def _chat(self, answer: CompletionOutput, progress: _Progress) -> Json:
+        body, tools = self._body, self._request.prompts[0].chat.tools
+        message: Json = {"content": answer.text} if body.stream else {"role": "assistant", "content": answer.text}
         for tool_call in answer.tool_calls:
             function = {"name": tool_call.name, "arguments": tool_call.arguments}
-            entry: Body = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
-            if call.calls_field == "function_call":
+            entry: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+            if body.functions:
                 message["function_call"] = function
             else:
-                place = {"index": progress.num_tool_calls} if call.stream else {}
+                place = {"index": progress.num_tool_calls} if body.stream else {}
                 message.setdefault("tool_calls", []).append(entry | place)
             message["content"] = answer.text or None
             progress.num_tool_calls += 1
-        if call.audio_format:
-            message |= {"content": None, "audio": self._audio(answer, progress, call.audio_format)}
-        choice: Body = {"delta" if call.stream else "message": message, "logprobs": None}
-        if progress.num_tool_calls and answer.finish_reason == "stop" and call.tool_mode != "named":
-            choice["finish_reason"] = call.calls_field
+        if audio_format := self._request.audio_format:
+            message |= {"content": None, "audio": self._audio(answer, progress, audio_format)}
+        choice: Json = {"delta" if body.stream else "message": message, "logprobs": None}
+        if progress.num_tool_calls and answer.finish_reason == "stop" and tools and tools.choice != "named":
+            choice["finish_reason"] = "function_call" if body.functions else "tool_calls"
         if answer.logprobs is not None:
             content = [
                 {**_entry(step[token]), "top_logprobs": [_entry(logprob) for logprob in self._likeliest(step)]}
@@ -126,23 +132,23 @@ class Reply:
             choice["logprobs"] = {"content": content}
         return choice
 
-    def _audio(self, answer: CompletionOutput, progress: _Progress, audio_format: str) -> Body:
+    def _audio(self, answer: CompletionOutput, progress: _Progress, audio_format: str) -> Json:
         """Clients join the strings of a stream, so the id comes only first, and the expiry only last."""
-        audio: Body = {"data": base64.b64encode(encode(answer.audio, audio_format)).decode(), "transcript": answer.text}
+        audio: Json = {"data": base64.b64encode(encode(answer.audio, audio_format)).decode(), "transcript": answer.text}
         progress.transcript += answer.text
         if not progress.audio_id:
             audio["id"] = progress.audio_id = f"audio_{uuid.uuid4().hex}"
         expires_at = self._transcripts.keep(progress.audio_id, progress.transcript)
         return {**audio, "expires_at": expires_at} if answer.finish_reason else audio
 
-    def _text(self, output: RequestOutput, answer: CompletionOutput, progress: _Progress) -> Body:
-        choice: Body = {"text": answer.text, "logprobs": None}
+    def _text(self, output: RequestOutput, answer: CompletionOutput, progress: _Progress) -> Json:
+        choice: Json = {"text": answer.text, "logprobs": None}
         steps: list[tuple[int, Logprobs | None]] = list(zip(answer.token_ids, answer.logprobs or (), strict=False))
-        if self._call.echo and not progress.begun:
-            choice["text"] = (output.prompt or self._decoded(output.prompt_token_ids)) + answer.text
+        if self._body.echo and not progress.begun:
+            choice["text"] = (output.prompt or self._decode(output.prompt_token_ids)) + answer.text
             steps[:0] = zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)
         if answer.logprobs is not None:
-            texts = [(step[token].decoded_token or "") if step else self._decoded([token]) for token, step in steps]
+            texts = [(step[token].decoded_token or "") if step else self._decode([token]) for token, step in steps]
             offsets = []
             for text in texts:
                 offsets.append(progress.text_offset)
@@ -153,22 +159,17 @@ class Reply:
                 "token_logprobs": [step and _finite(step[token]) for token, step in steps],
                 "top_logprobs": [step and _by_text(step) for _, step in steps],
             }
-        if output.prompt_logprobs and not self._call.stream:
+        if output.prompt_logprobs and not self._body.stream:
             choice["prompt_logprobs"] = _prompt_logprobs(output)
-        if self._call.return_token_ids and not progress.begun:
+        if self._body.return_token_ids and not progress.begun:
             choice["prompt_token_ids"] = output.prompt_token_ids
         return choice
 
-    def _decoded(self, token_ids: Sequence[int]) -> str:
-        if self._decode is None:
-            raise RequestError("echo is supported only by the server. Leave it out.", "echo")
-        return self._decode(token_ids)
-
     def _likeliest(self, step: Logprobs) -> list[Logprob]:
-        count = self._call.params.logprobs
+        count = self._request.params.logprobs
         return sorted(step.values(), key=lambda logprob: logprob.rank)[: None if count == -1 else count]
 
-    def _usage(self) -> Body:
+    def _usage(self) -> Json:
         return {
             "prompt_tokens": self._num_prompt_tokens,
             "completion_tokens": self._num_new_tokens,
@@ -177,7 +178,9 @@ class Reply:
         }
 
     def _new_warnings(self, outputs: Sequence[RequestOutput]) -> list[str]:
-        found = dict.fromkeys([*self._call.warnings, *(warning for output in outputs for warning in output.warnings)])
+        found = dict.fromkeys(
+            [*self._request.warnings, *(warning for output in outputs for warning in output.warnings)]
+        )
         new = [warning for warning in found if warning not in self._warned]
         self._warned.update(new)
         return new
@@ -187,7 +190,7 @@ def _finite(logprob: Logprob) -> float:
     return max(_IMPOSSIBLE, logprob.logprob)
 
 
-def _entry(logprob: Logprob) -> Body:
+def _entry(logprob: Logprob) -> Json:
     return {
         "token": logprob.decoded_token or "",
         "logprob": _finite(logprob),
@@ -203,8 +206,8 @@ def _by_text(step: Logprobs) -> dict[str, float]:
     return found
 
 
-def _prompt_logprobs(output: RequestOutput) -> list[Body | None]:
-    def described(step: Logprobs) -> Body:
+def _prompt_logprobs(output: RequestOutput) -> list[Json | None]:
+    def described(step: Logprobs) -> Json:
         return {
             str(token): {"logprob": _finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
             for token, entry in step.items()

@@ -4,37 +4,36 @@ import asyncio
 import itertools
 import json
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
 from dataclasses import asdict, replace
 from typing import Any
 
-from omnizoo.async_llm import AsyncLLM
 from omnizoo.batch.records import Job, Question, Result
+from omnizoo.frontend import Frontend
 from omnizoo.log import logger
-from omnizoo.outputs import CompletionOutput, RequestOutput
+from omnizoo.outputs import CompletionOutput
 from omnizoo.prompt.tokenizer import PromptTokenizer
-from omnizoo.protocol import Call, Reply, error_reply, read_chat_request, read_completion_request
-from omnizoo.sampling_params import RequestOutputKind
+from omnizoo.protocol.errors import error_response
+from omnizoo.protocol.requests import ChatCompletionRequest, CompletionRequest, ParsedRequest, Policy
+from omnizoo.protocol.responses import ResponseBuilder
 from omnizoo.types import EngineError, InputError
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 
-class Answerer:
-    def __init__(self, llm: AsyncLLM, model: str, sampling: dict[str, Any], question: Question | None) -> None:
+class BatchRunner:
+    def __init__(self, front: Frontend, sampling: dict[str, Any], question: Question | None) -> None:
         """`sampling` lies over the checkpoint's defaults, and under a request's own fields."""
-        self._llm, self._model, self._question = llm, model, question
-        changes = {**sampling, "output_kind": RequestOutputKind.FINAL_ONLY}
+        self._front, self._question = front, question
+        self._model, self._tokenizer = front.config.args.model, front.builder.tokenizer
         if question and question.schema is not None:
-            changes["structured_outputs"] = {"json": question.schema}
-        self._params = replace(llm.get_default_sampling_params(), **changes)
-        if question and self._params.structure:  # one that cannot be enforced would fail every row
+            sampling = {**sampling, "structured_outputs": {"json": question.schema}}
+        self._policy = Policy(params := replace(front.default_params, **sampling))
+        if question and params.structure:  # one that cannot be enforced would fail every row
             from omnizoo.sampling.structured.compiler import Compiler
 
-            config = llm._front.config
-            Compiler(config.family, llm._front.builder.tokenizer).constraints(self._params, None)
+            Compiler(front.config.family, self._tokenizer).constraints(params, None)
 
-    async def answer_all(self, jobs: Iterable[Job], at_once: int) -> AsyncGenerator[Result, None]:
+    async def run(self, jobs: Iterable[Job], at_once: int) -> AsyncGenerator[Result, None]:
         """Results as they finish. Raises only if the engine stops, which is no fault of any job."""
         waiting, running = iter(jobs), set[asyncio.Task[Result]]()
         try:
@@ -60,44 +59,41 @@ class Answerer:
         if refusal := job.error or _refusal(job):
             return replace(result, error=refusal, status_code=400)
         try:
-            call = await asyncio.to_thread(self._call, job)
-            outputs = [await self._run(call, prompt) for prompt in call.prompts]
-            body = Reply(call, self._model).whole(outputs)
+            request = await asyncio.to_thread(self._parse, job)
+            settings = request.params, None, request.body.priority
+            outputs = [output for prompt in request.prompts async for output in self._front.stream(prompt, *settings)]
+            body = ResponseBuilder(request, self._model, self._tokenizer).whole(outputs)
             answers = [answer for output in outputs for answer in output.outputs]
             result = replace(
                 result,
                 prompt_tokens=body["usage"]["prompt_tokens"],
                 completion_tokens=body["usage"]["completion_tokens"],
-                warnings=body["warnings"] + self._warnings(call, answers, body["warnings"]),
+                warnings=body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
             )
-            values = [_value(call, answer, self._llm._front.builder.tokenizer) for answer in answers]
+            values = [_value(request, answer, self._tokenizer) for answer in answers]
             return replace(result, answer=values[0] if len(values) == 1 else values, body=body)
         except Exception as error:
-            if self._llm.errored:
+            if self._front.errored:
                 raise
             if not isinstance(error, InputError | EngineError):
                 logger.exception("%s failed", job.source)
-            status, body = error_reply(error, job.body)
+            status, body = error_response(error, job.body)
             return replace(result, error=body["error"]["message"], status_code=status, body=body)
 
-    def _call(self, job: Job) -> Call:
+    def _parse(self, job: Job) -> ParsedRequest:
         if self._question is None:
-            return (read_chat_request if job.url == _CHAT else read_completion_request)(job.body, self._params)
+            return (ChatCompletionRequest if job.url == _CHAT else CompletionRequest).read(job.body).parse(self._policy)
         system = self._question.system
         messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
-        parts = [{"type": job.kind, "path": job.path}, {"type": "text", "text": self._question.prompt}]
-        return Call(is_chat=True, prompts=[[*messages, {"role": "user", "content": parts}]], params=self._params)
+        messages.append({"role": "user", "content": [{"type": job.kind, "path": job.path}, self._question.prompt]})
+        limit = self._policy.defaults.max_tokens  # unlike a client's chat, this one keeps the default
+        return ChatCompletionRequest.read({"messages": messages, "max_tokens": limit}).parse(self._policy)
 
-    async def _run(self, call: Call, prompt: Any) -> RequestOutput:
-        start = self._llm.chat if call.is_chat else self._llm.generate
-        async with aclosing(start(prompt, call.params, **call.keywords)) as outputs:
-            return [output async for output in outputs][-1]
-
-    def _warnings(self, call: Call, answers: list[CompletionOutput], given: list[str]) -> list[str]:
+    def _warnings(self, model: str | None, answers: list[CompletionOutput], given: list[str]) -> list[str]:
         """What a client of the server would see in other fields, for which a row has no column."""
         found = []
-        if call.model not in (None, self._model):
-            found.append(f"The request names the model {call.model!r}, and was answered by {self._model!r}.")
+        if model not in (None, self._model):
+            found.append(f"The request names the model {model!r}, and was answered by {self._model!r}.")
         is_cut = any(answer.finish_reason == "length" for answer in answers)
         if is_cut and not any("max_tokens" in warning for warning in given):
             found.append("The token limit cut the answer short.")
@@ -114,9 +110,10 @@ def _refusal(job: Job) -> str | None:
     return None
 
 
-def _value(call: Call, answer: CompletionOutput, tokenizer: PromptTokenizer) -> Any:
-    must_call = call.tool_mode in ("required", "named")
-    is_json = call.params.structure is not None and call.params.structure.is_json
+def _value(request: ParsedRequest, answer: CompletionOutput, tokenizer: PromptTokenizer) -> Any:
+    prompt, structure = request.prompts[0], request.params.structure
+    must_call = prompt.chat.tools is not None and prompt.chat.tools.choice in ("required", "named")
+    is_json = structure is not None and structure.is_json
     if answer.finish_reason == "length" and (is_json or must_call):
         text = answer.text or tokenizer.decode(answer.token_ids, False)  # half a call is no part of `text`
         raise InputError(
@@ -125,8 +122,8 @@ def _value(call: Call, answer: CompletionOutput, tokenizer: PromptTokenizer) -> 
         )
     if answer.tool_calls:
         return [asdict(tool_call) for tool_call in answer.tool_calls]
-    if not is_json or call.keywords.get("continue_final_message"):  # the rest of a value does not parse
-        return answer.text.lstrip(" ") if call.is_chat and not is_json else answer.text
+    if not is_json or prompt.chat.continue_final_message:  # the rest of a value does not parse
+        return answer.text.lstrip(" ") if prompt.messages and not is_json else answer.text
     try:
         value = json.loads(answer.text)
         json.dumps(value, allow_nan=False)  # 1e999 reads as infinity
