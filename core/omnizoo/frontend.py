@@ -25,8 +25,8 @@ from omnizoo.model.device import made_current
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
-from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
-from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.prompt.inputs import ChatSettings, PromptInput
+from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.detokenizer import Detokenizer
@@ -216,11 +216,7 @@ class Frontend:
         return files if os.path.isdir(os.path.expanduser(name)) else self._hub_adapters.setdefault(name, files)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
-        if is_conversation(prompt_or_messages):
-            given = read_chat(prompt_or_messages, ChatSettings(), mm_processor_kwargs)
-        else:
-            given = read_prompt(prompt_or_messages, mm_processor_kwargs)
-        return len(self.builder.build(given).token_ids)
+        return len(self.builder.build(read_prompt_or_chat(prompt_or_messages, mm_processor_kwargs)).token_ids)
 
     @cached_property
     def transformers_tokenizer(self) -> Any:

@@ -4,7 +4,7 @@ import pytest
 
 from conformance import MEDIA, pack
 from omnizoo.cli import main
-from omnizoo.cli.cluster import Replicas
+from omnizoo.cluster import Replicas
 from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
 

@@ -12,7 +12,6 @@ from starlette.testclient import TestClient
 
 from conformance import pack
 from omnizoo import EngineArgs, InputError
-from omnizoo.prompt.inputs import ChatSettings
 from omnizoo.prompt.messages import read_chat
 from omnizoo.serve.app import build_app
 from omnizoo.serve.download import is_public
@@ -62,7 +61,7 @@ def host():
 
 
 def vetted_part(guard, part):
-    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}], ChatSettings(), None)))
+    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}])))
     assert chat.media == chat.messages[0].parts
     return chat.media[0]
 

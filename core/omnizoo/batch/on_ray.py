@@ -12,7 +12,7 @@ import pickle
 import tempfile
 import threading
 import warnings
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Any
 
 import ray
@@ -20,7 +20,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from omnizoo.batch.records import Job, Question, Result
-from omnizoo.engine_args import EngineArgs
+from omnizoo.cluster import Replicas
 from omnizoo.log import logger
 from omnizoo.types import CheckpointError, EngineError, InputError
 
@@ -28,29 +28,22 @@ _BUNDLES_AT_ONCE = 8
 _MOST_RETRIES = 5  # an input that kills every replica must not go round for ever
 
 
-async def answer_on_ray(
-    jobs: Iterable[Job],
-    sampling: dict[str, Any],
-    question: Question | None,
-    *,
-    at_once: int,
-    count: int,
-    resources: dict[str, Any],
-    take_share: Callable[[], EngineArgs],
+async def run_on_ray(
+    jobs: Iterable[Job], sampling: dict[str, Any], question: Question | None, replicas: Replicas
 ) -> AsyncGenerator[Result, None]:
-    """Results as they finish. Each of `count` replicas holds `at_once` jobs, and calls `take_share` for its options."""
+    """Results as they finish."""
     _configure()
     # A dataset cannot draw on an iterator in this process, so the jobs wait on disk for a task on this machine.
     with tempfile.NamedTemporaryFile(prefix="omnizoo-jobs-") as spool:
-        waiting, size = iter(jobs), max(at_once // _BUNDLES_AT_ONCE, 1)
+        waiting, size = iter(jobs), max(replicas.max_requests // _BUNDLES_AT_ONCE, 1)
         while bundle := list(itertools.islice(waiting, size)):
             pickle.dump(pickle.dumps(bundle), spool)
         spool.flush()
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         pool = ray.data.ActorPoolStrategy(
-            size=count,
-            max_concurrent_calls_per_actor=at_once // size,
-            max_tasks_in_flight_per_actor=at_once // size,
+            size=replicas.count,
+            max_concurrent_calls_per_actor=replicas.max_requests // size,
+            max_tasks_in_flight_per_actor=replicas.max_requests // size,
             enable_true_multi_threading=True,
         )
         dataset = (
@@ -58,10 +51,11 @@ async def answer_on_ray(
             .flat_map(_read_spool, num_cpus=0, label_selector=here)
             .map(
                 _Replica,
-                fn_constructor_args=(take_share, sampling, question),
+                fn_constructor_args=(replicas, sampling, question),
                 compute=pool,
                 max_task_retries=_MOST_RETRIES,
-                **resources,
+                num_cpus=replicas.cpus,
+                num_gpus=replicas.gpus,
             )
         )
         try:
@@ -92,15 +86,13 @@ def _read_spool(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 class _Replica:
-    def __init__(
-        self, take_share: Callable[[], EngineArgs], sampling: dict[str, Any], question: Question | None
-    ) -> None:
+    def __init__(self, replicas: Replicas, sampling: dict[str, Any], question: Question | None) -> None:
         from omnizoo.batch.runner import BatchRunner
         from omnizoo.frontend import Frontend
 
         self._refusal: Exception | None = None
         try:
-            self._runner = BatchRunner(Frontend(take_share()), sampling, question)
+            self._runner = BatchRunner(Frontend(replicas.take_share()), sampling, question)
         except (InputError, CheckpointError) as error:  # raised here, it would reach the user inside Ray's traceback
             self._refusal = error
         self._loop = asyncio.new_event_loop()

@@ -6,26 +6,24 @@ import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from omnizoo.cli import cluster, console, flags
+from omnizoo import cluster
+from omnizoo.batch.columns import Columns, read_schema
+from omnizoo.batch.inputs import BatchFile, MediaFiles
+from omnizoo.batch.output import Output, own_files
+from omnizoo.batch.records import Job, Question, Result
+from omnizoo.batch.settings import describe_settings
+from omnizoo.cli import console, flags
+from omnizoo.cli.parser import Parser
 from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
 
-if TYPE_CHECKING:
-    from omnizoo.batch.output import Output
-    from omnizoo.batch.records import Job, Question, Result
-
 _SOME_ROWS_FAILED = 3
 _INPUT_HELP = "A JSONL file of requests, a folder, a file, or a glob in quotes. Repeatable."
-# A row holds the text of one answer and nothing else. Its --seed is the engine's.
-_NOT_FOR_BATCH = (
-    *("n", "logprobs", "prompt_logprobs", "detokenize", "spaces_between_special_tokens", "output_kind", "seed"),
-    *("response_format", "guided_decoding"),
-)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s MODEL -i INPUT -o OUTPUT [--prompt TEXT] [--schema FILE] [options]"
     add = parser.add_argument
     add("-i", "--input", "--input-file", action="append", required=True, help=_INPUT_HELP)
@@ -35,19 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schema", metavar="FILE", help="A JSON schema for the answers, or its file. Each field gets a column.")
     add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
     add("--redo-changed", action="store_true", help="Replace the rows of inputs that have changed since.")
-    cluster.add_flags(parser)
-    flags.add_sampling_flags(parser, leave_out=_NOT_FOR_BATCH)
+    flags.add_ray_flags(parser)
+    flags.add_sampling_flags(parser, leave_out=("response_format", "guided_decoding"))
     flags.add_engine_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from omnizoo.batch.columns import Columns
-    from omnizoo.batch.inputs import BatchFile, MediaFiles
-    from omnizoo.batch.output import Output, own_files
-    from omnizoo.batch.settings import describe_settings
-
     engine_args, sampling = flags.read_engine_args(arguments), flags.read_sampling_changes(arguments)
-    cluster.check_flags(arguments)
+    cluster.check_flags(arguments.ray, arguments.replicas)
     question, path = _read_question(arguments), Path(arguments.output).expanduser()
     schema = question.schema if question else None
     if schema is not None and "structured_outputs" in sampling:
@@ -62,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise InputError(f"There is nothing to answer in {' and '.join(map(repr, arguments.input))}.")
         if output.tally.left:
             try:
-                with _answering(arguments, engine_args, sampling, question, output.remaining(jobs)) as results:
+                with _running(arguments, engine_args, sampling, question, output.remaining(jobs)) as results:
                     asyncio.run(_write_all(results, output))
             except KeyboardInterrupt:
                 console.note(f"Stopped with {output.tally.left:,} left. Run the same command to carry on.")
@@ -72,18 +65,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _answering(
+def _running(
     arguments: argparse.Namespace,
     args: EngineArgs,
     sampling: dict[str, Any],
-    question: "Question | None",
-    jobs: "Iterable[Job]",
-) -> "Iterator[AsyncGenerator[Result, None]]":
+    question: Question | None,
+    jobs: Iterable[Job],
+) -> Iterator[AsyncGenerator[Result, None]]:
     if arguments.ray is not None:
-        with cluster.connect(arguments, args) as replicas:
-            from omnizoo.batch.on_ray import answer_on_ray
+        with cluster.connect(arguments.ray, arguments.replicas, args) as replicas:
+            from omnizoo.batch.on_ray import run_on_ray
 
-            yield answer_on_ray(jobs, sampling, question, **replicas.keywords)
+            yield run_on_ray(jobs, sampling, question, replicas)
         return
     from omnizoo.batch.runner import BatchRunner
     from omnizoo.frontend import Frontend
@@ -93,10 +86,7 @@ def _answering(
         yield BatchRunner(front, sampling, question).run(jobs, 2 * args.max_num_seqs)
 
 
-def _read_question(arguments: argparse.Namespace) -> "Question | None":
-    from omnizoo.batch.columns import read_schema
-    from omnizoo.batch.records import Question
-
+def _read_question(arguments: argparse.Namespace) -> Question | None:
     if arguments.prompt is not None:
         schema = None if arguments.schema is None else read_schema(arguments.schema)
         return Question(prompt=arguments.prompt, system=arguments.system, schema=schema)
@@ -105,7 +95,7 @@ def _read_question(arguments: argparse.Namespace) -> "Question | None":
     return None
 
 
-async def _write_all(results: "AsyncGenerator[Result, None]", output: "Output") -> None:
+async def _write_all(results: AsyncGenerator[Result, None], output: Output) -> None:
     from tqdm import tqdm
 
     tally = output.tally
@@ -119,7 +109,7 @@ async def _write_all(results: "AsyncGenerator[Result, None]", output: "Output") 
                 bar.update()
 
 
-def _report(output: "Output", path: Path) -> int:
+def _report(output: Output, path: Path) -> int:
     tally = output.tally
     if tally.without_input:
         console.note(f"Rows that were kept though their inputs have gone: {tally.without_input:,}.")

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 from omnizoo.cli import console
 from omnizoo.cli.flags import add_engine_flags, read_engine_args
+from omnizoo.cli.parser import Parser, flag_for
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.types import Audio, InputError
 
 if TYPE_CHECKING:
-    from omnizoo.llm import LLM
+    from omnizoo.frontend import Frontend
     from omnizoo.outputs import RequestOutput
 
 _NOTABLE_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimddp", "bf16")
@@ -32,9 +33,9 @@ _COUNTS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     for name, (default, _, text) in _COUNTS.items():
-        parser.add_argument(_flag(name), type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
+        parser.add_argument(flag_for(name), type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     add_engine_flags(parser)
 
@@ -43,22 +44,22 @@ def run(arguments: argparse.Namespace) -> int:
     args = read_engine_args(arguments)
     for name, (_, least, _) in _COUNTS.items():
         if getattr(arguments, name) < least:
-            raise InputError(f"{_flag(name)} must be at least {least}.")
+            raise InputError(f"{flag_for(name)} must be at least {least}.")
     start = time.perf_counter()
     import torch
 
-    from omnizoo.llm import LLM
+    from omnizoo.frontend import Frontend
 
-    with LLM(**_engine_options(arguments) | {"model": args.model}) as llm:
-        load_seconds, config = time.perf_counter() - start, llm._front.config
-        bench = _Bench(llm, arguments)
+    with Frontend(args) as front:
+        load_seconds, config = time.perf_counter() - start, front.config
+        bench = _Bench(front, arguments)
         report = {
             "model": args.model,
             "family": config.family.name,
             "device": str(config.precision.device),
             "dtype": args.dtype,
             "quantization": args.quantization,
-            "kernels": llm.kernels,
+            "kernels": front.model.kernels.name,
             "threads": torch.get_num_threads(),
             "settings": {name: getattr(arguments, name) for name in _COUNTS},
             "load_seconds": load_seconds,
@@ -90,10 +91,10 @@ def describe_machine() -> str:
 class _Bench:
     """Every request has new media and a new salt, so that no cache answers for the model."""
 
-    def __init__(self, llm: "LLM", arguments: argparse.Namespace) -> None:
+    def __init__(self, front: "Frontend", arguments: argparse.Namespace) -> None:
         import numpy as np
 
-        self._llm, self._arguments, self._random = llm, arguments, np.random.default_rng(0)
+        self._front, self._arguments, self._random = front, arguments, np.random.default_rng(0)
         self._params = SamplingParams(temperature=0, max_tokens=arguments.new_tokens, ignore_eos=True)
 
     def measure(self, kind: str) -> dict[str, Any]:
@@ -114,12 +115,21 @@ class _Bench:
         }
 
     def _answer(self, kind: str, count: int) -> tuple[float, list["RequestOutput"], float]:
+        from omnizoo.prompt.messages import read_chat
+
+        front, salt = self._front, self._random.bytes(8).hex()
         conversations = [[{"role": "user", "content": self._content(kind)}] for _ in range(count)]
         start = time.time()
-        outputs = self._llm.chat(conversations, self._params, use_tqdm=False, cache_salt=self._random.bytes(8).hex())
+        requests = [
+            front.prepare(front.next_id(), read_chat(one, cache_salt=salt), self._params) for one in conversations
+        ]
+        outputs = list(front.handle().results(requests))
         end = time.time()
-        if any(len(output.outputs[0].token_ids) != self._params.max_tokens for output in outputs):
-            raise InputError(f"The context has no room for the answer about {kind}. Lower --new-tokens.")
+        for output in outputs:
+            if output.error:
+                raise output.error
+            if len(output.outputs[0].token_ids) != self._params.max_tokens:
+                raise InputError(f"The context has no room for the answer about {kind}. Lower --new-tokens.")
         return start, outputs, end
 
     def _content(self, kind: str) -> list[Any]:
@@ -137,15 +147,6 @@ class _Bench:
         else:
             media = Image.fromarray(self._random.integers(256, size=(side, side, 3), dtype="uint8"))
         return [{"type": kind, kind: media}, question]
-
-
-def _engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    prefix = "EngineArgs."
-    return {name.removeprefix(prefix): value for name, value in vars(arguments).items() if name.startswith(prefix)}
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _cpu_facts() -> dict[str, str]:

@@ -5,26 +5,17 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+from omnizoo.batch.columns import read_schema
 from omnizoo.cli import console, flags
 from omnizoo.cli.conversation import Conversation, media_part
 from omnizoo.cli.interactive import converse
+from omnizoo.cli.parser import Parser
 from omnizoo.cli.recording import Recording
 from omnizoo.sampling_params import StructuredOutputsParams
 from omnizoo.types import KINDS, InputError
 
-# A chat shows the text of one answer and nothing else. Its --seed is the engine's.
-_NOT_FOR_CHAT = (
-    "n",
-    "logprobs",
-    "prompt_logprobs",
-    "detokenize",
-    "spaces_between_special_tokens",
-    "output_kind",
-    "seed",
-)
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s MODEL [--image|--video|--audio FILE] [--prompt TEXT] [options]"
     for kind in KINDS:  # into one list, so that they keep their order
         parser.add_argument(
@@ -40,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speak", metavar="FILE", help="Also speak the answers, into this WAV file.")
     parser.add_argument("--prompt", metavar="TEXT", help="The question. Without it, each line of input is a message.")
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="A system message to open with.")
-    form = parser.add_mutually_exclusive_group()
-    form.add_argument("--schema", metavar="FILE", help="A JSON schema for the answer, or its file.")
-    form.add_argument("--regex", metavar="PATTERN", help="A regular expression that the whole answer matches.")
-    form.add_argument("--choice", action="append", metavar="TEXT", help="A possible answer. Repeat for each.")
-    flags.add_sampling_flags(parser, leave_out=_NOT_FOR_CHAT)
+    add_form = partial(parser.add_argument, group=parser.add_mutually_exclusive_group())
+    add_form("--schema", metavar="FILE", help="A JSON schema for the answer, or its file.")
+    add_form("--regex", metavar="PATTERN", help="A regular expression that the whole answer matches.")
+    add_form("--choice", action="append", metavar="TEXT", help="A possible answer. Repeat for each.")
+    flags.add_sampling_flags(parser)
     flags.add_engine_flags(parser)
 
 
@@ -57,9 +48,6 @@ def _with_form(changes: dict[str, Any], arguments: argparse.Namespace) -> dict[s
         return changes
     if changes.keys() & {"structured_outputs", "response_format", "guided_decoding"}:
         raise InputError("Two flags set the answer's form. Keep --schema, --regex or --choice, or the other one.")
-
-    from omnizoo.batch.columns import read_schema
-
     schema = None if arguments.schema is None else read_schema(arguments.schema)
     form = StructuredOutputsParams(json=schema, regex=arguments.regex, choice=arguments.choice)
     return {**changes, "structured_outputs": form}

@@ -5,20 +5,13 @@ import gc
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from types import ModuleType
+from typing import Any
 
-from omnizoo.cli import batch, bench, chat, console, inspect, plugin, plugins, serve
+from omnizoo.cli import batch, bench, chat, console, inspect, plugin_check, plugin_new, plugins, serve
 from omnizoo.cli.parser import Parser
 
-_SUBCOMMANDS = {
-    "chat": chat,
-    "serve": serve,
-    "batch": batch,
-    "bench": bench,
-    "inspect": inspect,
-    "plugins": plugins,
-    "plugin": plugin,
-}
-
+_PLUGIN_HELP = "Start a plugin of your own, or check one against the contract."
 # The last two are what shells report for SIGINT and SIGPIPE.
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 
@@ -26,12 +19,20 @@ _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 def build_parser() -> Parser:
     parser = Parser(prog="omnizoo", description="Run language models that see and hear.")
     parser.add_argument("--version", action="version", version=f"omnizoo {metadata.version('omnizoo')}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _SUBCOMMANDS.items():
-        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_commands(commands, chat=chat, serve=serve, batch=batch, bench=bench, inspect=inspect, plugins=plugins)
+    plugin = commands.add_parser("plugin", help=_PLUGIN_HELP, description=_PLUGIN_HELP)
+    _add_commands(
+        plugin.add_subparsers(title="commands", metavar="COMMAND", required=True), new=plugin_new, check=plugin_check
+    )
+    return parser
+
+
+def _add_commands(commands: Any, **modules: ModuleType) -> None:
+    for name, module in modules.items():
+        subparser = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
-    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,30 +1,60 @@
-"""Flags made from the fields of `EngineArgs` and `SamplingParams`, so that each option is defined once."""
+"""Flags made from the fields of the options' dataclasses, so that each option is defined once."""
 
 import argparse
 import dataclasses
 from collections.abc import Collection
+from functools import partial
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from omnizoo import cluster
 from omnizoo.cli import values
-from omnizoo.cli.parser import Merge
+from omnizoo.cli.parser import Merge, Parser, flag_for
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import fields_of, hints_of
 from omnizoo.sampling_params import SamplingParams
+from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import InputError
 
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+# A command shows the text of one answer and nothing else.
+_NOT_SHOWN = ("n", "logprobs", "prompt_logprobs", "detokenize", "spaces_between_special_tokens", "output_kind")
+NAME_LISTS = [name for name, hint in hints_of(ServerSettings).items() if hint == list[str] | None]
+"""As in vLLM, these take several values after one flag, or a JSON list."""
+_NAME_LIST = {"action": "extend", "type": values.read_names, "metavar": "TEXT"}
+_RAY_HELP = "Run on the Ray cluster at HOST:PORT, or auto. Without an address, on a private one on this machine."
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: Parser) -> None:
     model_help = fields_of(EngineArgs)["model"].metadata["help"]
     parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{model_help} Also as --model MODEL.")
-    _add_fields(parser, EngineArgs, "engine", "Also accepts the flags that vLLM's users pass by habit.", ())
+    group = parser.add_argument_group("engine", "Also accepts the flags that vLLM's users pass by habit.")
+    add_fields(parser, group, EngineArgs)
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser, leave_out: Collection[str] = ()) -> None:
-    description = "The checkpoint's own defaults come before those shown here."
-    _add_fields(parser, SamplingParams, "sampling", description, leave_out)
+def add_sampling_flags(parser: Parser, leave_out: Collection[str] = ()) -> None:
+    group = parser.add_argument_group("sampling", "The checkpoint's own defaults come before those shown here.")
+    add_fields(parser, group, SamplingParams, ("seed", *_NOT_SHOWN, *leave_out))  # --seed is the engine's
+
+
+def add_ray_flags(parser: Parser) -> None:
+    add = partial(parser.add_argument, group=parser.add_argument_group("many machines"))
+    add("--ray", nargs="?", const=cluster.LOCAL, metavar="ADDRESS", help=_RAY_HELP)
+    add("--replicas", type=int, metavar="N", help="Copies of the engine, with --ray. Default: 1.")
+
+
+def add_fields(parser: Parser, group: Any, options: type, leave_out: Collection[str] = ()) -> None:
+    for name, field in fields_of(options).items():
+        if name not in leave_out:
+            parser.add_argument(
+                flag_for(name),
+                *_SHORT_FLAGS.get(name, ()),
+                group=group,
+                dest=f"{options.__name__}.{name}",
+                default=argparse.SUPPRESS,
+                help=_describe(field),
+                **_NAME_LIST if name in NAME_LISTS else _how_to_read(hints_of(options)[name]),
+            )
 
 
 def read_engine_args(arguments: argparse.Namespace) -> EngineArgs:
@@ -33,7 +63,7 @@ def read_engine_args(arguments: argparse.Namespace) -> EngineArgs:
 
 def read_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Only those that were given."""
-    options = _given(arguments, EngineArgs)
+    options = read_fields(arguments, EngineArgs)
     if arguments.model is not None and options.setdefault("model", arguments.model) != arguments.model:
         raise InputError(f"Two models were named, {arguments.model!r} and {options['model']!r}. Leave one out.")
     return options
@@ -41,30 +71,14 @@ def read_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def read_sampling_changes(arguments: argparse.Namespace) -> dict[str, Any]:
     """Only the fields that were given, to lay over the checkpoint's defaults. They are checked before it loads."""
-    changes = _given(arguments, SamplingParams)
+    changes = read_fields(arguments, SamplingParams)
     dataclasses.replace(SamplingParams(max_tokens=None), **changes)
     return changes
 
 
-def _given(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
+def read_fields(arguments: argparse.Namespace, options: type) -> dict[str, Any]:
     prefix = f"{options.__name__}."
     return {name.removeprefix(prefix): value for name, value in vars(arguments).items() if name.startswith(prefix)}
-
-
-def _add_fields(
-    parser: argparse.ArgumentParser, options: type, title: str, description: str, leave_out: Collection[str]
-) -> None:
-    group = parser.add_argument_group(title, description)
-    for name, field in fields_of(options).items():
-        if name not in leave_out:
-            group.add_argument(
-                f"--{name.replace('_', '-')}",
-                *_SHORT_FLAGS.get(name, ()),
-                dest=f"{options.__name__}.{name}",
-                default=argparse.SUPPRESS,
-                help=_describe(field),
-                **_how_to_read(hints_of(options)[name]),
-            )
 
 
 def _describe(field: dataclasses.Field[Any]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from omnizoo.cli.flags import add_engine_flags, read_engine_args
+from omnizoo.cli.parser import Parser
 from omnizoo.types import KINDS, CheckpointError, Kind
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from omnizoo.startup.config import EngineConfig
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     for kind in KINDS:
         parser.add_argument(
             f"--{kind}", action="append", default=[], metavar="FILE", help=f"Count this {kind}'s tokens. Repeatable."
@@ -58,16 +59,14 @@ def _worst_case(worst: "WorstCase") -> dict[str, Any]:
 
 def _cost(config: "EngineConfig", kind: Kind, file: str) -> dict[str, Any]:
     """`rows` counts features, and `tokens` all that the file adds to a chat message; that takes the tokenizer."""
-    from omnizoo.prompt.inputs import ChatSettings
     from omnizoo.prompt.messages import read_chat
-
-    # Media may switch the template to one without the default system message, which would lower the count.
     from omnizoo.startup.prompting import prompt_builder
 
+    # Media may switch the template to one without the default system message, which would lower the count.
     system = [{"role": "system", "content": "?"}] if "system" in config.family.prompt_format.roles else []
 
     def chat(*parts: Any) -> Any:
-        return read_chat([*system, {"role": "user", "content": [*parts, "?"]}], ChatSettings(), None)
+        return read_chat([*system, {"role": "user", "content": [*parts, "?"]}])
 
     given = chat({"type": kind, kind: file})
     try:

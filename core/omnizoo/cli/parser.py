@@ -5,12 +5,23 @@ import difflib
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
 from typing import Any, NoReturn
 
 from omnizoo.cli import values
 
 _LONG_FLAG = re.compile(r"(?P<name>--\w[\w-]*)(\.(?P<key>[^=\s]+))?(=(?P<value>.*))?", re.DOTALL)
+_ESCAPE = "\0"
+"""Older Pythons drop `--` even as a flag's value, so it passes behind what no command line can hold."""
+
+
+def flag_for(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _unescaping(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    return wraps(read, updated=())(lambda text: read(text.removeprefix(_ESCAPE)))
 
 
 class Merge(argparse.Action):
@@ -24,8 +35,16 @@ class Merge(argparse.Action):
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
+        self._flags: dict[str, argparse.Action] = {}
         # An abbreviation that works today would break when a flag is added.
         super().__init__(allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: Any, group: Any = None, **how: Any) -> argparse.Action:
+        """A group's flags are added here too, since argparse does not tell which flags it has."""
+        action: argparse.Action = group.add_argument(*names, **how) if group else super().add_argument(*names, **how)
+        action.type = _unescaping(how.get("type", str))
+        self._flags |= dict.fromkeys(action.option_strings, action)
+        return action
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message.rstrip('.')}. See `{self.prog} --help`.\n")
@@ -33,12 +52,7 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> tuple[Any, list[str]]:
         words = list(sys.argv[1:] if args is None else args)
         # A parser with subcommands does not know their flags; argparse hands the words on to theirs.
-        return super().parse_known_args(words if self._subparsers else list(self._respell(words)), namespace)
-
-    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
-        if action.option_strings and arg_strings == ["--"]:  # older Pythons drop this even as a flag's value
-            return self._get_value(action, "--")
-        return super()._get_values(action, arg_strings)
+        return super().parse_known_args(list(self._respell(words)) if self.get_default("run") else words, namespace)
 
     def _respell(self, words: list[str]) -> Iterator[str]:
         """Each long flag as `--dashed-name=value`, in which form the value may begin with a dash."""
@@ -59,13 +73,13 @@ class Parser(argparse.ArgumentParser):
                     value = json.dumps(values.nest(key, value))
                 except argparse.ArgumentTypeError as error:
                     self.error(f"argument {name}.{key}: {error}")
-            yield name if value is None else f"{name}={value}"
+            yield name if value is None else f"{name}={_ESCAPE * (value == '--')}{value}"
         yield from words
 
     def _action_of(self, word: str) -> argparse.Action | None:
         flag = _LONG_FLAG.fullmatch(word)
-        return self._option_string_actions.get(flag["name"].replace("_", "-") if flag else word)
+        return self._flags.get(flag["name"].replace("_", "-") if flag else word)
 
     def _refuse_unknown(self, name: str) -> NoReturn:
-        nearest = difflib.get_close_matches(name, self._option_string_actions, n=1, cutoff=0.75)
+        nearest = difflib.get_close_matches(name, self._flags, n=1, cutoff=0.75)
         self.error(f"unknown flag {name}" + (f"; the nearest is {nearest[0]}" if nearest else ""))

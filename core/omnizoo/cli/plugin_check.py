@@ -3,9 +3,10 @@
 import argparse
 
 from omnizoo.cli.flags import add_engine_flags, read_engine_options
+from omnizoo.cli.parser import Parser
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     add_engine_flags(parser)
 
 

@@ -4,36 +4,30 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from omnizoo.cli import cluster, flags, values
-from omnizoo.engine_args import EngineArgs
-from omnizoo.fields import fields_of, hints_of
+from omnizoo import cluster
+from omnizoo.cli import flags
+from omnizoo.cli.parser import Parser, flag_for
 from omnizoo.log import logger
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import InputError
 
-if TYPE_CHECKING:
-    from fastapi import FastAPI
-
 _KEY_VARIABLES = ("OMNIZOO_API_KEY", "VLLM_API_KEY")
-_LISTS = [name for name, hint in hints_of(ServerSettings).items() if hint == list[str] | None]
 # vLLM's switches for what is always so here.
+_IDLE_SWITCHES = (
+    "disable_frontend_multiprocessing",
+    "disable_log_requests",
+    "no_enable_log_requests",
+    "disable_uvicorn_access_log",
+    "enable_auto_tool_choice",
+    "enable_prompt_tokens_details",
+)
 _WITHOUT_EFFECT: dict[str, dict[str, Any]] = {
-    **{
-        name: {"action": "store_true"}
-        for name in (
-            "disable_frontend_multiprocessing",
-            "disable_log_requests",
-            "no_enable_log_requests",
-            "disable_uvicorn_access_log",
-            "enable_auto_tool_choice",
-            "enable_prompt_tokens_details",
-        )
-    },
+    **{name: {"action": "store_true"} for name in _IDLE_SWITCHES},
     "tool_call_parser": {},
     "guided_decoding_backend": {},
     "chat_template_content_format": {"choices": ["auto"]},
@@ -41,22 +35,14 @@ _WITHOUT_EFFECT: dict[str, dict[str, Any]] = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: Parser) -> None:
     group = parser.add_argument_group("server")
-    group.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line overrides it.")
-    for name, field in fields_of(ServerSettings).items():
-        how: dict[str, Any] = {"metavar": "TEXT"}
-        if name in _LISTS:
-            how |= {"action": "extend", "type": _read_entries}
-        elif isinstance(field.default, bool):
-            how = {"action": argparse.BooleanOptionalAction}
-        elif isinstance(field.default, int | float):
-            how = {"type": values.read_value, "metavar": "N"}
-        text = field.metadata["help"] + (f" Default: {field.default}." if field.default else "")
-        group.add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **how)
+    add = partial(parser.add_argument, group=group)
+    add("--config", metavar="FILE", help="A YAML file of flags. The command line overrides it.")
+    flags.add_fields(parser, group, ServerSettings)
     for name, how in _WITHOUT_EFFECT.items():
-        group.add_argument(_flag(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
-    cluster.add_flags(parser)
+        add(flag_for(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
+    flags.add_ray_flags(parser)
     flags.add_engine_flags(parser)
 
 
@@ -72,7 +58,7 @@ def expand(words: list[str]) -> list[str]:
             config = word.partition("=")[2] if flag == "config" else config
         else:
             config = word if flag == "config" and not num_values else config
-            expanded += [_flag(flag)] if flag in _LISTS and num_values and has_model else []
+            expanded += [flag_for(flag)] if flag in flags.NAME_LISTS and num_values and has_model else []
             num_values += 1
         expanded.append(word)
     if not config:
@@ -84,40 +70,23 @@ def expand(words: list[str]) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    given = {name: value for name, value in vars(arguments).items() if name in fields_of(ServerSettings)}
+    given = flags.read_fields(arguments, ServerSettings)
     if keys := [os.environ[name] for name in _KEY_VARIABLES if os.environ.get(name)]:
         given.setdefault("api_key", keys[:1])
     settings, args = ServerSettings(**given), flags.read_engine_args(arguments)
-    cluster.check_flags(arguments)
+    cluster.check_flags(arguments.ray, arguments.replicas)
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise InputError("The server needs more packages. In a clone of omnizoo: pip install '.[serve]'")
     if idle := [name for name in _WITHOUT_EFFECT if name in arguments]:
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
     from omnizoo.serve.server import serve
 
-    serve(args, settings, None if arguments.ray is None else _app_on_ray(arguments, args, settings))
+    serve(args, settings, arguments.ray, arguments.replicas)
     return 0
-
-
-@contextmanager
-def _app_on_ray(arguments: argparse.Namespace, args: EngineArgs, settings: ServerSettings) -> "Iterator[FastAPI]":
-    with cluster.connect(arguments, args) as replicas:
-        from omnizoo.serve.on_ray import replicated_app
-
-        with replicated_app(settings, **replicas.keywords) as app:
-            yield app
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _name_of(word: str) -> str:
     return word.partition("=")[0].lstrip("-").replace("-", "_")
-
-
-def _read_entries(text: str) -> list[Any]:
-    return values.read_list(text) if text.startswith('["') else [text]
 
 
 def _config_words(path: str, overridden: set[str]) -> Iterator[str]:
@@ -133,7 +102,7 @@ def _config_words(path: str, overridden: set[str]) -> Iterator[str]:
         if (name := _name_of(str(key))) in overridden or value is None or (value is False and name in _WITHOUT_EFFECT):
             continue
         if isinstance(value, bool):
-            yield _flag(name if value else f"no_{name}")
+            yield flag_for(name if value else f"no_{name}")
             continue
         for entry in value if isinstance(value, list) else [value]:
-            yield f"{_flag(name)}={json.dumps(entry, default=str) if isinstance(entry, dict) else entry}"
+            yield f"{flag_for(name)}={json.dumps(entry, default=str) if isinstance(entry, dict) else entry}"

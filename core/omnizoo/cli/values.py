@@ -35,6 +35,10 @@ def read_list(text: str) -> list[Any]:
     return list(read_value(text)) if text.lstrip().startswith("[") else [read_value(item) for item in text.split(",")]
 
 
+def read_names(text: str) -> list[Any]:
+    return read_list(text) if text.startswith('["') else [text]
+
+
 def read_dict(text: str) -> dict[str, Any]:
     """A JSON object, or `key=value` between commas."""
     if re.fullmatch(r"\w+=[^,]+(,\s*\w+=[^,]+)*", text):

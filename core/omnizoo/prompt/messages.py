@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omnizoo.fields import require_mapping, unknown_name
-from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput
+from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput, read_prompt
 from omnizoo.prompt.tools import read_tool_calls
 from omnizoo.types import KINDS, InputError, Kind
 
@@ -34,8 +34,8 @@ def is_conversation(value: Any) -> bool:
 
 def read_chat(
     messages: Any,
-    settings: ChatSettings,
-    mm_processor_kwargs: Mapping[str, Any] | None,
+    settings: ChatSettings | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
     media_io_kwargs: Any = None,
     cache_salt: str | None = None,
 ) -> PromptInput:
@@ -52,10 +52,16 @@ def read_chat(
         messages=read,
         media=[part for message in read for part in message.parts if isinstance(part, MediaInput)],
         option_layers=[require_mapping("mm_processor_kwargs", mm_processor_kwargs)],
-        chat=settings,
+        chat=settings or ChatSettings(),
         media_io_kwargs=media_io_kwargs,
         cache_salt="" if cache_salt is None else cache_salt,
     )
+
+
+def read_prompt_or_chat(given: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+    if is_conversation(given):
+        return read_chat(given, None, mm_processor_kwargs)
+    return read_prompt(given, mm_processor_kwargs)
 
 
 def _read_message(message: Any) -> MessageInput:

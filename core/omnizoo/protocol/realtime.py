@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field
 
 from omnizoo.outputs import RequestOutput
-from omnizoo.prompt.inputs import ChatSettings, PromptInput
+from omnizoo.prompt.inputs import PromptInput
 from omnizoo.prompt.messages import read_chat
 from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError
@@ -168,7 +168,7 @@ def read_item(given: Any) -> tuple[PromptInput, Event]:
         raise RequestError("item needs a role, and a list of parts as content.", "item")
     message = {"role": item.role, "content": [part.for_chat() for part in item.content]}
     shown = [part.model_dump(include={"type", "text"}, exclude_unset=True) for part in item.content]
-    return read_chat([message], ChatSettings(), None), message_item(item.id or new_id("item"), item.role, shown)
+    return read_chat([message]), message_item(item.id or new_id("item"), item.role, shown)
 
 
 def message_item(item_id: str, role: str, content: list[Event], status: str = "completed") -> Event:

@@ -282,7 +282,7 @@ class SpeechRequest(Body):
         """The conversation that gives the voice, which may be empty."""
         if not self.input.strip() or len(self.input) > _MOST_SPEECH_CHARACTERS:
             raise RequestError(f"input must be the text to say, of 1 to {_MOST_SPEECH_CHARACTERS} characters.", "input")
-        return _read_messages(self.messages, policy, ChatSettings(), None) if self.messages else PromptInput()
+        return _read_messages(self.messages, policy) if self.messages else PromptInput()
 
     def warnings(self, prefix: str = "") -> list[str]:
         return voice_warnings(self.voice) + super().warnings(prefix)

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -24,9 +24,8 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Receive, Scope, Send
 
-from omnizoo.engine_args import EngineArgs
+from omnizoo.cluster import Replicas
 from omnizoo.log import logger
-from omnizoo.prompt.inputs import ChatSettings
 from omnizoo.prompt.messages import read_chat
 from omnizoo.protocol import RequestError
 from omnizoo.serve.app import add_guards
@@ -42,21 +41,13 @@ _POLL_SECONDS = 10
 
 
 @contextmanager
-def replicated_app(
-    settings: ServerSettings,
-    *,
-    at_once: int,
-    count: int,
-    resources: dict[str, Any],
-    take_share: Callable[[], EngineArgs],
-) -> Iterator[FastAPI]:
-    """Each of `count` replicas holds `at_once` requests, and calls `take_share` for its options."""
+def replicated_app(settings: ServerSettings, replicas: Replicas) -> Iterator[FastAPI]:
     name, quiet = f"omnizoo-{uuid.uuid4().hex[:8]}", {"log_level": "WARNING", "enable_access_log": False}
     deployment = serve.deployment(
         Replica,
-        num_replicas=count,
-        ray_actor_options=resources,
-        max_ongoing_requests=at_once,
+        num_replicas=replicas.count,
+        ray_actor_options={"num_cpus": replicas.cpus, "num_gpus": replicas.gpus},
+        max_ongoing_requests=replicas.max_requests,
         max_constructor_retry_count=2,
         request_router_config=RequestRouterConfig(request_router_class=_ROUTER),  # type: ignore[arg-type]
         graceful_shutdown_wait_loop_s=0.1,  # this process has drained by then
@@ -67,9 +58,7 @@ def replicated_app(
     try:
         try:
             # Without a route, no proxy that the cluster may have offers a way round the guards.
-            handle = serve.run(
-                deployment.bind(take_share, replace(settings, api_key=None)), name=name, route_prefix=None
-            )
+            handle = serve.run(deployment.bind(replicas, replace(settings, api_key=None)), name=name, route_prefix=None)
         except RuntimeError as error:
             # The status ends with the replica's own traceback, whose last lines say what is wrong.
             known = serve.status().applications.get(name)
@@ -135,7 +124,7 @@ class _Ingress:
 def _session(body: Any) -> str:
     """The same for every turn of a conversation: its first image, video or sound. Empty leaves the choice to Ray."""
     try:
-        media = read_chat(body.get("messages"), ChatSettings(), None).media if isinstance(body, dict) else []
+        media = read_chat(body.get("messages")).media if isinstance(body, dict) else []
     except InputError:  # the replica will say so
         return ""
     return hashlib.sha256(json.dumps(media[0].uuid or media[0].payload).encode()).hexdigest() if media else ""

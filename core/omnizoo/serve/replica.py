@@ -1,7 +1,7 @@
 """One engine with the routes, as a Ray Serve replica. Its requests have been admitted in `on_ray`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from importlib import import_module
 from typing import Any
 
@@ -9,7 +9,7 @@ from ray import serve
 from ray.util import get_node_ip_address
 from starlette.types import Message, Scope
 
-from omnizoo.engine_args import EngineArgs
+from omnizoo.cluster import Replicas
 from omnizoo.serve.app import build_routes
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.middleware import ErrorMiddleware
@@ -20,9 +20,9 @@ from omnizoo.types import EngineError
 
 
 class Replica:
-    def __init__(self, take_share: Callable[[], EngineArgs], settings: ServerSettings) -> None:
+    def __init__(self, replicas: Replicas, settings: ServerSettings) -> None:
         _keep_to_node_address()
-        args = take_share()
+        args = replicas.take_share()
         guard = MediaGuard(settings, args.allowed_local_media_path)
         self._models = ServedModels(args, settings)
         self._app = build_routes(self._models, settings, guard, engine_number=serve.get_replica_context().rank.rank)

@@ -4,13 +4,12 @@ import asyncio
 import ipaddress
 import signal
 import socket
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack
 
 import uvicorn
-from fastapi import FastAPI
 
+from omnizoo import cluster
 from omnizoo.engine_args import EngineArgs
 from omnizoo.log import logger
 from omnizoo.serve.app import build_app
@@ -25,12 +24,19 @@ _PREPARING_THREADS = 32
 _KEEP_ALIVE_SECONDS = 75
 
 
-def serve(
-    args: EngineArgs, settings: ServerSettings, opened_app: AbstractContextManager[FastAPI] | None = None
-) -> None:
-    """Without `opened_app`, the engine runs in this process."""
-    # The port comes first, so that a taken one is not found only after a long load.
-    with _bind(settings) as listener, opened_app or _local_app(args, settings) as app:
+def serve(args: EngineArgs, settings: ServerSettings, ray_address: str | None, num_replicas: int | None) -> None:
+    """Without `ray_address`, the engine runs in this process."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(_bind(settings))  # first, so that a taken port is not found after a long load
+        if ray_address is None:
+            guard, models = MediaGuard(settings, args.allowed_local_media_path), ServedModels(args, settings)
+            stack.enter_context(models.front)
+            app = build_app(models, settings, guard)
+        else:
+            replicas = stack.enter_context(cluster.connect(ray_address, num_replicas, args))
+            from omnizoo.serve.on_ray import replicated_app
+
+            app = stack.enter_context(replicated_app(settings, replicas))
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -54,14 +60,6 @@ def serve(
 
 def widen_thread_pool() -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS, "omnizoo-prepare"))
-
-
-@contextmanager
-def _local_app(args: EngineArgs, settings: ServerSettings) -> Iterator[FastAPI]:
-    guard = MediaGuard(settings, args.allowed_local_media_path)
-    models = ServedModels(args, settings)
-    with models.front:
-        yield build_app(models, settings, guard)
 
 
 async def _run(server: uvicorn.Server, listener: socket.socket) -> None:

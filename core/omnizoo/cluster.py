@@ -1,6 +1,5 @@
 """`--ray` and `--replicas`: joining or starting Ray, and dividing its machines among the replicas."""
 
-import argparse
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,37 +7,24 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
 
-_LOCAL = "local"
+LOCAL = "local"
 _LOCAL_OBJECT_STORE_BYTES = 1 << 30  # only requests and answers pass through it; the default is 30% of memory
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("many machines")
-    group.add_argument(
-        "--ray",
-        nargs="?",
-        const=_LOCAL,
-        metavar="ADDRESS",
-        help="Run on the Ray cluster at HOST:PORT, or auto. Without an address, on a private one on this machine.",
-    )
-    group.add_argument("--replicas", type=int, metavar="N", help="Copies of the engine, with --ray. Default: 1.")
-
-
-def check_flags(arguments: argparse.Namespace) -> None:
-    if arguments.ray is None:
-        if arguments.replicas is not None:
+def check_flags(address: str | None, count: int | None) -> None:
+    if address is None:
+        if count is not None:
             raise InputError("--replicas goes with --ray. Add that, or leave this out.")
         return
-    if arguments.replicas is not None and arguments.replicas < 1:
+    if count is not None and count < 1:
         raise InputError("--replicas must be at least 1.")
-    if arguments.ray not in (_LOCAL, "auto") and (":" not in arguments.ray or "://" in arguments.ray):
+    if address not in (LOCAL, "auto") and (":" not in address or "://" in address):
         raise InputError(
-            f"--ray takes HOST:PORT or auto, not {arguments.ray!r}. Name the model before --ray, "
+            f"--ray takes HOST:PORT or auto, not {address!r}. Name the model before --ray, "
             "and run the command on one of the cluster's machines."
         )
     if not find_spec("ray"):
@@ -73,14 +59,9 @@ class Replicas:
         )
 
     @property
-    def keywords(self) -> dict[str, Any]:
-        """For `answer_on_ray` and `replicated_app`."""
-        return {
-            "at_once": 2 * self.args.max_num_seqs,
-            "count": self.count,
-            "resources": {"num_cpus": self.cpus, "num_gpus": self.gpus},
-            "take_share": self.take_share,
-        }
+    def max_requests(self) -> int:
+        """Of each: twice what can run, so that the next are ready when a place falls free."""
+        return 2 * self.args.max_num_seqs
 
     def places_on(self, machine: Mapping[str, float]) -> int:
         by_gpus = int(machine.get("GPU", 0)) // self.gpus if self.gpus else self.count
@@ -112,24 +93,24 @@ class Replicas:
 
 
 @contextmanager
-def connect(arguments: argparse.Namespace, args: EngineArgs) -> Iterator[Replicas]:
+def connect(address: str, count: int | None, args: EngineArgs) -> Iterator[Replicas]:
     """Leaving it ends a private instance, and only disconnects from any other."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if arguments.ray == _LOCAL:
+    if address == LOCAL:
         # Despite its name it holds on Linux too. Without it, Ray replaces 127.0.0.1 by the machine's outward address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
     try:
-        if arguments.ray == _LOCAL:
+        if address == LOCAL:
             _start_private_instance()
         else:
             try:
-                ray.init(arguments.ray, logging_level=logging.ERROR)
+                ray.init(address, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
-                raise InputError(f"Cannot join Ray at {arguments.ray}: {error}") from None
+                raise InputError(f"Cannot join Ray at {address}: {error}") from None
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        yield Replicas.fit(args, arguments.replicas or 1, machines)
+        yield Replicas.fit(args, count or 1, machines)
     finally:
         ray.shutdown()
 
@@ -143,7 +124,7 @@ def _start_private_instance() -> None:
     start_dashboard, services.start_api_server = services.start_api_server, lambda *_, **__: ("", None)
     try:
         ray.init(
-            _LOCAL,
+            LOCAL,
             _node_ip_address="127.0.0.1",
             include_dashboard=False,
             object_store_memory=_LOCAL_OBJECT_STORE_BYTES,
