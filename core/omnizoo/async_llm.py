@@ -123,11 +123,11 @@ class AsyncLLM:
         return await asyncio.wrap_future(self._front.metrics())
 
     async def reset_prefix_cache(self) -> bool:
-        await asyncio.wrap_future(self._front.thread.post(lambda engine: engine.pool.forget_prefixes()))
+        await asyncio.wrap_future(self._front.reset_prefix_cache())
         return True
 
     async def reset_mm_cache(self) -> None:
-        await asyncio.wrap_future(self._front.thread.post(lambda engine: engine.media.forget_idle()))
+        await asyncio.wrap_future(self._front.reset_mm_cache())
 
     @property
     def memory_plan(self) -> MemoryPlan:

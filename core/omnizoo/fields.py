@@ -1,4 +1,7 @@
-"""Dataclasses that check their own fields: the one definition behind processor, sampling and engine options."""
+"""Dataclasses that check their own fields: the one definition behind processor, sampling and engine options.
+
+pydantic would add a tenth of a second or more to every start, and as much code to take NumPy's numbers but no booleans.
+"""
 
 import dataclasses
 import difflib

@@ -15,6 +15,7 @@ from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from omnizoo.checkpoint import Files, open_files
+from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
 from omnizoo.engine.thread import EngineThread
@@ -24,8 +25,9 @@ from omnizoo.log import logger
 from omnizoo.model.device import made_current
 from omnizoo.model.model import Variant
 from omnizoo.outputs import LoRARequest, Metric, RequestMetrics, RequestOutput
+from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.builder import Prompt
-from omnizoo.prompt.inputs import ChatSettings, PromptInput
+from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_media
 from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
 from omnizoo.sampling.completion import Completion
@@ -103,6 +105,12 @@ class Frontend:
 
     def metrics(self) -> Future[list[Metric]]:
         return self.thread.post(lambda engine: [Metric(f"vllm:{name}", n) for name, n in engine.metrics().items()])
+
+    def reset_prefix_cache(self) -> Future[None]:
+        return self.thread.post(lambda engine: engine.pool.forget_prefixes())
+
+    def reset_mm_cache(self) -> Future[None]:
+        return self.thread.post(lambda engine: engine.media.forget_idle())
 
     def next_id(self) -> str:
         return str(next(self._numbers))
@@ -217,6 +225,27 @@ class Frontend:
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
         return len(self.builder.build(read_prompt_or_chat(prompt_or_messages, mm_processor_kwargs)).token_ids)
+
+    def encode(self, multi_modal_data: Any, mm_processor_kwargs: Any, lora_request: Any = None) -> dict[str, Any]:
+        layers = [require_mapping("mm_processor_kwargs", mm_processor_kwargs)]
+        variant = self.variant(lora_request)
+        items = self.builder.items_alone(PromptInput(media=read_media(multi_modal_data), option_layers=layers))
+        for warning in dict.fromkeys(warning for item in items for warning in item.warnings):
+            logger.warning("encode: %s", warning)
+        orders = [EncodeRequest(item, variant) for item in items]
+        by_kind: dict[Any, list[Embedded]] = {}
+        try:
+            for order in orders:
+                _ = order.item.key  # hashed here, where it holds up nobody else
+                self.thread.post(lambda engine, order=order: engine.encode_requests.add(order))  # type: ignore[misc]
+            for order in orders:
+                features = Features(rows=order.result.result().to("cpu", copy=True))
+                embedded = Embedded(layout=order.item.layout, features=features)
+                by_kind.setdefault(order.item.modality.kind, []).append(embedded)
+        finally:
+            for order in orders:
+                order.result.cancel()
+        return {kind: self.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
 
     @cached_property
     def transformers_tokenizer(self) -> Any:

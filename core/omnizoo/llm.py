@@ -10,17 +10,14 @@ from typing import Any, Literal, Self
 
 from tqdm import tqdm
 
-from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.failures import detached
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
-from omnizoo.fields import refuse_unknown, require_mapping
+from omnizoo.fields import refuse_unknown
 from omnizoo.frontend import Frontend, chat_settings, checks_keywords
-from omnizoo.log import logger
 from omnizoo.media.arrays import is_array
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
-from omnizoo.plugin import Embedded, Features
-from omnizoo.prompt.inputs import PromptInput, is_token_list, read_media, read_prompt
+from omnizoo.prompt.inputs import PromptInput, is_token_list, read_prompt
 from omnizoo.prompt.messages import is_conversation, read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import Session
@@ -126,25 +123,7 @@ class LLM:
         lora_request: LoRARequest | None = None,
     ) -> dict[str, Any]:
         """Precomputed embeddings: the same dict, with each kind's media in the form that stands in for them."""
-        front, layers = self._front, [require_mapping("mm_processor_kwargs", mm_processor_kwargs)]
-        variant = front.variant(lora_request)
-        items = front.builder.items_alone(PromptInput(media=read_media(multi_modal_data), option_layers=layers))
-        for warning in dict.fromkeys(warning for item in items for warning in item.warnings):
-            logger.warning("encode: %s", warning)
-        orders = [EncodeRequest(item, variant) for item in items]
-        by_kind: dict[Any, list[Embedded]] = {}
-        try:
-            for order in orders:
-                _ = order.item.key  # hashed here, where it holds up nobody else
-                front.thread.post(lambda engine, order=order: engine.encode_requests.add(order))  # type: ignore[misc]
-            for order in orders:
-                features = Features(rows=order.result.result().to("cpu", copy=True))
-                embedded = Embedded(layout=order.item.layout, features=features)
-                by_kind.setdefault(order.item.modality.kind, []).append(embedded)
-        finally:
-            for order in orders:
-                order.result.cancel()
-        return {kind: front.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
+        return self._front.encode(multi_modal_data, mm_processor_kwargs, lora_request)
 
     @property
     def memory_plan(self) -> MemoryPlan:
@@ -178,11 +157,11 @@ class LLM:
         return self._front.metrics().result()
 
     def reset_prefix_cache(self) -> bool:
-        self._front.thread.post(lambda engine: engine.pool.forget_prefixes()).result()
+        self._front.reset_prefix_cache().result()
         return True
 
     def reset_mm_cache(self) -> None:
-        self._front.thread.post(lambda engine: engine.media.forget_idle()).result()
+        self._front.reset_mm_cache().result()
 
     def shutdown(self) -> None:
         """Stop the engine and free its memory now, not when this object is collected. Unfinished requests fail."""

@@ -5,7 +5,6 @@ import io
 import itertools
 import json
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,19 +26,7 @@ class SavedRow(NamedTuple):
     """As this format would write it."""
 
 
-class Format(ABC):
-    def header(self) -> str:
-        return ""
-
-    @abstractmethod
-    def line(self, row: dict[str, Any]) -> str: ...
-
-    @abstractmethod
-    def read(self, path: Path) -> Iterator[SavedRow]:
-        """All but a torn last row. From then on, `header` and `line` fit what was found in the file."""
-
-
-def format_for(path: Path, columns: Sequence[str]) -> Format:
+def format_for(path: Path, columns: Sequence[str]) -> "Csv | Jsonl":
     match path.suffix.lower():
         case ".csv":
             return Csv(columns)
@@ -48,13 +35,17 @@ def format_for(path: Path, columns: Sequence[str]) -> Format:
     raise InputError(f"The output's name must end in .jsonl or .csv, and {path.name!r} does not.")
 
 
-class Jsonl(Format):
+class Jsonl:
+    def header(self) -> str:
+        return ""
+
     def line(self, row: dict[str, Any]) -> str:
         # Some readers end a line at these three, which JSON leaves as they are.
         text = json.dumps(row, ensure_ascii=False)
         return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
     def read(self, path: Path) -> Iterator[SavedRow]:
+        """All but a torn last row."""
         with open_lines(path) as lines:
             for number, line in enumerate(lines, 1):
                 if not line.strip():
@@ -69,7 +60,7 @@ class Jsonl(Format):
                     yield SavedRow(fingerprint, bool(row.get("error")), line.strip() + "\n")
 
 
-class Csv(Format):
+class Csv:
     def __init__(self, columns: Sequence[str]) -> None:
         self._ours = self._headings = [_as_text(name) for name in columns]
         self._delimiter = ","
@@ -83,6 +74,7 @@ class Csv(Format):
         return self._join([cells.get(heading, "") for heading in self._headings])
 
     def read(self, path: Path) -> Iterator[SavedRow]:
+        """All but a torn last row. From then on, `header` and `line` fit what was found in the file."""
         csv.field_size_limit(_LONGEST_CELL)
         found = self._find_headings(path)
         # The user's columns stay, in the user's order, but for the fingerprint.

@@ -20,7 +20,7 @@ _KEEP, _REDO = "keep", "redo"
 
 
 @dataclass
-class Tally:
+class Progress:
     total: int = 0
     answered: int = 0
     failed: int = 0
@@ -47,7 +47,7 @@ class Output:
         self._columns, self._settings = columns, settings
         self._file: BinaryIO | None = None
         self._stack = ExitStack()
-        self.tally = Tally()
+        self.progress = Progress()
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,10 +73,10 @@ class Output:
                 require_same(stored, self._settings, self._path)
         for row in self._saved_rows():
             if row.fingerprint:
-                self.tally.without_input += not row.failed
+                self.progress.without_input += not row.failed
                 self._saved[row.fingerprint["key"]] = f"{'failed' if row.failed else 'ok'} {row.fingerprint['digest']}"
         for job in jobs:
-            self.tally.total += 1
+            self.progress.total += 1
             if saved := self._saved.get(job.key):
                 self._saved[job.key] = self._decide(job, saved, retry_failed, redo_changed)
 
@@ -89,14 +89,14 @@ class Output:
             raise InputError(f"Another program replaced or removed {self._path}. Run the same command to carry on.")
         file.write(_encode(self._format.line(self._columns.row(result))))
         file.flush()
-        self.tally.failed += bool(result.error)
-        self.tally.answered += not result.error
+        self.progress.failed += bool(result.error)
+        self.progress.answered += not result.error
 
     def finish(self) -> None:
         """A run that wrote nothing may still have rows to drop, such as that of a bad line that was deleted."""
-        if self.tally.left > 0:
+        if self.progress.left > 0:
             raise InputError(
-                f"The input changed while the job ran, and {self.tally.left:,} of its requests have no row. "
+                f"The input changed while the job ran, and {self.progress.left:,} of its requests have no row. "
                 "Put it back, and run the same command."
             )
         if not self._file and any(not self._stays(row) for row in self._saved_rows()):
@@ -113,11 +113,11 @@ class Output:
         if outcome == "failed":
             if retry_failed or job.digest() not in (digest, None):
                 return _REDO
-            self.tally.failed += 1
+            self.progress.failed += 1
             return _KEEP
-        self.tally.without_input -= 1
+        self.progress.without_input -= 1
         if job.digest() in (digest, None):
-            self.tally.answered += 1
+            self.progress.answered += 1
             return _KEEP
         if not redo_changed:
             raise InputError(

@@ -1,6 +1,7 @@
 """What a plugin may know about a model before any weights are loaded."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -37,12 +38,10 @@ class Checkpoint:
     def tensors(self) -> TensorFiles:
         """The weight files. Where no weights are needed none are downloaded, and there may be none."""
         if not self._needs_weights:
-            try:
-                return TensorFiles.find(Files(self.files.name, self.files.folder), *self._weight_files) or TensorFiles(
-                    []
-                )
-            except CheckpointError:
-                return TensorFiles([])
+            at_hand = Files(self.files.name, self.files.folder)
+            with suppress(CheckpointError):
+                return TensorFiles.find(at_hand, *self._weight_files) or TensorFiles([])
+            return TensorFiles([])
         tensors = TensorFiles.find(self.files, *self._weight_files)
         if tensors is None:
             raise CheckpointError(

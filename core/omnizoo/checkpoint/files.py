@@ -45,7 +45,7 @@ class Files:
         data = self.path(file).read_bytes()
         try:
             # Editors on Windows add a byte order mark, and some shells there write UTF-16.
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{file} of {self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
         return text.replace("\r\n", "\n")
@@ -151,33 +151,28 @@ def open_files(
     import huggingface_hub as hub
     from huggingface_hub import constants
 
-    if constants.HF_HUB_OFFLINE and (
-        snapshot := _cached_snapshot(name, anchor, revision, cache_dir or constants.HF_HUB_CACHE)
-    ):
+    snapshot = _cached_snapshot(name, anchor, revision, cache_dir or constants.HF_HUB_CACHE)
+    if snapshot and constants.HF_HUB_OFFLINE:
         return _CachedFiles(name, snapshot)
     try:
         info = hub.model_info(name, revision=revision, token=token, timeout=_HUB_TIMEOUT_SECONDS)
     except Exception as error:  # the hub's client has changed its HTTP library, and so its exceptions, more than once
-        cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
-        if not isinstance(cached, str):
+        if not snapshot:
             raise CheckpointError(
                 f"{name!r} is not a folder, is not in the download cache, and the hub did not offer it. Check the "
                 f"spelling and the connection; a gated model needs hf_token. The hub's client said: {error}"
             ) from None
         logger.debug("Using the downloaded copy of %s: %s", name, error)
-        return _CachedFiles(name, Path(cached).parent)
+        return _CachedFiles(name, snapshot)
     options = {"cache_dir": cache_dir, "token": token}
-    cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
-    if isinstance(cached, str) and Path(cached).parent.name == info.sha:
-        snapshot = Path(cached).parent
-    else:
+    if not snapshot or snapshot.name != info.sha:
         # Asking by the user's revision, not by its commit, records it in the cache for use offline.
         snapshot = _download(name, anchor, revision=revision, **options).parent
     return _HubFiles(name, snapshot, {file.rfilename for file in info.siblings or ()}, options)
 
 
 def _cached_snapshot(name: str, anchor: str, revision: str | None, cache_dir: str) -> Path | None:
-    """The hub's own look-up imports its whole HTTP client, which takes longer than loading a small model."""
+    """`try_to_load_from_cache` imports the hub's whole HTTP client, which takes longer than loading a small model."""
     repository = Path(cache_dir).expanduser() / f"models--{name.replace('/', '--')}"
     reference = repository / "refs" / (revision or "main")
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision or "main"

@@ -51,14 +51,14 @@ def run(arguments: argparse.Namespace) -> int:
         output.plan(jobs, retry_failed=arguments.retry_failed, redo_changed=arguments.redo_changed)
         if skipped := jobs.describe_skipped():
             console.note(skipped)
-        if not output.tally.total:
+        if not output.progress.total:
             raise InputError(f"There is nothing to answer in {' and '.join(map(repr, arguments.input))}.")
-        if output.tally.left:
+        if output.progress.left:
             try:
                 with _running(arguments, engine_args, sampling, question, output.remaining(jobs)) as results:
                     asyncio.run(_write_all(results, output))
             except KeyboardInterrupt:
-                console.note(f"Stopped with {output.tally.left:,} left. Run the same command to carry on.")
+                console.note(f"Stopped with {output.progress.left:,} left. Run the same command to carry on.")
                 raise
         output.finish()
     return _report(output, path)
@@ -98,21 +98,21 @@ def _read_question(arguments: argparse.Namespace) -> Question | None:
 async def _write_all(results: AsyncGenerator[Result, None], output: Output) -> None:
     from tqdm import tqdm
 
-    tally = output.tally
+    progress = output.progress
     seconds = 0.2 if sys.stderr.isatty() else 30  # a log needs few lines
-    done = tally.total - tally.left
-    with tqdm(total=tally.total, initial=done, unit="row", smoothing=0, mininterval=seconds, maxinterval=60) as bar:
+    done = progress.total - progress.left
+    with tqdm(total=progress.total, initial=done, unit="row", smoothing=0, mininterval=seconds, maxinterval=60) as bar:
         async with aclosing(results):
             async for result in results:
                 output.write(result)
-                bar.set_postfix(failed=tally.failed, refresh=False)
+                bar.set_postfix(failed=progress.failed, refresh=False)
                 bar.update()
 
 
 def _report(output: Output, path: Path) -> int:
-    tally = output.tally
-    if tally.without_input:
-        console.note(f"Rows that were kept though their inputs have gone: {tally.without_input:,}.")
-    advice = " The error column says why; --retry-failed redoes them." if tally.failed else ""
-    console.note(f"{path}: {tally.answered:,} answered, {tally.failed:,} failed.{advice}")
-    return _SOME_ROWS_FAILED if tally.failed else 0
+    progress = output.progress
+    if progress.without_input:
+        console.note(f"Rows that were kept though their inputs have gone: {progress.without_input:,}.")
+    advice = " The error column says why; --retry-failed redoes them." if progress.failed else ""
+    console.note(f"{path}: {progress.answered:,} answered, {progress.failed:,} failed.{advice}")
+    return _SOME_ROWS_FAILED if progress.failed else 0

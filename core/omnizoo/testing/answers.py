@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from omnizoo.llm import LLM
+from omnizoo.frontend import Frontend
 from omnizoo.outputs import RequestOutput
+from omnizoo.prompt.inputs import PromptInput, read_prompt
+from omnizoo.prompt.messages import read_chat
 from omnizoo.sampling_params import SamplingParams
-from omnizoo.testing.breach import Breach, Skip, blame, member_of
 from omnizoo.testing.samples import Sample
 from omnizoo.testing.subject import Subject, chat_part
+from omnizoo.testing.violation import Skip, Violation, blame, member_of
 
 _TOLERANCE = 2e-3
 _GREEDY = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=5)
@@ -19,30 +21,30 @@ _QUESTION = "What is this? Say it in a few words, please."
 
 def check_caches(subject: Subject) -> None:
     for sample, usual in _usual_answers(subject).items():
-        llm = subject.engine()
-        llm.reset_prefix_cache()
-        llm.reset_mm_cache()
-        _compare(subject, sample, usual, llm, "when it is asked again with empty caches")
-        _compare(subject, sample, usual, llm, "when its prefix is cached")
+        front = subject.engine()
+        front.reset_prefix_cache().result()
+        front.reset_mm_cache().result()
+        _compare(subject, sample, usual, front, "when it is asked again with empty caches")
+        _compare(subject, sample, usual, front, "when its prefix is cached")
         if sample:
-            llm.reset_prefix_cache()
-            _compare(subject, sample, usual, llm, "when its rows are cached")
+            front.reset_prefix_cache().result()
+            _compare(subject, sample, usual, front, "when its rows are cached")
 
 
 def check_chunking(subject: Subject) -> None:
     usual = _usual_answers(subject)
-    llm = subject.engine(max_num_batched_tokens=_CHUNK, max_num_seqs=1)
+    front = subject.engine(max_num_batched_tokens=_CHUNK, max_num_seqs=1)
     for sample, answer in usual.items():
-        _compare(subject, sample, answer, llm, f"with max_num_batched_tokens={_CHUNK}")
+        _compare(subject, sample, answer, front, f"with max_num_batched_tokens={_CHUNK}")
 
 
 def check_back_ends(subject: Subject) -> None:
     usual = _usual_answers(subject)
-    llm = subject.engine(kernels="auto" if subject.usual_kernels == "reference" else "reference")
-    if llm.kernels == subject.usual_kernels:
+    front = subject.engine(kernels="auto" if subject.usual_kernels == "reference" else "reference")
+    if (kernels := front.model.kernels.name) == subject.usual_kernels:
         raise Skip("only the reference back end runs here")
     for sample, answer in usual.items():
-        _compare(subject, sample, answer, llm, f"from the {subject.usual_kernels} to the {llm.kernels} back end")
+        _compare(subject, sample, answer, front, f"from the {subject.usual_kernels} to the {kernels} back end")
 
 
 def _usual_answers(subject: Subject) -> dict[Sample | None, RequestOutput]:
@@ -56,35 +58,33 @@ def _usual_answers(subject: Subject) -> dict[Sample | None, RequestOutput]:
     return subject.usual_answers
 
 
-def _ask(subject: Subject, sample: Sample | None, llm: LLM) -> RequestOutput:
+def _ask(subject: Subject, sample: Sample | None, front: Frontend) -> RequestOutput:
     if sample is None:
         with blame(_decoder(subject), _TEXT):
-            count = min(_NUM_TEXT_TOKENS, llm.memory_plan.max_model_len - 4)
+            count = min(_NUM_TEXT_TOKENS, front.config.plan.max_model_len - 4)
             # Low ids are ordinary text in any vocabulary, and ids pass by a format that insists on media.
             token_ids = [(10 + 7 * index % 50) % subject.family.decoder.vocab_size for index in range(count)]
-            return llm.generate({"prompt_token_ids": token_ids}, _GREEDY, use_tqdm=False)[0]
-    modality = sample.modality
+            return front.run(PromptInput(token_ids=token_ids), _GREEDY)
     with blame(_prompt_makers(subject, sample), sample):
         if subject.chats:
-            content = [chat_part(sample), {"type": "text", "text": _QUESTION}]
-            return llm.chat([{"role": "user", "content": content}], _GREEDY, use_tqdm=False)[0]
+            return front.run(read_chat([{"role": "user", "content": [chat_part(sample), _QUESTION]}]), _GREEDY)
         prompt = {
-            "prompt": modality.placeholder.replace("{n}", "1") + _QUESTION,
-            "multi_modal_data": {modality.kind: [sample.media()]},
+            "prompt": sample.modality.placeholder.replace("{n}", "1") + _QUESTION,
+            "multi_modal_data": {sample.modality.kind: [sample.media()]},
         }
-        return llm.generate(prompt, _GREEDY, use_tqdm=False, mm_processor_kwargs=sample.changes)[0]
+        return front.run(read_prompt(prompt, sample.changes), _GREEDY)
 
 
-def _compare(subject: Subject, sample: Sample | None, usual: RequestOutput, llm: LLM, when: str) -> None:
-    answer = _ask(subject, sample, llm)
+def _compare(subject: Subject, sample: Sample | None, usual: RequestOutput, front: Frontend, when: str) -> None:
+    answer = _ask(subject, sample, front)
     if sample and answer.prompt_token_ids != usual.prompt_token_ids:
-        raise Breach(_prompt_makers(subject, sample), sample, f"the prompt's token ids change {when}.")
+        raise Violation(_prompt_makers(subject, sample), sample, f"the prompt's token ids change {when}.")
     if (gap := _gap(usual.outputs[0], answer.outputs[0])) > _TOLERANCE:
         member = _decoder(subject)
         if sample:  # text alone has passed, which clears the decoder
-            encoder = llm._front.model.base.encoders[sample.modality.kind]
+            encoder = front.model.base.encoders[sample.modality.kind]
             member = f"{member_of(sample.modality, 'preprocess')} or {member_of(encoder, 'encode')}"
-        raise Breach(member, sample or _TEXT, f"the answer's log-probabilities change by {gap:.2g} {when}.")
+        raise Violation(member, sample or _TEXT, f"the answer's log-probabilities change by {gap:.2g} {when}.")
 
 
 def _decoder(subject: Subject) -> str:

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnizoo.llm import LLM
+from omnizoo.engine_args import EngineArgs
+from omnizoo.frontend import Frontend
 from omnizoo.model.device import made_current
-from omnizoo.outputs import RequestOutput
 from omnizoo.plugin import Piece
-from omnizoo.prompt.inputs import ChatSettings, read_prompt
 from omnizoo.prompt.items import MediaItem
-from omnizoo.prompt.messages import read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.testing.contract import ContractError
 from omnizoo.testing.packs import read_pack
@@ -60,12 +58,11 @@ def compare_with_pack(pack_folder: str | os.PathLike[str], **engine_options: Any
 
 def _compare(model: Path, cases: Sequence[tuple[Case, Trace]], engine_options: Mapping[str, Any]) -> str:
     lines = []
-    with LLM(str(model), **{"dtype": "float32", "max_logprobs": -1, **engine_options}) as llm:
+    with Frontend(EngineArgs(str(model), **{"dtype": "float32", "max_logprobs": -1, **engine_options})) as front:
         for number, (case, expected) in enumerate(cases):
             label = f"Case {number}"
             agreed: list[str] = []
-            attempt = _Attempt(llm, case, expected)
-            for stage, difference in attempt.stages():
+            for stage, difference in _Comparison(front, case, expected).stages():
                 if difference:
                     before = f" Before that, these agree: {', '.join(agreed)}." if agreed else ""
                     raise ContractError(
@@ -78,19 +75,12 @@ def _compare(model: Path, cases: Sequence[tuple[Case, Trace]], engine_options: M
     return "\n".join(lines)
 
 
-class _Attempt:
+class _Comparison:
     """One case on the plugin's side. A stage runs only once those before it agree."""
 
-    def __init__(self, llm: LLM, case: Case, expected: Trace) -> None:
-        self._llm, self._front, self._case, self._expected = llm, llm._front, case, expected
-        self._is_chat = not isinstance(case.request, str)
-        if self._is_chat:
-            self._request: Any = case.messages()
-            given = read_chat(self._request, ChatSettings(), case.options)
-        else:
-            self._request = {"prompt": case.request, "multi_modal_data": case.items()}
-            given = read_prompt(self._request, case.options)
-        self._prompt = self._front.builder.build(given)
+    def __init__(self, front: Frontend, case: Case, expected: Trace) -> None:
+        self._front, self._given, self._expected = front, case.prompt_input(), expected
+        self._prompt = front.builder.build(self._given)
 
     def stages(self) -> Iterator[tuple[str, str | None]]:
         """Each stage that can be compared, with how it differs, if it does."""
@@ -150,10 +140,8 @@ class _Attempt:
 
     def _logits(self) -> str | None:
         expected = self._expected
-        answer = self._answer(
-            SamplingParams(temperature=0, max_tokens=len(expected.top_ids), ignore_eos=True, logprobs=-1)
-        )
-        (completion,) = answer.outputs
+        params = SamplingParams(temperature=0, max_tokens=len(expected.top_ids), ignore_eos=True, logprobs=-1)
+        (completion,) = self._front.run(self._given, params).outputs
         for step, logprobs in enumerate(completion.logprobs or ()):
             ids = expected.top_ids[step].tolist()
             ours = torch.tensor([logprobs[token].logprob if token in logprobs else -torch.inf for token in ids])
@@ -162,11 +150,6 @@ class _Attempt:
             if completion.token_ids[step] != ids[0]:  # a near tie, after which the two continue different texts
                 break
         return None
-
-    def _answer(self, params: SamplingParams) -> RequestOutput:
-        run: Any = self._llm.chat if self._is_chat else self._llm.generate
-        outputs: list[RequestOutput] = run(self._request, params, mm_processor_kwargs=self._case.options)
-        return outputs[0]
 
 
 def _pieces(item: MediaItem) -> list[Piece]:

@@ -7,13 +7,13 @@ from typing import Any
 
 from omnizoo.plugin import AnyModality
 from omnizoo.testing.answers import check_back_ends, check_caches, check_chunking
-from omnizoo.testing.breach import Breach, Skip
 from omnizoo.testing.encoders import check_batch_mates, check_encoder
 from omnizoo.testing.geometry import check_cache_key, check_dummy, check_layout
 from omnizoo.testing.imports import check_imports
 from omnizoo.testing.subject import Subject
 from omnizoo.testing.tensors import check_tensors
 from omnizoo.testing.user_text import check_user_text
+from omnizoo.testing.violation import Skip, Violation
 from omnizoo.types import InputError
 
 
@@ -24,7 +24,7 @@ class ContractError(AssertionError):
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     check: str
-    failures: tuple[Breach, ...] = ()
+    failures: tuple[Violation, ...] = ()
     skipped: str | None = None
 
 
@@ -86,8 +86,8 @@ def _run(name: str, runs: list[Callable[[], None]]) -> Outcome:
     for run in runs:
         try:
             run()
-        except Breach as breach:
-            failures.append(breach)
+        except Violation as violation:
+            failures.append(violation)
         except Skip as reason:
             skipped = str(reason)
     return Outcome(check=name, failures=tuple(failures), skipped=skipped)

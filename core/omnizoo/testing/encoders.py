@@ -8,33 +8,32 @@ from torch import Tensor
 
 from omnizoo.kernels import Kernels
 from omnizoo.plugin import AnyModality, Encoder, Layout, Piece
-from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.samples import Sample
 from omnizoo.testing.subject import Subject
+from omnizoo.testing.violation import Violation, blame, member_of
 
 _TOLERANCE = 1e-3
 """As a share of the largest value. Products of other shapes sum in another order."""
 
 
 def check_encoder(subject: Subject, modality: AnyModality) -> None:
-    llm = subject.engine()
-    model = llm._front.model
-    encoder = model.base.encoders[modality.kind]
+    front = subject.engine()
+    encoder = front.model.base.encoders[modality.kind]
     for index, (sample, layout) in enumerate(subject.small_samples(modality).items()):
-        rows, member = rows_of(sample, layout, encoder, model.kernels), member_of(encoder, "assemble")
+        rows, member = rows_of(sample, layout, encoder, front.model.kernels), member_of(encoder, "assemble")
         if len(rows) != layout.num_rows:
             problem = f"with encode, it gives {len(rows)} rows, but layout has {layout.num_rows}."
-            raise Breach(member, sample, problem)
+            raise Violation(member, sample, problem)
         if not rows.isfinite().all():
-            raise Breach(member_of(encoder, "encode"), sample, "its rows hold NaN or infinity.")
+            raise Violation(member_of(encoder, "encode"), sample, "its rows hold NaN or infinity.")
         if index == 0:  # the engine knows how wide this decoder's rows are
             with blame(member, sample):
-                llm.encode({modality.kind: [sample.media()]}, sample.changes)
+                front.encode({modality.kind: [sample.media()]}, sample.changes)
 
 
 @torch.inference_mode()
 def check_batch_mates(subject: Subject, modality: AnyModality) -> None:
-    model = subject.engine()._front.model
+    model = subject.engine().model
     encoders, encoder = model.base.encoders, model.base.encoders[modality.kind]
     samples = subject.small_samples(modality)
     for other in subject.modalities:
@@ -54,7 +53,7 @@ def check_batch_mates(subject: Subject, modality: AnyModality) -> None:
             problem = f"changes by {gap:.2g}"
         else:
             continue
-        raise Breach(member_of(encoder, "encode"), sample, f"piece {index} {problem} in a batch of {len(batch)}.")
+        raise Violation(member_of(encoder, "encode"), sample, f"piece {index} {problem} in a batch of {len(batch)}.")
 
 
 @torch.inference_mode()
@@ -70,7 +69,7 @@ def _pieces(sample: Sample, layout: Layout, kernels: Kernels) -> list[Piece]:
         made = sample.modality.preprocess(sample.media(), layout)
         pieces = [replace(piece, values=piece.values.to(kernels.device, kernels.dtype)) for piece in made]
     if len(pieces) != len(layout.piece_costs):
-        raise Breach(member, sample, f"it gives {len(pieces)} piece(s), but layout lists {len(layout.piece_costs)}.")
+        raise Violation(member, sample, f"it gives {len(pieces)} piece(s), but layout lists {len(layout.piece_costs)}.")
     return pieces
 
 
@@ -80,5 +79,5 @@ def _encode(encoder: Encoder, pieces: Sequence[Piece], given: object) -> list[Te
         # An encoder may overwrite its input, and these pieces are encoded again.
         outputs = list(encoder.encode([replace(piece, values=piece.values.clone()) for piece in pieces]))
     if len(outputs) != len(pieces):
-        raise Breach(member, given, f"it gives {len(outputs)} output(s) for {len(pieces)} piece(s).")
+        raise Violation(member, given, f"it gives {len(outputs)} output(s) for {len(pieces)} piece(s).")
     return outputs

@@ -7,9 +7,9 @@ from omnizoo.media.settings import MediaLimits
 from omnizoo.plugin import AnyModality, Budget, Layout, Limit, Rows
 from omnizoo.prompt.inputs import MediaInput, PromptInput
 from omnizoo.prompt.limits import largest_allowed
-from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.samples import Sample, sizes_within, small_sizes, with_changes
 from omnizoo.testing.subject import Subject
+from omnizoo.testing.violation import Violation, blame, member_of
 from omnizoo.types import InputError
 
 _NUM_SIZES = 60
@@ -28,13 +28,13 @@ def check_layout(subject: Subject, modality: AnyModality) -> None:
             continue
         if layout.num_rows < 1 or min(layout.piece_costs, default=0) < 1:
             found = f"num_rows={layout.num_rows} and piece_costs={layout.piece_costs}"
-            raise Breach(member, sample, f"it gives {found}. Both must be positive; refuse a size with InputError.")
+            raise Violation(member, sample, f"it gives {found}. Both must be positive; refuse a size with InputError.")
         _check_replacement(subject, sample, layout)
         budget = Budget(max_rows=layout.num_rows // 2 + 1)
         if (smaller := sample.layout(budget)) and budget.allows(smaller) and smaller.num_rows < layout.num_rows:
             if not smaller.warnings:
                 problem = f"it shrinks {layout.num_rows} rows to {smaller.num_rows}, and `warnings` does not say so."
-                raise Breach(member, f"{sample}, {budget}", problem)
+                raise Violation(member, f"{sample}, {budget}", problem)
             _check_replacement(subject, sample, smaller)
 
 
@@ -55,13 +55,15 @@ def check_dummy(subject: Subject, modality: AnyModality) -> None:
                 for size in sizes:
                     if largest_allowed(size, modality, MediaLimits()) != size:
                         problem = f"{size} exceeds the default media_limits. Give the smallest of the costliest sizes."
-                        raise Breach(member, given, problem)
+                        raise Violation(member, given, problem)
             rows = max((dummy.num_rows for dummy in worst[given]), default=0)
             if bounds_rows and layout.num_rows > rows:
-                raise Breach(member, given, f"it has {rows} rows at most, but {sample.size} has {layout.num_rows}.")
+                raise Violation(member, given, f"it has {rows} rows at most, but {sample.size} has {layout.num_rows}.")
             most = max((cost for dummy in worst[given] for cost in dummy.piece_costs), default=0)
             if (cost := max(layout.piece_costs, default=0)) > most:
-                raise Breach(member, given, f"its largest piece costs {most}, but one of {sample.size} costs {cost}.")
+                raise Violation(
+                    member, given, f"its largest piece costs {most}, but one of {sample.size} costs {cost}."
+                )
 
 
 def check_cache_key(subject: Subject, modality: AnyModality) -> None:
@@ -69,7 +71,7 @@ def check_cache_key(subject: Subject, modality: AnyModality) -> None:
     for name in dir(type(options)):
         if isinstance(getattr(type(options), name, None), dataclasses.Field):
             problem = "it is not a field. Put @dataclass(frozen=True, kw_only=True) on the class."
-            raise Breach(member_of(options, name), "any request", problem)
+            raise Violation(member_of(options, name), "any request", problem)
     for size in small_sizes(modality.kind)[:3]:
         samples = list(subject.samples(modality, [size]))
         media, seen = samples[0].media(), dict[bytes, Sample]()
@@ -79,11 +81,11 @@ def check_cache_key(subject: Subject, modality: AnyModality) -> None:
                 [[item]], [[again]] = (subject.config.items.read(given).values() for _ in range(2))
                 if item.key != again.key:
                     problem = f"its repr differs from call to call, so nothing is ever cached: {item.layout}"
-                    raise Breach(member_of(modality, "layout"), sample, problem)
+                    raise Violation(member_of(modality, "layout"), sample, problem)
                 if (other := seen.setdefault(item.key, sample)).options is not sample.options:
                     name = next(iter(sample.changes))
                     problem = f"it has the cache key of the {other}. Keep the option in the repr of its class."
-                    raise Breach(member_of(options, name), sample, problem)
+                    raise Violation(member_of(options, name), sample, problem)
 
 
 def _check_replacement(subject: Subject, sample: Sample, layout: Layout) -> None:
@@ -94,10 +96,12 @@ def _check_replacement(subject: Subject, sample: Sample, layout: Layout) -> None
         for token in {run.token for run in runs}:
             tokenizer.added_token_id(token)
     if (count := sum(run.count for run in runs)) != layout.num_rows:
-        raise Breach(member, sample, f"it places {count} rows, but layout has {layout.num_rows}.")
+        raise Violation(member, sample, f"it places {count} rows, but layout has {layout.num_rows}.")
     for run in runs:
         if run.positions is not None:
             shape = list(run.positions.shape)
             if shape not in ([run.count], [1, run.count], [axes, run.count]) or run.positions.is_floating_point():
                 found = f"{run.positions.dtype} of shape {shape}"
-                raise Breach(member, sample, f"its positions are {found}, not integers of shape {[axes, run.count]}.")
+                raise Violation(
+                    member, sample, f"its positions are {found}, not integers of shape {[axes, run.count]}."
+                )

@@ -10,8 +10,8 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from omnizoo.plugin.discovery import Plugins
-from omnizoo.testing.breach import Breach, Skip
 from omnizoo.testing.subject import Subject
+from omnizoo.testing.violation import Skip, Violation
 from omnizoo.types import CheckpointError
 
 _PUBLIC = ("omnizoo.plugin", "omnizoo.layers")
@@ -34,7 +34,7 @@ def check_imports(subject: Subject) -> None:
                 specs += [found for found in _specs(imported) if found not in specs]
             elif package in others or (package == "omnizoo" and not _is_public(imported)):
                 problem = f"it imports {imported}. Use only what {' and '.join(_PUBLIC)} export, and no other plugin."
-                raise Breach(spec.name, f"line {line} of {spec.origin}", problem)
+                raise Violation(spec.name, f"line {line} of {spec.origin}", problem)
 
 
 def _claimants(plugins: Plugins, subject: Subject) -> Iterator[str]:

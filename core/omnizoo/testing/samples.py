@@ -10,7 +10,7 @@ import PIL.Image
 
 from omnizoo.fields import fields_of, hints_of
 from omnizoo.plugin import AnyModality, AudioModality, Budget, Layout, Limit, Options
-from omnizoo.testing.breach import blame, member_of
+from omnizoo.testing.violation import blame, member_of
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video, VideoSize
 
 _LONGEST_SIDE, _MOST_FRAMES, _MOST_SAMPLES = 8192, 40, 1_500_000

@@ -4,7 +4,8 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +15,6 @@ import torch
 from omnizoo.checkpoint import open_files
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.testing.folders import SETTINGS_FILES, require_empty
-from omnizoo.testing.transformers_trace import model_class, read_config
 from omnizoo.types import InputError
 
 _NUM_LAYERS = 3
@@ -37,6 +37,8 @@ def make_tiny_checkpoint(
 
     `model` is a folder or a hub name; its weights are not needed. `overrides` go into the config after shrinking.
     """
+    from omnizoo.testing.transformers_trace import model_class, read_config
+
     target = require_empty(folder)
     files = open_files(os.fspath(model), "config.json")
     original, changes = files.json("config.json"), _shrunk(read_config(files.folder).to_dict())
@@ -48,7 +50,10 @@ def make_tiny_checkpoint(
     with TemporaryDirectory() as temporary:
         draft = Path(temporary)
         (draft / "config.json").write_text(text := json.dumps(config, indent=2), encoding="utf-8")
-        _random_model(read_config(draft), seed).save_pretrained(draft)
+        shrunk = read_config(draft)
+        _random_model(partial(model_class(shrunk).from_config, shrunk, trust_remote_code=False), seed).save_pretrained(
+            draft
+        )
         (draft / "config.json").write_text(text, encoding="utf-8")
         (draft / "generation_config.json").unlink(missing_ok=True)
         for name in filter(files.can_open, SETTINGS_FILES):
@@ -90,16 +95,15 @@ def _shrunk_stack(section: Mapping[str, Any], num_heads: int, head_size: int) ->
     return changes
 
 
-def _random_model(config: Any, seed: int) -> Any:
+def _random_model(build: Callable[[], Any], seed: int) -> Any:
     """transformers starts norms at one and biases at zero, which would hide a plugin that forgets them."""
-    build = model_class(config).from_config
     with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in build(config, trust_remote_code=False).parameters())
+        count = sum(parameter.numel() for parameter in build().parameters())
     if count > _MOST_PARAMETERS:
         raise InputError(f"The shrunk model still has {count:,} parameters. Name its other sizes in overrides.")
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = build(config, trust_remote_code=False).float()
+        model = build().float()
         for name, parameter in model.named_parameters():
             if parameter.ndim > 1:
                 parameter.normal_(0, 1 / math.sqrt(parameter[0].numel()))

@@ -3,20 +3,20 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from omnizoo.engine_args import EngineArgs
-from omnizoo.llm import LLM
+from omnizoo.frontend import Frontend
 from omnizoo.log import logger
 from omnizoo.outputs import RequestOutput
 from omnizoo.plugin import AnyModality, Layout
-from omnizoo.prompt.inputs import ChatSettings, PromptInput
 from omnizoo.prompt.messages import read_chat
 from omnizoo.startup.config import configure
 from omnizoo.startup.prompting import prompt_builder
-from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.samples import Sample, option_changes, small_sizes
+from omnizoo.testing.violation import Violation, blame, member_of
 from omnizoo.types import AudioSize, InputError, Size
 
 _AFFORDABLE_COST = 3000
@@ -26,24 +26,24 @@ _MOST_SAMPLES = 6
 
 class Subject:
     def __init__(self, model: Any, engine_options: dict[str, Any]) -> None:
-        self._model, self._engine_options = model, engine_options
-        self.config = configure(EngineArgs(model=model, **engine_options))
+        self._args = EngineArgs(model=model, **engine_options)
+        self.config = configure(self._args)
         self.family = self.config.family
         self.builder = prompt_builder(self.config)
         self.modalities = [modality for modality in self.family.modalities if modality.kind in self.config.worst_cases]
-        self._engine: tuple[dict[str, Any], LLM] | None = None
+        self._engine: tuple[dict[str, Any], Frontend] | None = None
         self.usual_kernels: str | None = None
         self.usual_answers: dict[Sample | None, RequestOutput] = {}
         """From the engine with no option changed."""
 
-    def engine(self, **changes: Any) -> LLM:
+    def engine(self, **changes: Any) -> Frontend:
         """It replaces the engine before it, so that a large model is in memory once."""
         if self._engine is None or self._engine[0] != changes:
             self.close()
             with _without_notes():
-                self._engine = changes, LLM(self._model, **self._engine_options | changes)
+                self._engine = changes, Frontend(replace(self._args, **changes))
             if not changes:
-                self.usual_kernels = self._engine[1].kernels
+                self.usual_kernels = self._engine[1].model.kernels.name
         return self._engine[1]
 
     def close(self) -> None:
@@ -62,7 +62,9 @@ class Subject:
         """The cheapest item, a second one, one of several pieces, and then other shapes while they stay cheap."""
         layouts = self._runnable(modality)
         if not layouts:
-            raise Breach(member_of(modality, "layout"), ", ".join(map(str, small_sizes(modality.kind))), "all refused.")
+            raise Violation(
+                member_of(modality, "layout"), ", ".join(map(str, small_sizes(modality.kind))), "all refused."
+            )
 
         def cost(sample: Sample) -> int:
             return sum(layouts[sample].piece_costs)
@@ -84,7 +86,7 @@ class Subject:
     def chats(self) -> bool:
         """False for a base model, which has neither a chat template nor a `render` of its own."""
         try:
-            self.builder.build(chat_input([{"role": "user", "content": "Hello"}]))
+            self.builder.build(read_chat([{"role": "user", "content": "Hello"}]))
         except Exception as error:
             return "no chat template" not in str(error)
         return True
@@ -113,10 +115,6 @@ def _without_notes() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(matters)
-
-
-def chat_input(messages: list[dict[str, Any]]) -> PromptInput:
-    return read_chat(messages, ChatSettings(), None)
 
 
 def chat_part(sample: Sample) -> dict[str, Any]:

@@ -13,9 +13,9 @@ from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers import Weights
 from omnizoo.model.loading.formats import Formats
 from omnizoo.model.loading.store import Tensors, WeightStore, list_names
-from omnizoo.testing.breach import Breach, blame, member_of
 from omnizoo.testing.encoders import rows_of
 from omnizoo.testing.subject import Subject
+from omnizoo.testing.violation import Violation, blame, member_of
 
 _WAYS_OUT = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__bool__")
 
@@ -41,7 +41,7 @@ def check_tensors(subject: Subject) -> None:
     blueprint.tensors.close()
     if names := sorted(unused.keys() - lineage.used):
         problem = f"no row depends on {list_names(names)}. Apply each, or list it in unused_tensors and do not read it."
-        raise Breach(*unused[names[0]], problem)
+        raise Violation(*unused[names[0]], problem)
 
 
 class _Lineage(TorchFunctionMode):

@@ -12,8 +12,8 @@ from torch import Tensor
 from omnizoo.media.images import open_images
 from omnizoo.media.settings import MediaSettings
 from omnizoo.media.sounds import open_sound
-from omnizoo.prompt.inputs import ChatSettings, read_prompt
-from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.prompt.inputs import PromptInput, read_prompt
+from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
 from omnizoo.types import InputError
 
 
@@ -34,15 +34,16 @@ class Case:
             for kind, arrays in self.media.items()
         }
 
-    def messages(self) -> list[dict[str, Any]]:
-        """As `chat` takes them."""
-        assert not isinstance(self.request, str)
+    def prompt_input(self) -> PromptInput:
+        if isinstance(self.request, str):
+            return read_prompt({"prompt": self.request, "multi_modal_data": self.items()}, self.options)
         waiting = {kind: iter(items) for kind, items in self.items().items()}
 
         def filled(part: dict[str, Any]) -> dict[str, Any]:
             return part if (kind := part["type"]) == "text" else {**part, kind: next(waiting[kind])}
 
-        return [{**message, "content": [filled(part) for part in message["content"]]} for message in self.request]
+        messages = [{**message, "content": [filled(part) for part in message["content"]]} for message in self.request]
+        return read_chat(messages, None, self.options)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,8 +63,7 @@ class Trace:
 
 
 def read_case(request: Any, sample_rate: int | None, options: Mapping[str, Any] | None) -> Case:
-    chat = is_conversation(request)
-    given = read_chat(request, ChatSettings(), options) if chat else read_prompt(request, options)
+    given = read_prompt_or_chat(request, options)
     if given.token_ids is not None or given.media_io_kwargs:
         raise InputError("A reference takes neither prompt_token_ids nor media_io_kwargs. Give text and plain media.")
     media: dict[str, list[NDArray[Any]]] = {}

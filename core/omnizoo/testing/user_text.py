@@ -3,8 +3,9 @@
 from typing import Any
 
 from omnizoo.prompt.builder import Prompt
-from omnizoo.testing.breach import Breach, Skip, blame, member_of
-from omnizoo.testing.subject import Subject, chat_input, chat_part
+from omnizoo.prompt.messages import read_chat
+from omnizoo.testing.subject import Subject, chat_part
+from omnizoo.testing.violation import Skip, Violation, blame, member_of
 from omnizoo.types import InputError
 
 _PLAIN = "Fine"
@@ -41,13 +42,13 @@ def check_user_text(subject: Subject) -> None:
                 prompt = _build(subject, role, parts, f"{_PLAIN} {text} {_PLAIN}")
             if [token for token in prompt.token_ids if token in special] != structure:
                 culprit = member_of(prompt_format, "typed_tokens") if text in prompt_format.typed_tokens else member
-                raise Breach(culprit, given, "the text became special tokens. Pass it on as it is given.")
+                raise Violation(culprit, given, "the text became special tokens. Pass it on as it is given.")
             if text in _TEMPLATES and _PLAIN in (plain.text or "") and text not in (prompt.text or ""):
-                raise Breach(member, given, f"the text was interpreted. The prompt is {prompt.text!r}.")
+                raise Violation(member, given, f"the text was interpreted. The prompt is {prompt.text!r}.")
 
 
 def _build(subject: Subject, role: str, parts: list[dict[str, Any]], text: str) -> Prompt:
     turns: list[tuple[str, Any]] = [(role, [*parts, {"type": "text", "text": text}])]
     if role != "user":
         turns = [("user", "Hello")] * (role != "system") + [*turns, ("user", "Go on")]
-    return subject.builder.build(chat_input([{"role": role, "content": content} for role, content in turns]))
+    return subject.builder.build(read_chat([{"role": role, "content": content} for role, content in turns]))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Breach(Exception):
+class Violation(Exception):
     def __init__(self, member: str, given: object, problem: str) -> None:
         super().__init__(f"{member}, on {given}: {problem}")
 
@@ -18,10 +18,10 @@ def blame(member: str, given: object) -> Iterator[None]:
     """Put down whatever is raised here to this member of the plugin."""
     try:
         yield
-    except (Breach, Skip):
+    except (Violation, Skip):
         raise
     except Exception as error:
-        raise Breach(member, given, f"{type(error).__name__}: {error}") from error
+        raise Violation(member, given, f"{type(error).__name__}: {error}") from error
 
 
 def member_of(owner: object, name: str) -> str:
