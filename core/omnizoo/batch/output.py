@@ -1,5 +1,6 @@
 """The output file, which is also the only record of what is done."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -158,8 +159,6 @@ class Output:
 
     def _lock(self, stack: ExitStack) -> None:
         """On the settings, since the output gets replaced. The system lets go of it however the process ends."""
-        import fcntl  # Windows has none, and every command imports this module
-
         self._lock_file = stack.enter_context(self._settings_path.open("ab"))
         try:
             fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -6,18 +6,18 @@ import sys
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omnizoo import cluster
 from omnizoo.batch.columns import Columns, read_schema
-from omnizoo.batch.inputs import BatchFile, MediaFiles
-from omnizoo.batch.output import Output, own_files
 from omnizoo.batch.records import Job, Question, Result
-from omnizoo.batch.settings import describe_settings
 from omnizoo.cli import console, flags
 from omnizoo.cli.parser import Parser
 from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
+
+if TYPE_CHECKING:
+    from omnizoo.batch.output import Output
 
 _SOME_ROWS_FAILED = 3
 _INPUT_HELP = "A JSONL file of requests, a folder, a file, or a glob in quotes. Repeatable."
@@ -39,6 +39,10 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from omnizoo.batch.inputs import BatchFile, MediaFiles
+    from omnizoo.batch.output import Output, own_files
+    from omnizoo.batch.settings import describe_settings
+
     engine_args, sampling = flags.read_engine_args(arguments), flags.read_sampling_changes(arguments)
     cluster.check_flags(arguments.ray, arguments.replicas)
     question, path = _read_question(arguments), Path(arguments.output).expanduser()
@@ -95,7 +99,7 @@ def _read_question(arguments: argparse.Namespace) -> Question | None:
     return None
 
 
-async def _write_all(results: AsyncGenerator[Result, None], output: Output) -> None:
+async def _write_all(results: AsyncGenerator[Result, None], output: "Output") -> None:
     from tqdm import tqdm
 
     progress = output.progress
@@ -109,7 +113,7 @@ async def _write_all(results: AsyncGenerator[Result, None], output: Output) -> N
                 bar.update()
 
 
-def _report(output: Output, path: Path) -> int:
+def _report(output: "Output", path: Path) -> int:
     progress = output.progress
     if progress.without_input:
         console.note(f"Rows that were kept though their inputs have gone: {progress.without_input:,}.")

@@ -145,30 +145,13 @@ class _Routes:
         await RealtimeConnection(socket, self._models, self._settings, self._guard, self._metrics).run()
 
     async def tokenize(self, request: Request) -> Response:
-        """The prompt that a request would run, and what each of its media costs. Nothing is decoded."""
-        given, tokenizer = request.state.body, self._tokenizer
+        given = request.state.body
         is_chat = isinstance(given, dict) and given.get("messages") is not None
         body = requests.TokenizeChatRequest.read(given) if is_chat else requests.TokenizeCompletionRequest.read(given)
         if not is_chat and given.get("prompt") is None:
             raise RequestError("Give prompt, as a string, or messages.", "prompt")
-        parsed = await self._parse(body)
-
-        def described() -> Response:
-            prompt = self._front.builder.build(parsed.prompts[0])
-            tokens = prompt.token_ids
-            if not is_chat and not body.add_special_tokens:
-                tokens = tokens[len(tokenizer.prefix) : len(tokens) - len(tokenizer.suffix)]
-            description = {
-                "count": len(tokens),
-                "max_model_len": self._front.config.plan.max_model_len,
-                "tokens": tokens,
-                "token_strs": list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None,
-                "items": [asdict(item) for item in prompt.items],
-                "warnings": [*parsed.warnings, *prompt.warnings],
-            }
-            return json_response(description)
-
-        return await asyncio.to_thread(described)
+        parsed, with_special = await self._parse(body), is_chat or body.add_special_tokens
+        return json_response(await asyncio.to_thread(self._tokenized, parsed, with_special, body.return_token_strs))
 
     async def detokenize(self, request: Request) -> Response:
         body, size = requests.DetokenizeRequest.read(request.state.body), self._front.config.family.decoder.vocab_size
@@ -199,6 +182,21 @@ class _Routes:
     def _require_engine(self) -> None:
         if self._front.errored:
             raise RequestError("The engine has stopped. Its log says why; restart the server.", None, 503)
+
+    def _tokenized(self, parsed: requests.ParsedRequest, with_special: bool, with_strings: bool) -> dict[str, Any]:
+        """The prompt that the request would run, and what each of its media costs. Nothing is decoded."""
+        prompt, tokenizer = self._front.builder.build(parsed.prompts[0]), self._tokenizer
+        tokens = prompt.token_ids
+        if not with_special:
+            tokens = tokens[len(tokenizer.prefix) : len(tokens) - len(tokenizer.suffix)]
+        return {
+            "count": len(tokens),
+            "max_model_len": self._front.config.plan.max_model_len,
+            "tokens": tokens,
+            "token_strs": [tokenizer.backend.id_to_token(token) for token in tokens] if with_strings else None,
+            "items": [asdict(item) for item in prompt.items],
+            "warnings": [*parsed.warnings, *prompt.warnings],
+        }
 
     async def _parse(self, body: requests.GenerationRequest) -> requests.ParsedRequest:
         self._require_engine()

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -124,17 +124,8 @@ class AdmissionMiddleware:
         with self._place():
             request = Request(scope, receive)
             request.state.body = await parse_json(await self._read(request))
-            await self._while_connected(scope, receive, send)
-
-    async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = asyncio.ensure_future(self._app(scope, receive, send))
-        departure = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
-        try:
-            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            departure.cancel()
-            route.cancel()
-            await asyncio.wait([route])
+            # After the body, the only message is the disconnect.
+            route = await run_until(self._app(scope, receive, send), receive())
         if not route.cancelled():
             route.result()
 
@@ -153,6 +144,18 @@ class AdmissionMiddleware:
         except TimeoutError:
             raise RequestError(f"The upload took longer than --max-body-seconds ({seconds:g}).", None, 408) from None
         return data
+
+
+async def run_until(work: Awaitable[None], interruption: Awaitable[object]) -> asyncio.Future[None]:
+    """Returns the task of `work`, which has ended by itself or been cancelled."""
+    task, rival = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
+    try:
+        await asyncio.wait([task, rival], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        rival.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    return task
 
 
 def _digest(key: bytes) -> bytes:

@@ -28,7 +28,7 @@ from omnizoo.protocol.sound import PCM_RATE, from_pcm16
 from omnizoo.sampling_params import DefaultLimit, RequestOutputKind
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.metrics import Metrics
-from omnizoo.serve.middleware import explain, parse_json
+from omnizoo.serve.middleware import explain, parse_json, run_until
 from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.sessions.session import AsyncSession
@@ -215,14 +215,7 @@ class RealtimeConnection:
             session = await self._opened()
             events = ResponseEvents(response.id, settings, options.metadata, self._last_item_id)
             await self._send(*events.opening())
-            answer = asyncio.create_task(self._answer(session, settings, events, warnings))
-            stopped = asyncio.create_task(response.stop.wait())
-            try:
-                await asyncio.wait([answer, stopped], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                stopped.cancel()
-                answer.cancel()
-                await asyncio.wait([answer])
+            answer = await run_until(self._answer(session, settings, events, warnings), response.stop.wait())
         finally:
             del self._responses[0]
         error = None if answer.cancelled() else answer.exception()

@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+from engine.support import QWEN, ask, assert_same, greedy
 from omnizoo import LLM, AsyncLLM, CheckpointError, InputError, LoRARequest
-
-from .support import QWEN, ask, assert_same, greedy
 
 COMMIT = "c0" * 20
 CASE = QWEN.cases["one-image"]
@@ -82,9 +81,9 @@ def test_a_half_filled_adapter_is_refused_only_for_what_changes_its_answers(hub,
         answer("vit.safetensors")
 
 
-def test_an_adapter_is_looked_up_once_with_the_engines_token_and_folder(hub, llm, tmp_path):
+def test_an_adapter_is_looked_up_once_with_the_engines_token_and_folder(hub, tmp_path):
     own = LLM(QWEN.model, **hub.options)
-    wanted = ask(llm, "Go", lora_request=LoRARequest("a", 1, ADAPTER))
+    wanted = ask(QWEN.llm(), "Go", lora_request=LoRARequest("a", 1, ADAPTER))
     for _ in range(2):
         assert_same(ask(own, "Go", lora_request=LoRARequest("a", 1, "some/adapter")), wanted)
     assert [lookup[:2] for lookup in hub.lookups] == [("some/adapter", "secret")]
