@@ -8,12 +8,12 @@ import reprlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from functools import cached_property, partial, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from torch import Tensor
 
@@ -27,11 +27,12 @@ from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
 from omnizoo.model.device import made_current
 from omnizoo.model.model import Variant
-from omnizoo.outputs import LoRARequest, Metric, RequestMetrics
+from omnizoo.outputs import LoRARequest, Metric, RequestMetrics, RequestOutput
+from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.builder import Prompt
-from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_prompt
+from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_media
 from omnizoo.prompt.items import MediaItem
-from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
 from omnizoo.prompt.tools import ToolSettings, read_tools
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.detokenizer import Detokenizer
@@ -84,6 +85,12 @@ class Frontend:
             self._voices.close()
             give_back_memory(self.model.kernels.device)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
     @property
     def errored(self) -> bool:
         """Whether the engine has stopped, so that every request fails."""
@@ -92,8 +99,22 @@ class Frontend:
     def handle(self) -> RequestHandle:
         return RequestHandle(self.thread)
 
+    def run(self, given: PromptInput, params: SamplingParams) -> RequestOutput:
+        """One request's last output. Raises if it fails."""
+        return self.handle().result(self.prepare(self.next_id(), given, params))
+
+    def stream(self, given: PromptInput, *settings: Any, modalities: Any = None) -> AsyncGenerator[RequestOutput, None]:
+        """One request's outputs as they come. The arguments are those of `prepare`."""
+        return self.handle().stream(partial(self.prepare, self.next_id(), given, *settings, modalities=modalities))
+
     def metrics(self) -> Future[list[Metric]]:
         return self.thread.post(lambda engine: [Metric(f"vllm:{name}", n) for name, n in engine.metrics().items()])
+
+    def reset_prefix_cache(self) -> Future[None]:
+        return self.thread.post(lambda engine: engine.pool.forget_prefixes())
+
+    def reset_mm_cache(self) -> Future[None]:
+        return self.thread.post(lambda engine: engine.media.forget_idle())
 
     def next_id(self) -> str:
         return str(next(self._numbers))
@@ -222,11 +243,20 @@ class Frontend:
         return files if os.path.isdir(os.path.expanduser(name)) else self._hub_adapters.setdefault(name, files)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> int:
-        if is_conversation(prompt_or_messages):
-            given = read_chat(prompt_or_messages, ChatSettings(), mm_processor_kwargs)
-        else:
-            given = read_prompt(prompt_or_messages, mm_processor_kwargs)
-        return len(self.builder.build(given).token_ids)
+        return len(self.builder.build(read_prompt_or_chat(prompt_or_messages, mm_processor_kwargs)).token_ids)
+
+    def encode(self, multi_modal_data: Any, mm_processor_kwargs: Any, lora_request: Any = None) -> dict[str, Any]:
+        layers = [require_mapping("mm_processor_kwargs", mm_processor_kwargs)]
+        variant = self.variant(lora_request)
+        items = self.builder.items_alone(PromptInput(media=read_media(multi_modal_data), option_layers=layers))
+        for warning in dict.fromkeys(warning for item in items for warning in item.warnings):
+            logger.warning("encode: %s", warning)
+        by_kind: dict[Any, list[Embedded]] = {}
+        with self.encoding(items, variant) as futures:
+            for item, rows in zip(items, futures, strict=True):
+                features = Features(rows=rows.result().to("cpu", copy=True))
+                by_kind.setdefault(item.modality.kind, []).append(Embedded(layout=item.layout, features=features))
+        return {kind: self.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
 
     @cached_property
     def transformers_tokenizer(self) -> Any:

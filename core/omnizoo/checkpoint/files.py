@@ -11,6 +11,7 @@ from omnizoo.types import CheckpointError
 
 _REPOSITORY_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _HUB_TIMEOUT_SECONDS = 5
+_GO_ONLINE = "Start once with the hub within reach, and without HF_HUB_OFFLINE"
 
 
 class Files:
@@ -22,6 +23,10 @@ class Files:
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def can_open(self, file: str) -> bool:
+        """`has`, for a file that another can stand in for: offline, a model may have one that is out of reach."""
+        return self.has(file)
 
     def names(self) -> list[str]:
         """Of the files at the top level."""
@@ -40,7 +45,7 @@ class Files:
         data = self.path(file).read_bytes()
         try:
             # Editors on Windows add a byte order mark, and some shells there write UTF-16.
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{file} of {self.name} is not UTF-8 text ({error}). Save it as UTF-8.") from None
         return text.replace("\r\n", "\n")
@@ -88,19 +93,30 @@ class _CachedFiles(Files):
 
     def __init__(self, repository: str, folder: Path) -> None:
         super().__init__(f"the downloaded copy of {repository}", folder)
+        # Not every release of the hub's client records what a commit holds.
+        self._listing = Files(self.name, folder.parents[1] / "trees").json(f"{folder.name}.json").get("files") or {}
         self._doubted: set[str] = set()
 
+    def has(self, file: str) -> bool:
+        return file in self._listing or self.can_open(file)
+
+    def can_open(self, file: str) -> bool:
+        return super().has(file)
+
+    def names(self) -> list[str]:
+        return sorted({*super().names(), *(name for name in self._listing if "/" not in name)})
+
     def has_settings(self, file: str) -> bool:
-        if self.has(file) or _absence_marker(self.folder, file).exists():
-            return self.has(file)
-        remedy = "Start once with the hub within reach, and without HF_HUB_OFFLINE"
-        listing = Files(self.name, self.folder.parents[1] / "trees").json(f"{self.folder.name}.json").get("files")
-        if file in (listing or ()):
-            raise CheckpointError(f"{self.name} lacks {file}, which the model has and its results need. {remedy}.")
-        if not listing and file not in self._doubted:
+        is_known = self._listing or self.has(file) or _absence_marker(self.folder, file).exists()
+        if not is_known and file not in self._doubted:
             self._doubted.add(file)
-            logger.warning("%s has no %s. If the model has one, results may differ. %s.", self.name, file, remedy)
-        return False
+            logger.warning("%s has no %s. If the model has one, results may differ. %s.", self.name, file, _GO_ONLINE)
+        return self.has(file)
+
+    def path(self, file: str) -> Path:
+        if self.has(file) and not self.can_open(file):
+            raise CheckpointError(f"{self.name} lacks {file}, which the model has and its results need. {_GO_ONLINE}.")
+        return super().path(file)
 
 
 def _absence_marker(snapshot: Path, file: str) -> Path:
@@ -135,33 +151,28 @@ def open_files(
     import huggingface_hub as hub
     from huggingface_hub import constants
 
-    if constants.HF_HUB_OFFLINE and (
-        snapshot := _cached_snapshot(name, anchor, revision, cache_dir or constants.HF_HUB_CACHE)
-    ):
+    snapshot = _cached_snapshot(name, anchor, revision, cache_dir or constants.HF_HUB_CACHE)
+    if snapshot and constants.HF_HUB_OFFLINE:
         return _CachedFiles(name, snapshot)
     try:
         info = hub.model_info(name, revision=revision, token=token, timeout=_HUB_TIMEOUT_SECONDS)
     except Exception as error:  # the hub's client has changed its HTTP library, and so its exceptions, more than once
-        cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
-        if not isinstance(cached, str):
+        if not snapshot:
             raise CheckpointError(
                 f"{name!r} is not a folder, is not in the download cache, and the hub did not offer it. Check the "
                 f"spelling and the connection; a gated model needs hf_token. The hub's client said: {error}"
             ) from None
         logger.debug("Using the downloaded copy of %s: %s", name, error)
-        return _CachedFiles(name, Path(cached).parent)
+        return _CachedFiles(name, snapshot)
     options = {"cache_dir": cache_dir, "token": token}
-    cached = hub.try_to_load_from_cache(name, anchor, cache_dir=cache_dir, revision=revision)
-    if isinstance(cached, str) and Path(cached).parent.name == info.sha:
-        snapshot = Path(cached).parent
-    else:
+    if not snapshot or snapshot.name != info.sha:
         # Asking by the user's revision, not by its commit, records it in the cache for use offline.
         snapshot = _download(name, anchor, revision=revision, **options).parent
     return _HubFiles(name, snapshot, {file.rfilename for file in info.siblings or ()}, options)
 
 
 def _cached_snapshot(name: str, anchor: str, revision: str | None, cache_dir: str) -> Path | None:
-    """The hub's own look-up imports its whole HTTP client, which takes longer than loading a small model."""
+    """`try_to_load_from_cache` imports the hub's whole HTTP client, which takes longer than loading a small model."""
     repository = Path(cache_dir).expanduser() / f"models--{name.replace('/', '--')}"
     reference = repository / "refs" / (revision or "main")
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision or "main"

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omnizoo.fields import require_mapping, unknown_name
-from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput
+from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput, read_prompt
 from omnizoo.prompt.tools import read_tool_calls
 from omnizoo.types import KINDS, InputError, Kind
 
@@ -29,32 +29,39 @@ _FILE_PARTS = ("file", "input_file")
 
 
 def is_conversation(value: Any) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping | MessageInput)
 
 
 def read_chat(
     messages: Any,
-    settings: ChatSettings,
-    mm_processor_kwargs: Mapping[str, Any] | None,
+    settings: ChatSettings | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
     media_io_kwargs: Any = None,
     cache_salt: str | None = None,
 ) -> PromptInput:
+    """A message that has been read already, as the server's have, is taken as it is."""
     if not is_conversation(messages):
         raise InputError('A conversation must be a list of messages, such as [{"role": "user", "content": "Hello"}].')
     read = []
     for index, message in enumerate(messages):
         try:
-            read.append(_read_message(message))
+            read.append(message if isinstance(message, MessageInput) else _read_message(message))
         except InputError as error:
             raise InputError(f"Message {index}: {error}") from None
     return PromptInput(
         messages=read,
         media=[part for message in read for part in message.parts if isinstance(part, MediaInput)],
         option_layers=[require_mapping("mm_processor_kwargs", mm_processor_kwargs)],
-        chat=settings,
+        chat=settings or ChatSettings(),
         media_io_kwargs=media_io_kwargs,
         cache_salt="" if cache_salt is None else cache_salt,
     )
+
+
+def read_prompt_or_chat(given: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+    if is_conversation(given):
+        return read_chat(given, None, mm_processor_kwargs)
+    return read_prompt(given, mm_processor_kwargs)
 
 
 def _read_message(message: Any) -> MessageInput:
@@ -64,9 +71,10 @@ def _read_message(message: Any) -> MessageInput:
     fields = {key: value for key, value in message.items() if key not in ("role", "content") and value is not None}
     if not message.keys() & {"content", "tool_calls", "function_call", "refusal"}:
         raise InputError(f'It has no "content"; its keys are {", ".join(map(str, message))}.')
-    older = [fields.pop("function_call")] if "function_call" in fields else []
-    if calls := read_tool_calls(fields.pop("tool_calls", older)):
-        fields["tool_calls"] = calls
+    # Some clients write an empty string or object where there are no calls.
+    calls, older = fields.pop("tool_calls", None), fields.pop("function_call", None)
+    if calls or older:
+        fields["tool_calls"] = read_tool_calls(calls or [older])
     if content is None or isinstance(content, str):
         content = [content] if content else []
     if not isinstance(content, Sequence) or isinstance(content, bytes):

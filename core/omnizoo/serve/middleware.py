@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import json
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
-from omnizoo.protocol import RequestError, error_reply
+from omnizoo.protocol.errors import RequestError, error_response
 from omnizoo.serve.settings import ServerSettings
 
 _MOST_DEPTH = 64
@@ -31,33 +31,38 @@ def json_response(body: Any, status: int = 200) -> Response:
 
 
 def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
-    status, body = error_reply(error, request_body)
+    status, body = error_response(error, request_body)
     if status == 500:
         logger.error("A request failed.", exc_info=error)
     return status, body
 
 
-async def explained(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Run the app. What it raises before its response begins becomes the response."""
-    started = False
+class ErrorMiddleware:
+    """What the app raises before its response begins becomes the response."""
 
-    async def noting_send(message: Message) -> None:
-        nonlocal started
-        started = True
-        await send(message)
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
-    try:
-        await app(scope, receive, noting_send)
-    except ClientDisconnect:
-        pass
-    except Exception as error:
-        if started:
-            raise
-        status, body = explain(error, scope.get("state", {}).get("body"))
-        await json_response(body, status)(scope, receive, send)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def noting_send(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if started:
+                raise
+            status, body = explain(error, scope.get("state", {}).get("body"))
+            await json_response(body, status)(scope, receive, send)
 
 
-class Gate:
+class AdmissionMiddleware:
     """A POST's route finds the parsed JSON in `request.state.body`, and is cancelled when its client leaves."""
 
     def __init__(
@@ -68,7 +73,7 @@ class Gate:
         self._num_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await explained(self._connect if scope["type"] == "websocket" else self._admit, scope, receive, send)
+        await (self._connect if scope["type"] == "websocket" else self._admit)(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, is_post = Headers(scope=scope), scope["method"] == "POST"
@@ -119,17 +124,8 @@ class Gate:
         with self._place():
             request = Request(scope, receive)
             request.state.body = await parse_json(await self._read(request))
-            await self._while_connected(scope, receive, send)
-
-    async def _while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = asyncio.ensure_future(self._app(scope, receive, send))
-        departure = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
-        try:
-            await asyncio.wait([route, departure], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            departure.cancel()
-            route.cancel()
-            await asyncio.wait([route])
+            # After the body, the only message is the disconnect.
+            route = await run_until(self._app(scope, receive, send), receive())
         if not route.cancelled():
             route.result()
 
@@ -148,6 +144,18 @@ class Gate:
         except TimeoutError:
             raise RequestError(f"The upload took longer than --max-body-seconds ({seconds:g}).", None, 408) from None
         return data
+
+
+async def run_until(work: Awaitable[None], interruption: Awaitable[object]) -> asyncio.Future[None]:
+    """Returns the task of `work`, which has ended by itself or been cancelled."""
+    task, rival = asyncio.ensure_future(work), asyncio.ensure_future(interruption)
+    try:
+        await asyncio.wait([task, rival], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        rival.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    return task
 
 
 def _digest(key: bytes) -> bytes:
