@@ -7,25 +7,25 @@ from dataclasses import fields
 from functools import partial
 from typing import Any, Self
 
+from omnizoo.base_llm import BaseLLM
 from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
-from omnizoo.frontend import Frontend, chat_settings, checks_keywords
+from omnizoo.frontend import checks_keywords
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.prompt.inputs import read_prompt
-from omnizoo.prompt.messages import read_chat
+from omnizoo.prompt.messages import chat_settings, read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import AsyncSession
 from omnizoo.speech.voices import audio_of
-from omnizoo.startup.memory import MemoryPlan
 from omnizoo.types import Audio, InputError
 
 
-class AsyncLLM:
+class AsyncLLM(BaseLLM):
     """A model and its engine. The keywords are the fields of `EngineArgs`."""
 
     def __init__(self, model: Any, **options: Any) -> None:
-        self._front = Frontend(EngineArgs(model=model, **options))
+        super().__init__(model, **options)
         self._handles: dict[str, RequestHandle] = {}
 
     @classmethod
@@ -130,26 +130,9 @@ class AsyncLLM:
         await asyncio.wrap_future(self._front.reset_mm_cache())
 
     @property
-    def memory_plan(self) -> MemoryPlan:
-        return self._front.config.plan
-
-    @property
-    def kernels(self) -> str:
-        return self._front.model.kernels.name
-
-    @property
     def errored(self) -> bool:
         """Whether the engine has stopped, so that every request fails."""
         return self._front.errored
-
-    def get_tokenizer(self) -> Any:
-        return self._front.transformers_tokenizer
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        return self._front.default_params.clone()
-
-    def shutdown(self) -> None:
-        self._front.shutdown()
 
     async def _stream(
         self, prepare: Callable[[str], Request], request_id: str | None = None

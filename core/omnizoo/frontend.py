@@ -4,7 +4,6 @@ import inspect
 import itertools
 import os
 import re
-import reprlib
 import threading
 import time
 import weakref
@@ -12,7 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial, wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
 from torch import Tensor
@@ -33,7 +32,7 @@ from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_media
 from omnizoo.prompt.items import MediaItem
 from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
-from omnizoo.prompt.tools import ToolSettings, read_tools
+from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.detokenizer import Detokenizer
 from omnizoo.sampling.structured.constraint import Constraint
@@ -258,18 +257,6 @@ class Frontend:
                 by_kind.setdefault(item.modality.kind, []).append(Embedded(layout=item.layout, features=features))
         return {kind: self.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
 
-    @cached_property
-    def transformers_tokenizer(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
-
-        prompt_format = self.config.family.prompt_format
-        named = {
-            key: token for key, token in prompt_format.named_tokens.items() if key[:-6] in ("bos", "eos", "pad", "unk")
-        }
-        return PreTrainedTokenizerFast(
-            tokenizer_object=self.builder.tokenizer.backend, chat_template=prompt_format.checkpoint_template, **named
-        )
-
     def _constraints(
         self, params: SamplingParams, tools: ToolSettings | None, prompt: Prompt
     ) -> tuple[list[Constraint], list[str]]:
@@ -301,36 +288,6 @@ class Frontend:
             if (count := getattr(own, name)) and most >= 0 and not 0 <= count <= most:
                 raise InputError(f"{name} is {count}, but at most {most} are allowed. Raise max_logprobs.")
         return own
-
-
-def chat_settings(
-    template: Any,
-    content_format: Any,
-    add_generation_prompt: bool,
-    continue_final_message: bool,
-    tools: Any,
-    template_kwargs: Any,
-    tool_choice: Any = None,
-    parallel_tool_calls: Any = None,
-) -> ChatSettings:
-    refuse_unknown("chat_template_content_format", [content_format], ["auto"])
-    if template is not None and not isinstance(template, str):
-        raise InputError(f"chat_template must be a string of Jinja, not {reprlib.repr(template)}.")
-    switches = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InputError(f"{name} must be true or false, not {value!r}.")
-    if add_generation_prompt and continue_final_message:
-        raise InputError("continue_final_message needs add_generation_prompt=False.")
-    offered = read_tools(tools, tool_choice, parallel_tool_calls)
-    variables = require_mapping("chat_template_kwargs", template_kwargs)
-    return ChatSettings(
-        template=template or None,
-        add_generation_prompt=add_generation_prompt,
-        continue_final_message=continue_final_message,
-        template_variables={**variables, "tools": offered.descriptions} if offered else variables,
-        tools=offered,
-    )
 
 
 def checks_keywords(method: Callable[P, T]) -> Callable[P, T]:

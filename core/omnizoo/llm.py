@@ -10,31 +10,27 @@ from typing import Any, Literal, Self
 
 from tqdm import tqdm
 
+from omnizoo.base_llm import BaseLLM
 from omnizoo.engine.failures import detached
 from omnizoo.engine.request import Request
-from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import refuse_unknown
-from omnizoo.frontend import Frontend, chat_settings, checks_keywords
+from omnizoo.frontend import checks_keywords
 from omnizoo.media.arrays import is_array
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput
 from omnizoo.prompt.inputs import PromptInput, is_token_list, read_prompt
-from omnizoo.prompt.messages import is_conversation, read_chat
+from omnizoo.prompt.messages import chat_settings, is_conversation, read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import Session
 from omnizoo.speech.voices import audio_of
 from omnizoo.startup.hf_overrides import ConfigView
-from omnizoo.startup.memory import MemoryPlan
 from omnizoo.types import Audio, InputError
 
 OnError = Literal["raise", "return"]
 Progress = bool | Callable[..., Any]
 
 
-class LLM:
+class LLM(BaseLLM):
     """A model and its engine. The keywords are the fields of `EngineArgs`."""
-
-    def __init__(self, model: Any, **options: Any) -> None:
-        self._front = Frontend(EngineArgs(model=model, **options))
 
     @checks_keywords
     def generate(
@@ -126,15 +122,6 @@ class LLM:
         return self._front.encode(multi_modal_data, mm_processor_kwargs, lora_request)
 
     @property
-    def memory_plan(self) -> MemoryPlan:
-        return self._front.config.plan
-
-    @property
-    def kernels(self) -> str:
-        """The name of the back end in use."""
-        return self._front.model.kernels.name
-
-    @property
     def llm_engine(self) -> Any:
         """Only `model_config`, with `max_model_len`, `hf_config` and `hf_text_config`, for scripts written for vLLM."""
         config = ConfigView(self._front.config.checkpoint.config)
@@ -145,14 +132,6 @@ class LLM:
         )
         return SimpleNamespace(model_config=model_config)
 
-    def get_tokenizer(self) -> Any:
-        """The engine's tokenizer, as a transformers one."""
-        return self._front.transformers_tokenizer
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """The checkpoint's, which apply where a call gives none."""
-        return self._front.default_params.clone()
-
     def get_metrics(self) -> list[Metric]:
         return self._front.metrics().result()
 
@@ -162,10 +141,6 @@ class LLM:
 
     def reset_mm_cache(self) -> None:
         self._front.reset_mm_cache().result()
-
-    def shutdown(self) -> None:
-        """Stop the engine and free its memory now, not when this object is collected. Unfinished requests fail."""
-        self._front.shutdown()
 
     def __enter__(self) -> Self:
         return self

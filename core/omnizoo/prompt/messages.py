@@ -4,9 +4,9 @@ import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omnizoo.fields import require_mapping, unknown_name
+from omnizoo.fields import refuse_unknown, require_mapping, shown, unknown_name
 from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput, read_prompt
-from omnizoo.prompt.tools import read_tool_calls
+from omnizoo.prompt.tools import read_tool_calls, read_tools
 from omnizoo.types import KINDS, InputError, Kind
 
 # Each type of part, and the keys under which its payload may stand.
@@ -30,6 +30,36 @@ _FILE_PARTS = ("file", "input_file")
 
 def is_conversation(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping | MessageInput)
+
+
+def chat_settings(
+    template: Any,
+    content_format: Any,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    tools: Any,
+    template_kwargs: Any,
+    tool_choice: Any = None,
+    parallel_tool_calls: Any = None,
+) -> ChatSettings:
+    refuse_unknown("chat_template_content_format", [content_format], ["auto"])
+    if template is not None and not isinstance(template, str):
+        raise InputError(f"chat_template must be a string of Jinja, not {shown(template)}.")
+    switches = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise InputError(f"{name} must be true or false, not {value!r}.")
+    if add_generation_prompt and continue_final_message:
+        raise InputError("continue_final_message needs add_generation_prompt=False.")
+    offered = read_tools(tools, tool_choice, parallel_tool_calls)
+    variables = require_mapping("chat_template_kwargs", template_kwargs)
+    return ChatSettings(
+        template=template or None,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=continue_final_message,
+        template_variables={**variables, "tools": offered.descriptions} if offered else variables,
+        tools=offered,
+    )
 
 
 def read_chat(

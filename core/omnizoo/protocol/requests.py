@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, SkipValidation, create_model
 
 from omnizoo.fields import fields_of, hints_of, shown
-from omnizoo.frontend import chat_settings
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, is_token_list, read_prompt
-from omnizoo.prompt.messages import read_chat
+from omnizoo.prompt.messages import chat_settings, read_chat
 from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError, in_field
 from omnizoo.protocol.payloads import replace_payloads
