@@ -65,6 +65,16 @@ class EngineArgs(Checked):
     session_memory_bytes: int | None = option(
         None, "For the encoded media of all open sessions. Default: up to 1 GiB of what the plan leaves.", minimum=0
     )
+    media_memory_bytes: int | None = option(
+        None, "For all the media that are being decoded. Default: from 640 MiB to 4 GiB, as memory allows.", minimum=1
+    )
+    request_memory_bytes: int | None = option(
+        None, "For the bodies and downloads of all requests. Default: from 224 MiB to 4 GiB, likewise.", minimum=1
+    )
+    lora_memory_bytes: int | None = option(
+        None, "For loaded adapters. Default: an eighth of the weights or of what the plan leaves.", minimum=1
+    )
+    stall_seconds: float = option(1800.0, "A step that takes longer than this fails the engine.", above=0)
     session_idle_seconds: float = option(600.0, "A session that is not used for this long expires.", above=0)
     mm_processor_kwargs: dict[str, Any] | None = option(None, "Processor options for every request.")
     limit_mm_per_prompt: dict[str, Any] | None = option(None, "Most items of each kind in a request, and their size.")
