@@ -8,7 +8,7 @@ from tokenizers.models import WordLevel
 
 from conformance import pack
 from omnizoo import LLM
-from omnizoo.plugin import PluginInfo, ReferenceKernels, hookimpl, register_plugin
+from omnizoo.plugin import Attention, PluginInfo, ReferenceKernels, hookimpl, register_plugin
 
 from . import uneven
 from .test_decoder_module import VOCABULARY, assert_matches, generate
@@ -56,6 +56,19 @@ def folder(oracle, tmp_path_factory):
 def test_each_layer_has_its_own_sizes(oracle, folder, options):
     with LLM(folder, dtype="float32", max_num_batched_tokens=13, **options) as llm:
         assert_matches(oracle, generate(llm))
+
+
+def test_a_subclass_of_a_block_is_not_fused_as_its_parent(folder, monkeypatch):
+    class Deaf(Attention):
+        def branch(self, *arguments):
+            return super().branch(*arguments) * 0
+
+    def tokens(kernels):
+        return [output.outputs[0].token_ids for output in generate(LLM(folder, dtype="float32", kernels=kernels))]
+
+    usual = tokens("cpu")
+    monkeypatch.setattr(uneven, "Attention", Deaf)
+    assert tokens("cpu") == tokens("reference") != usual
 
 
 def test_the_plan_counts_the_cache_by_layer(oracle, folder):

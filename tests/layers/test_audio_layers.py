@@ -1,5 +1,6 @@
 """The spectrogram and the audio tower, against transformers' Whisper."""
 
+import os
 import subprocess
 import sys
 
@@ -66,3 +67,21 @@ def test_tower_is_whispers_for_each_sound_of_a_batch():
 
     short, table = sounds[0, :, :7], whisper.embed_positions.weight
     torch.testing.assert_close(tower.stem(short, first_position=5) - table[5:], tower.stem(short) - table[:4])
+
+
+READ_ONLY = """
+import errno, tempfile
+from omnizoo.layers import LogMel
+
+def only_in_temp(*arguments, dir=None, make=tempfile.TemporaryFile, **options):
+    if not str(dir).startswith(tempfile.gettempdir() + "/"):
+        raise OSError(errno.EROFS, "Read-only file system")
+    return make(*arguments, dir=dir, **options)
+
+tempfile.TemporaryFile = only_in_temp
+assert LogMel(num_bins=80).filters.shape == (80, 201)
+"""
+
+
+def test_the_mel_filters_need_no_writable_installation(tmp_path):
+    subprocess.run([sys.executable, "-c", READ_ONLY], check=True, env={**os.environ, "TMPDIR": str(tmp_path)})

@@ -40,6 +40,7 @@ class Handler(BaseHTTPRequestHandler):
             "/login": (302, {"Location": f"http://localhost:{self.server.server_port}/private"}, []),
             "http://media.test/a": (200 if self.headers["Proxy-Authorization"] == "Basic YTpi" else 407, {}, [DATA]),
             "/private": (200 if allowed else 401, {}, [DATA]),
+            "/part": (206, {}, [DATA]),
             "/cut": (200, {"Content-Length": 999}, [DATA]),
             "/huge": (200, {"Content-Length": 1 << 40}, []),
             "/endless": (200, {}, iter(lambda: DATA, None)),
@@ -118,6 +119,7 @@ def test_a_refused_connection_is_named():
     ("path", "limits", "message"),
     [
         ("missing", {}, "404"),
+        ("part", {}, "206"),
         ("cut", {}, "256 of its 999"),
         ("torn", {}, "cannot be fetched"),
         ("away", {}, "redirects to ftp"),

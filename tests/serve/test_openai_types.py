@@ -116,6 +116,7 @@ def test_each_role_and_part(http):
     text = {"type": "text", "text": "Hi", **BREAKPOINT}
     picture = "data:image/png;base64," + encoded(PIL.Image.new("RGB", (56, 56)), form="PNG")
     details = get_args(get_type_hints(chat.chat_completion_content_part_image_param.ImageURL)["detail"])
+    details += (None,)  # as clients write a field that is not set
     messages = [
         {"role": "system", "content": [text], "name": "a"},
         {"role": "developer", "content": [text]},

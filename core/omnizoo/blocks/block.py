@@ -95,6 +95,11 @@ class DecoderBlock(ABC, Generic[T]):
         """Its record from `kernels/fusing.py`, or None if it runs only operation by operation."""
         return None
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "fused" not in vars(cls):  # its parent's record would leave out whatever it changes
+            cls.fused = DecoderBlock.fused  # type: ignore[method-assign]
+
 
 def share_of(count: int, rank: int, size: int) -> range:
     """As even a share as there is. With fewer things than ranks, neighbours hold the same one."""

@@ -1,7 +1,11 @@
 """Whisper's log-mel spectrogram. NumPy, because this runs beside the engine and must not start a team of threads."""
 
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +52,17 @@ class LogMel:
     @cached_property
     def filters(self) -> NDArray[np.float64]:
         """`[num_bins, fft_size // 2 + 1]`: triangles of equal area, evenly spaced on Slaney's mel scale."""
-        from librosa.filters import mel  # takes a second, which only models that hear should pay
+        return _mel()(sr=self.sample_rate, n_fft=self.fft_size, n_mels=self.num_bins, dtype=np.float64)
 
-        return mel(sr=self.sample_rate, n_fft=self.fft_size, n_mels=self.num_bins, dtype=np.float64)
+
+@cache
+def _mel() -> Callable[..., NDArray[np.float64]]:
+    """Importing it takes seconds, which only models that hear should pay."""
+    try:
+        from librosa.filters import mel
+    except RuntimeError:  # on a read-only system numba finds no folder for what it compiles, and `mel` needs none
+        config: Any = import_module("numba").config
+        with tempfile.TemporaryDirectory() as config.CACHE_DIR:
+            from librosa.filters import mel
+        config.CACHE_DIR = ""
+    return mel

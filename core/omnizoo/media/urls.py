@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _CHUNK_BYTES = 1 << 20
 _MOST_REDIRECTS = 10
 _SILENCE_SECONDS = 60
+_WHOLE_FILE = (200, 201, 203)
 _URL_PUNCTUATION = "%/:?=&@!$'()*+,;~[]"
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -96,9 +97,9 @@ def download(
                 fault = f"redirects to {parts.scheme}:" if hop else "is incomplete"
                 raise InputError(f"the URL {fault}, and it must be http or https with a host.")
             with send(parts, {"User-Agent": "omnizoo", "Accept": "*/*", **login}) as response:
-                if response.status // 100 == 2:
+                if response.status in _WHOLE_FILE:
                     return _content(response, admit)
-                if not (location := response.get_redirect_location()):
+                if response.status // 100 != 3 or not (location := response.headers.get("Location")):
                     raise DownloadError(f"the URL cannot be fetched: the server answers {response.status}. Check it.")
             # Headers are read as Latin-1, whatever their bytes mean.
             url = urljoin(url, quote(location, _URL_PUNCTUATION + "#", "latin-1"))

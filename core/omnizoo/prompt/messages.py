@@ -147,7 +147,7 @@ def _read_part(part: Any) -> str | MediaInput:
         if not isinstance(payload.get(inner), str):
             raise InputError(f"{key} needs a string under {inner!r}.")
         # The format is judged from the bytes.
-        options |= {name: value for name, value in payload.items() if name not in (inner, "format")}
+        options |= {k: value for k, value in payload.items() if k not in (inner, "format") and value is not None}
         payload = payload["url"] if inner == "url" else f"data:;base64,{payload['data']}"
     if str(options.get("detail")) in ("auto", "high", "original"):  # all ask for what is done anyway
         del options["detail"]

@@ -59,7 +59,7 @@ class Shard:
 
 
 def _check_size(decoder: Architecture, size: int) -> None:
-    blocks = dict.fromkeys(block for _, block in decoder.blocks)
+    blocks = [block for _, block in decoder.blocks]
 
     def obstacle(size: int) -> str | None:
         found = next(filter(None, (block.indivisible(size) for block in blocks)), None)
