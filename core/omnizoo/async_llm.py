@@ -19,6 +19,7 @@ from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import AsyncSession
 from omnizoo.speech.voices import audio_of
 from omnizoo.types import Audio, InputError
+from omnizoo.work import off_loop
 
 
 class AsyncLLM(BaseLLM):
@@ -117,7 +118,7 @@ class AsyncLLM(BaseLLM):
                 handle.abort()
 
     async def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None = None) -> int:
-        return await asyncio.to_thread(self._front.count_tokens, prompt_or_messages, mm_processor_kwargs)
+        return await off_loop(self._front.count_tokens, prompt_or_messages, mm_processor_kwargs)
 
     async def get_metrics(self) -> list[Metric]:
         return await asyncio.wrap_future(self._front.metrics())

@@ -44,6 +44,7 @@ from omnizoo.startup.profile_run import profile_run
 from omnizoo.startup.prompting import default_params, prompt_builder
 from omnizoo.startup.threads import settle_thread_count
 from omnizoo.types import CheckpointError, InputError
+from omnizoo.work import current_work
 
 if TYPE_CHECKING:
     from omnizoo.sampling.structured.compiler import Compiler
@@ -130,7 +131,7 @@ class Frontend:
     ) -> Request:
         """Check all that can be known without decoding any media."""
         self.thread.require_running()
-        arrival_time = time.time()
+        arrival_time, current_work().priority = time.time(), checked("priority", priority, int)
         given = self._voices.with_header(given) if wants_audio(modalities) else given
         prompt = self.builder.build(given, self.config.plan.max_model_len - 1)
         request = self.request_for(
@@ -168,8 +169,7 @@ class Frontend:
         priority = checked("priority", priority, int)
         variant, max_model_len = self.variant(lora_request), self.config.plan.max_model_len
         constraints, warnings = self._constraints(params, tools, prompt)
-        for span in prompt.spans:
-            _ = span.item.key  # hashed here, where it holds up nobody else
+        self.config.budgets.admit([*dict.fromkeys(span.item for span in prompt.spans)])
         if lora_request or any(span.item.features for span in prompt.spans):
             self.model.kernels.release_threads()  # reading those computes on this thread
         writers: Sequence[Constraint | Detokenizer] = constraints or [
@@ -201,9 +201,8 @@ class Frontend:
     @contextmanager
     def encoding(self, items: Sequence[MediaItem], variant: Variant) -> Iterator[list[Future[Tensor]]]:
         """Each item's rows, with no prompt round them. Leaving withdraws the work that is not yet done."""
-        requests = [EncodeRequest(item, variant) for item in items]
-        for item in items:
-            _ = item.key  # hashed here, where it holds up nobody else
+        requests = [EncodeRequest(item, variant, call=items) for item in items]
+        self.config.budgets.admit(items)
         try:
             self.thread.post(lambda engine: engine.encode_requests.add(requests))
             yield [request.result for request in requests]
@@ -229,7 +228,7 @@ class Frontend:
         name = self.adapter_name(lora_request)
         try:
             with made_current(self.model.kernels.device):
-                return self.model.adapted(self._open_adapter(name))
+                return self.model.adapted(self._open_adapter(name), self.config.budgets.adapters)
         except (CheckpointError, re.error, OSError) as error:
             raise InputError(f"The adapter {name} cannot be loaded. {error}") from None
 

@@ -72,11 +72,10 @@ class Quota:
     An eighth of the bytes and a quarter of the slots are an express lane, so a small claim never waits for a large one.
     """
 
-    def __init__(self, capacity_bytes: int, slots: int | None = None) -> None:
-        express = capacity_bytes // _EXPRESS_SHARE
-        self.capacity_bytes = capacity_bytes
-        self.largest_claim, self.largest_small_claim = capacity_bytes - express, express // 2
-        self._express = _Lane(express, math.inf if slots is None else math.ceil(slots / 4))
+    def __init__(self, capacity_bytes: int, slots: int | None = None, *, express: bool = True) -> None:
+        set_aside = capacity_bytes // _EXPRESS_SHARE * express
+        self.largest_claim, self.largest_small_claim = capacity_bytes - set_aside, set_aside // 2
+        self._express = _Lane(set_aside, math.inf if slots is None else math.ceil(slots / 4))
         self._main = _Lane(self.largest_claim, math.inf if slots is None else slots - self._express.free_slots)
         self._small: list[tuple[Rank, Claim]] = []
         self._large: list[tuple[Rank, Claim]] = []

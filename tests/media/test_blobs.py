@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from omnizoo.media import blobs
 from omnizoo.media.blobs import name_of, open_blob
 from omnizoo.media.settings import MediaLimits
 from omnizoo.types import InputError
@@ -152,9 +153,9 @@ def test_refusals_name_the_cause(tmp_path):
 
 
 def test_a_settled_file_is_hashed_once_and_a_changed_one_again(tmp_path, monkeypatch):
-    path, reads, file_digest, now = tmp_path / "clip", [], hashlib.file_digest, time.time_ns()
+    path, reads, file_digest, now = tmp_path / "clip", [], blobs._digest_of, time.time_ns()
     path.write_bytes(DATA)
-    monkeypatch.setattr(hashlib, "file_digest", lambda *arguments: reads.append(1) or file_digest(*arguments))
+    monkeypatch.setattr(blobs, "_digest_of", lambda *arguments: reads.append(1) or file_digest(*arguments))
     monkeypatch.setattr(time, "time_ns", lambda: now + 60 * 10**9)
     first = open_blob(path, MediaLimits())
     assert first.digest() == open_blob(path, MediaLimits()).digest() == hashlib.sha256(DATA).digest()

@@ -13,8 +13,10 @@ from starlette.testclient import TestClient
 from conformance import pack
 from omnizoo import EngineArgs, InputError
 from omnizoo.prompt.messages import read_chat
+from omnizoo.quota import Quota
 from omnizoo.serve.app import build_app
 from omnizoo.serve.download import is_public
+from omnizoo.serve.holding import Holding
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
@@ -61,7 +63,7 @@ def host():
 
 
 def vetted_part(guard, part):
-    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}])))
+    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}]), Holding(Quota(1 << 30))))
     assert chat.media == chat.messages[0].parts
     return chat.media[0]
 

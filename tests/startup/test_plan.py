@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -56,8 +57,14 @@ def test_little_memory_shortens_the_context_unless_it_was_asked_for(inspect, tmp
     assert 1000 < plan["max_model_len"] <= plan["kv_cache_tokens"]
     assert plan["session_bytes"] >= 1000 * 1536 * 4
     assert sum(size for key, size in plan.items() if key.endswith("_bytes") and key != "total_bytes") <= 5 * GIB
-    with pytest.raises(InputError, match=f"lower max_model_len to {plan['max_model_len']};.*limit_mm_per_prompt"):
-        LLM(model, load_format="dummy", device="cpu", memory="5GiB", max_model_len=plan["max_model_len"] + 1)
+    with pytest.raises(InputError, match=r"lower max_model_len to (\d+);.*limit_mm_per_prompt") as refusal:
+        LLM(model, load_format="dummy", device="cpu", memory="5GiB", max_model_len=100_000)
+    longest = int(re.findall(r"max_model_len to (\d+)", str(refusal.value))[0])
+    tight = inspect(model, "--device", "cpu", "--memory", "5GiB", "--max-model-len", longest)
+    assert tight["max_model_len"] > plan["max_model_len"]  # what is asked for comes before the reserves
+    assert tight["runtime_bytes"] < plan["runtime_bytes"]
+    with pytest.raises(InputError, match=f"lower max_model_len to {longest};"):
+        LLM(model, load_format="dummy", device="cpu", memory="5GiB", max_model_len=longest + 1)
     with pytest.raises(InputError, match=r"weights 4\.1\d GiB.*raise memory"):
         LLM(model, load_format="dummy", device="cpu", memory=4 * GIB)
 

@@ -79,7 +79,7 @@ def _read_line(text: str, number: str) -> Job:
     name = request.get("custom_id") if isinstance(request, dict) else None
     if not isinstance(name, str) or not name:
         return unnamed('needs a "custom_id" that is a string, beside its "url" and "body".')
-    job = Job(source=name, custom_id=name, url=request.get("url"), body=request.get("body"))
+    job = Job(source=name, custom_id=name, url=request.get("url"), body=request.get("body"), num_bytes=len(text))
     if request.get("method") not in (None, "POST", "post"):
         return replace(job, error=f'The "method" of line {number} must be "POST".', body=request)
     return job

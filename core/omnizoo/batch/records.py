@@ -25,6 +25,8 @@ class Job:
     body: Any = None
     error: str | None = None
     """Why it cannot be answered."""
+    num_bytes: int = 0
+    """Of its line."""
 
     @property
     def key(self) -> str:

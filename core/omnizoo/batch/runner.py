@@ -1,7 +1,6 @@
 """Jobs into results, by an engine. It knows nothing of where jobs come from or where results go."""
 
 import asyncio
-import itertools
 import json
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import asdict, replace
@@ -16,6 +15,7 @@ from omnizoo.protocol.errors import error_response
 from omnizoo.protocol.requests import ChatCompletionRequest, CompletionRequest, ParsedRequest, Policy
 from omnizoo.protocol.responses import ResponseBuilder
 from omnizoo.types import EngineError, InputError
+from omnizoo.work import off_loop
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -35,17 +35,17 @@ class BatchRunner:
 
     async def run(self, jobs: Iterable[Job], at_once: int) -> AsyncGenerator[Result, None]:
         """Results as they finish. Raises only if the engine stops, which is no fault of any job."""
-        waiting, running = iter(jobs), set[asyncio.Task[Result]]()
+        room = self._front.config.budgets.requests.largest_claim // 4  # a line is copied as it is read and hashed
+        waiting, running = iter(jobs), dict[asyncio.Task[Result], int]()
         try:
             while True:
-                running |= {
-                    asyncio.create_task(self._answer(job)) for job in itertools.islice(waiting, at_once - len(running))
-                }
+                while len(running) < at_once and sum(running.values()) <= room and (job := next(waiting, None)):
+                    running[asyncio.create_task(self._answer(job))] = job.num_bytes
                 if not running:
                     return
                 finished, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                 for task in finished:
-                    running.remove(task)
+                    del running[task]
                     yield task.result()
         finally:
             for task in running:
@@ -53,13 +53,11 @@ class BatchRunner:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _answer(self, job: Job) -> Result:
-        result = Result(
-            source=job.source, custom_id=job.custom_id, fingerprint=await asyncio.to_thread(job.fingerprint)
-        )
+        result = Result(source=job.source, custom_id=job.custom_id, fingerprint=await off_loop(job.fingerprint))
         if refusal := job.error or _refusal(job):
             return replace(result, error=refusal, status_code=400)
         try:
-            request = await asyncio.to_thread(self._parse, job)
+            request = await off_loop(self._parse, job)
             settings = request.params, None, request.body.priority
             outputs = [output for prompt in request.prompts async for output in self._front.stream(prompt, *settings)]
             body = ResponseBuilder(request, self._model, self._tokenizer).whole(outputs)

@@ -20,9 +20,6 @@ _KEY_VARIABLES = ("OMNIZOO_API_KEY", "VLLM_API_KEY")
 # vLLM's switches for what is always so here.
 _IDLE_SWITCHES = (
     "disable_frontend_multiprocessing",
-    "disable_log_requests",
-    "no_enable_log_requests",
-    "disable_uvicorn_access_log",
     "enable_auto_tool_choice",
     "enable_prompt_tokens_details",
 )

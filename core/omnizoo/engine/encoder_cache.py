@@ -1,14 +1,24 @@
 """Encoded media: pinned while somebody needs the rows, and kept afterwards while there is room."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from torch import Tensor
 
 from omnizoo.model.model import Variant
 from omnizoo.plugin import Encoder
 from omnizoo.prompt.items import MediaItem
+from omnizoo.quota import Rank
+
+
+class Holder(Protocol):
+    @property
+    def priority(self) -> int: ...
+
+    @property
+    def rank(self) -> Rank: ...
 
 
 @dataclass(kw_only=True, eq=False)
@@ -16,9 +26,10 @@ class Entry:
     key: bytes
     num_bytes: int
     encoder: Encoder
+    is_reusable: bool
     rows: Tensor | None = None
     """None until the whole item is encoded."""
-    holders: dict[Hashable, MediaItem] = field(default_factory=dict)
+    holders: dict[Holder, MediaItem] = field(default_factory=dict)
     """Each holder's own item, so that one holder's vanished file cannot fail another."""
 
 
@@ -28,17 +39,17 @@ class EncoderCache:
     def __init__(self, row_bytes: int, capacity_bytes: int, idle_bytes: int) -> None:
         self.pinned_bytes = 0
         self.num_queries = self.num_hits = 0
-        self.unfinished: dict[bytes, Entry] = {}
-        """In the order in which they were asked for."""
+        self.unfinished: dict[Holder, dict[Entry, None]] = {}
+        """For each holder that lacks any, in the order of its items."""
         self._row_bytes = row_bytes
         self._capacity_bytes = capacity_bytes
         self._most_idle_bytes = idle_bytes
         self._idle_bytes = 0
         self._pinned: dict[bytes, Entry] = {}
         self._idle: OrderedDict[bytes, Entry] = OrderedDict()
-        self._held: dict[Hashable, dict[MediaItem, Entry]] = {}
+        self._held: dict[Holder, dict[MediaItem, Entry]] = {}
 
-    def try_pin(self, holder: Hashable, items: Iterable[MediaItem], variant: Variant) -> bool:
+    def try_pin(self, holder: Holder, items: Iterable[MediaItem], variant: Variant) -> bool:
         """Reserve room for all the items, or for none. It never fails while nothing is pinned."""
         keys = {
             item: item.key + variant.encoder_identities.get(item.modality.kind, b"")
@@ -49,37 +60,44 @@ class EncoderCache:
         if new and self._pinned and self.pinned_bytes + sum(new.values()) > self._capacity_bytes:
             return False
         for item, key in keys.items():
-            self.num_queries += 1
+            self.num_queries += variant.reuses_rows
             self.num_hits += key in self._pinned or key in self._idle
             if key not in self._pinned:
-                self._pinned[key] = self._revive(key) or self._begin(
-                    key, new[key], variant.encoders[item.modality.kind]
-                )
+                encoder = variant.encoders[item.modality.kind]
+                fresh = Entry(key=key, num_bytes=new[key], encoder=encoder, is_reusable=variant.reuses_rows)
+                self._pinned[key] = self._revive(key) or fresh
                 self.pinned_bytes += new[key]
-            self._pinned[key].holders[holder] = item
-            self._held.setdefault(holder, {})[item] = self._pinned[key]
+            entry = self._held.setdefault(holder, {})[item] = self._pinned[key]
+            entry.holders[holder] = item
+            if entry.rows is None:
+                self.unfinished.setdefault(holder, {})[entry] = None
         self._evict()
         return True
 
-    def is_ready(self, holder: Hashable) -> bool:
-        return holder not in self._held or all(entry.rows is not None for entry in self._held[holder].values())
+    def is_ready(self, holder: Holder) -> bool:
+        return holder not in self.unfinished
 
-    def rows(self, holder: Hashable, item: MediaItem) -> Tensor:
+    def rows(self, holder: Holder, item: MediaItem) -> Tensor:
         rows = item.features.rows if item.features else self._held[holder][item].rows
         assert rows is not None
         return rows
 
     def complete(self, entry: Entry, rows: Tensor) -> None:
         entry.rows = rows
-        del self.unfinished[entry.key], entry.encoder  # which may hold an adapter, or a session's state
+        del entry.encoder  # which may hold an adapter, or a session's state
+        for holder in entry.holders:
+            del self.unfinished[holder][entry]
+            if not self.unfinished[holder]:
+                del self.unfinished[holder]
 
-    def release(self, holder: Hashable) -> None:
+    def release(self, holder: Holder) -> None:
+        self.unfinished.pop(holder, None)
         for entry in dict.fromkeys(self._held.pop(holder, {}).values()):
             del entry.holders[holder]
             if not entry.holders:
                 del self._pinned[entry.key]
                 self.pinned_bytes -= entry.num_bytes
-                if self.unfinished.pop(entry.key, None) is None and entry.num_bytes <= self._most_idle_bytes:
+                if entry.rows is not None and entry.is_reusable and entry.num_bytes <= self._most_idle_bytes:
                     self._idle[entry.key] = entry
                     self._idle_bytes += entry.num_bytes
         self._evict()
@@ -92,10 +110,6 @@ class EncoderCache:
         entry = self._idle.pop(key, None)
         self._idle_bytes -= entry.num_bytes if entry else 0
         return entry
-
-    def _begin(self, key: bytes, num_bytes: int, encoder: Encoder) -> Entry:
-        self.unfinished[key] = Entry(key=key, num_bytes=num_bytes, encoder=encoder)
-        return self.unfinished[key]
 
     def _evict(self) -> None:
         while self._idle and self._idle_bytes > min(self._most_idle_bytes, self._capacity_bytes - self.pinned_bytes):

@@ -1,74 +1,49 @@
-"""Filling the encoder cache: media are decoded and cut up on worker threads, and encoded a few pieces a step."""
+"""Filling the encoder cache, a few pieces a step. Requests take turns, by priority."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
 
-from torch import OutOfMemoryError, Tensor
+from torch import OutOfMemoryError
 
-from omnizoo.engine.encoder_cache import EncoderCache, Entry
+from omnizoo.engine.encoder_cache import EncoderCache, Entry, Holder
 from omnizoo.engine.failures import detached
+from omnizoo.engine.preparation import Preparation
 from omnizoo.kernels import Kernels
 from omnizoo.model.device import out_of_memory
 from omnizoo.model.encoder import encode_pieces
 from omnizoo.plugin import Piece
-from omnizoo.startup.working_memory import NUM_WORKERS
+from omnizoo.startup.budgets import ITEMS_AT_ONCE
+from omnizoo.startup.config import EngineConfig
 from omnizoo.types import EngineError, InputError
 
-
-class _Task:
-    """One entry on its way, from the item of its oldest holder."""
-
-    def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self.holder, self.item = next(iter(entry.holders.items()))
-        self.costs = self.item.layout.piece_costs
-        self.ready: deque[Piece] = deque()
-        self.outputs: list[Tensor] = []
-        self.preparing: Future[list[Piece]] | None = None
-        self.num_ordered = 0
-        self.error: Exception | None = None
-        self._pieces: Iterator[Piece] | None = None
-
-    def prepare(self, count: int, last: bool) -> list[Piece]:
-        """Runs on a worker thread."""
-        item = self.item
-        if self._pieces is None:
-            assert item.source is not None
-            self._pieces = iter(item.modality.preprocess(item.source.load_unchanged(item.digest), item.layout))
-        pieces = list(islice(self._pieces, count + last))
-        if len(pieces) != count:
-            amount = "more" if len(pieces) > count else "fewer"
-            raise EngineError(
-                f"the plugin's preprocess() gives {amount} pieces than the {len(self.costs)} of layout()."
-            )
-        return pieces
+ITEMS_FOR_EACH = 3
+"""How many of a request's items ask for memory at once. Its next one queues behind those of all other requests."""
 
 
 class Encoding:
-    def __init__(
-        self, cache: EncoderCache, kernels: Kernels, feature_size: int, step_cost: int, wake: Callable[[], None]
-    ) -> None:
-        """A step encodes pieces up to `step_cost`, or one that costs more. `wake` is called when pieces are ready."""
-        self._cache = cache
-        self._kernels = kernels
-        self._feature_size = feature_size
-        self._step_cost = step_cost
-        self._wake = wake
-        self._tasks: dict[Entry, _Task] = {}
-        self._workers = ThreadPoolExecutor(NUM_WORKERS, thread_name_prefix="omnizoo-media")
+    def __init__(self, config: EngineConfig, cache: EncoderCache, kernels: Kernels, wake: Callable[[], None]) -> None:
+        """`wake` is called, from any thread, when there is more to do."""
+        self._cache, self._budgets, self._kernels, self._wake = cache, config.budgets, kernels, wake
+        self._feature_size = config.family.decoder.feature_size
+        self._step_cost = config.sizing.encoder_step_cost
+        self._tasks: dict[Entry, Preparation] = {}
+        self._turns = cycle([False, True])
+        self._threads = ThreadPoolExecutor(ITEMS_AT_ONCE, thread_name_prefix="omnizoo-media")
 
     def step(self) -> bool:
-        """Whether there was anything to do."""
+        """Encodes pieces up to the step's cost, or one that costs more. Returns whether there was anything to do."""
         if not (self._cache.unfinished or self._tasks):
             return False
-        entries = islice(self._cache.unfinished.values(), NUM_WORKERS)
-        self._tasks = {entry: self._tasks.get(entry) or _Task(entry) for entry in entries}
+        self._follow_holders()
         for task in self._tasks.values():
-            self._collect(task)
+            try:
+                task.collect()
+            except Exception as error:
+                task.error = _without_tensors(error)
         batch = self._take_batch()
-        self._prepare_ahead()
+        for task in self._tasks.values():
+            task.order(self._step_cost)
         if batch:
             self._encode(batch)
         for task in dict.fromkeys(task for task, _ in batch):
@@ -76,44 +51,39 @@ class Encoding:
                 self._assemble(task)
         return bool(batch) or any(task.error for task in self._tasks.values())
 
-    def take_failures(self) -> list[tuple[Hashable, Exception]]:
+    def take_failures(self) -> list[tuple[Holder, Exception]]:
         """The holders whose items failed. An entry that others hold too starts again from one of theirs."""
         failures = []
         for task in list(self._tasks.values()):
             if task.error is not None:
-                del self._tasks[task.entry]
+                self._tasks.pop(task.entry).close()
                 if task.holder in task.entry.holders:
                     failures.append((task.holder, _labelled(task.error, task.item.label)))
         return failures
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
+        for task in list(self._tasks.values()):
+            task.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _collect(self, task: _Task) -> None:
-        if task.preparing and task.preparing.done():
-            try:
-                task.ready += task.preparing.result()
-            except Exception as error:
-                task.error = _without_tensors(error)
-            task.preparing = None
+    def _follow_holders(self) -> None:
+        wanted: dict[Entry, Holder] = {}
+        for holder, entries in self._cache.unfinished.items():
+            for entry in islice(entries, ITEMS_FOR_EACH):
+                wanted.setdefault(entry, holder)
+        for entry in self._tasks.keys() - wanted.keys():
+            self._tasks.pop(entry).close()
+        for entry, holder in wanted.items():
+            if entry not in self._tasks:
+                self._tasks[entry] = Preparation(entry, holder, self._budgets, self._threads, self._wake)
 
-    def _prepare_ahead(self) -> None:
-        for task in self._tasks.values():
-            if task.error is None and not task.ready and not task.preparing and task.num_ordered < len(task.costs):
-                count, cost = 0, 0
-                while task.num_ordered + count < len(task.costs) and cost < self._step_cost:
-                    cost += task.costs[task.num_ordered + count]
-                    count += 1
-                task.num_ordered += count
-                task.preparing = self._workers.submit(task.prepare, count, task.num_ordered == len(task.costs))
-                task.preparing.add_done_callback(lambda _: self._wake())
-
-    def _take_batch(self) -> list[tuple[_Task, Piece]]:
-        batch: list[tuple[_Task, Piece]] = []
-        left = self._step_cost
-        for task in self._tasks.values():
+    def _take_batch(self) -> list[tuple[Preparation, Piece]]:
+        """The oldest and the shortest lead in turn, so that neither a long request nor many short ones hold all up."""
+        batch: list[tuple[Preparation, Piece]] = []
+        left, tasks = self._step_cost, [task for task in self._tasks.values() if task.ready and task.error is None]
+        for task in sorted(tasks, key=self._work_left if len(tasks) > 1 and next(self._turns) else _rank):
             index = len(task.outputs)
-            while task.ready and task.error is None:
+            while task.ready:
                 if batch and (task.costs[index] > left or task.entry.encoder is not batch[0][0].entry.encoder):
                     break
                 batch.append((task, task.ready.popleft()))
@@ -121,7 +91,12 @@ class Encoding:
                 index += 1
         return batch
 
-    def _encode(self, batch: list[tuple[_Task, Piece]]) -> None:
+    def _work_left(self, task: Preparation) -> tuple[int, int]:
+        """A holder's other items are taken to cost as much as this one."""
+        whole, done = sum(task.costs), sum(task.costs[: len(task.outputs)])
+        return min((h.priority, len(self._cache.unfinished[h]) * whole - done) for h in task.entry.holders)
+
+    def _encode(self, batch: list[tuple[Preparation, Piece]]) -> None:
         tasks = list(dict.fromkeys(task for task, _ in batch))
         try:
             outputs = encode_pieces(tasks[0].entry.encoder, [piece for _, piece in batch], self._kernels)
@@ -136,7 +111,7 @@ class Encoding:
         for task in tasks:  # each alone, to find the one at fault
             self._encode([pair for pair in batch if pair[0] is task])
 
-    def _assemble(self, task: _Task) -> None:
+    def _assemble(self, task: Preparation) -> None:
         layout = task.item.layout
         try:
             rows = task.entry.encoder.assemble(task.outputs, layout).rows
@@ -146,9 +121,13 @@ class Encoding:
                 )
             # A view would keep its whole batch alive in the cache.
             self._cache.complete(task.entry, rows.clone() if rows.untyped_storage().nbytes() > rows.nbytes else rows)
-            del self._tasks[task.entry]
+            self._tasks.pop(task.entry).close()
         except Exception as error:
             task.error = _without_tensors(error)
+
+
+def _rank(task: Preparation) -> tuple[int, int]:
+    return min(holder.rank for holder in task.entry.holders)
 
 
 def _without_tensors(error: Exception) -> Exception:

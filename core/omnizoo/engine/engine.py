@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import accumulate, count
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -39,14 +39,13 @@ class Engine:
         row_bytes = spec.feature_size * model.kernels.dtype.itemsize
         self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, config.sizing.idle_feature_bytes)
         self.encode_requests = EncodeRequests(self.media)
-        self._encoding = Encoding(self.media, model.kernels, spec.feature_size, config.sizing.encoder_step_cost, wake)
+        self._encoding = Encoding(config, self.media, model.kernels, wake)
         self._scheduler = Scheduler(
             self.pool, self.media, args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching
         )
         self._runner = Runner(config, model, self.media, self.pool.num_pages)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
-        self._arrivals = count()
         self._requests: dict[Request, list[Sequence]] = {}
         self._counts: Counter[str] = Counter()
 
@@ -56,7 +55,7 @@ class Engine:
             self._requests[request] = []
             for completion in request.completions:
                 completion.seed(seed)
-                sequence = Sequence(request, completion, next(self._arrivals), self._spec.rotary.long_after)
+                sequence = Sequence(request, completion, self._spec.rotary.long_after)
                 self._requests[request].append(sequence)
                 self._scheduler.add(sequence)
 

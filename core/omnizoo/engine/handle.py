@@ -11,6 +11,7 @@ from omnizoo.engine.thread import EngineThread
 from omnizoo.outputs import RequestOutput
 from omnizoo.sampling_params import RequestOutputKind
 from omnizoo.types import EngineError
+from omnizoo.work import off_loop
 
 
 class RequestHandle:
@@ -45,7 +46,7 @@ class RequestHandle:
             with suppress(RuntimeError):  # the loop has closed, and nobody listens
                 loop.call_soon_threadsafe(outputs.put_nowait, output)
 
-        with self._submitted([await asyncio.to_thread(prepare)], deliver):
+        with self._submitted([await off_loop(prepare)], deliver):
             while not (output := await outputs.get()).finished:
                 yield output
             self._unfinished = {}

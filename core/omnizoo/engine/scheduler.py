@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left, insort
 from collections import Counter
+from itertools import cycle
 from typing import NamedTuple
 
 from omnizoo.engine.encoder_cache import EncoderCache
@@ -39,6 +40,7 @@ class Scheduler:
         self._max_num_seqs = max_num_seqs
         self._max_num_tokens = max_num_tokens
         self._prefix_caching = prefix_caching
+        self._turns = cycle([False, True])
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_rank)
@@ -70,15 +72,20 @@ class Scheduler:
             insort(self.running, self.waiting.pop(0), key=_rank)
 
     def plan(self) -> list[Chunk]:
-        """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left."""
+        """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left.
+
+        Among those the oldest and the shortest lead in turn, so that a long one holds up nobody, and is not starved.
+        """
         chunks = []
         tokens_left, scored_left = self._max_num_tokens, SCORED_TOKENS_PER_STEP
         being_filled: set[bytes] = set()
-        for sequence in sorted(self.running, key=lambda sequence: sequence.num_left > 1):
+        ready = [sequence for sequence in self.running if self._media.is_ready(sequence)]
+        prompts = [sequence for sequence in ready if sequence.num_left > 1]
+        if len(prompts) > 1 and next(self._turns):
+            prompts.sort(key=lambda sequence: (sequence.priority, sequence.num_left))
+        for sequence in [sequence for sequence in ready if sequence.num_left <= 1] + prompts:
             if not tokens_left:
                 break
-            if not self._media.is_ready(sequence):
-                continue
             if keys := self._skip_cached(sequence):
                 if keys[0] in being_filled:
                     continue  # that page will soon be there to share

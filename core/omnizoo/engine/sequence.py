@@ -1,7 +1,6 @@
 """A prompt and one of its completions, as the scheduler sees them: tokens, and their pages in the KV cache."""
 
 import hashlib
-import time
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -9,18 +8,16 @@ from collections.abc import Iterator
 from omnizoo.engine.request import Request
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.expansion import Span
+from omnizoo.quota import rank_now
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.sampler import Row
 
-_PRIORITY_STEP_NS = 600 * 10**9
-"""A step of priority counts as arriving this much later, so that no stream of urgent requests can starve another."""
-
 
 class Sequence:
-    def __init__(self, request: Request, completion: Completion, arrival: int, long_after: int | None) -> None:
+    def __init__(self, request: Request, completion: Completion, long_after: int | None) -> None:
         self.request = request
         self.completion = completion
-        self.rank = (time.monotonic_ns() + request.priority * _PRIORITY_STEP_NS, arrival)
+        self.priority, self.rank = request.priority, rank_now(request.priority)
         """The lowest is served first and preempted last."""
         self._long_after = long_after
         self.token_ids = list(request.prompt.token_ids)

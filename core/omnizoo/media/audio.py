@@ -10,24 +10,26 @@ from omnizoo.log import logger
 from omnizoo.media.arrays import checked_finite, checked_rate, mono_of
 from omnizoo.media.blobs import Blob, is_blob, open_blob
 from omnizoo.media.decoders.audio import decode_audio, resample_into, resampled_length, scan_audio
-from omnizoo.media.settings import MediaLimits
+from omnizoo.media.settings import MediaSettings
 from omnizoo.media.source import Source, digest_of
 from omnizoo.types import Audio, AudioSize
+
+SAMPLE_BYTES = 4
 
 
 def load_audio(source: Any, rate: int) -> Audio:
     """Mono float32 at `rate`, from a path, URL, data URL, bytes, file object, array or `(samples, rate)`."""
-    audio = open_audio(source, checked_rate(rate), MediaLimits())
+    audio = open_audio(source, checked_rate(rate), MediaSettings())
     for warning in audio.warnings:
         logger.warning("load_audio: %s", warning)
     return audio.load()
 
 
-def open_audio(source: Any, rate: int, limits: MediaLimits) -> Source[Audio, AudioSize]:
+def open_audio(source: Any, rate: int, settings: MediaSettings) -> Source[Audio, AudioSize]:
     if is_blob(source):
-        return AudioFile(open_blob(source, limits), rate)
+        return AudioFile(open_blob(source, settings.limits, settings.room), rate)
     samples = _GivenSamples(source, rate)
-    limits.require_seconds("audio", samples.size.num_samples / rate)
+    settings.limits.require_seconds("audio", samples.size.num_samples / rate)
     return samples
 
 
@@ -40,6 +42,7 @@ class AudioFile(Source[Audio, AudioSize]):
     def __init__(self, blob: Blob, rate: int) -> None:
         self._blob, self._rate, self.track = blob, rate, blob.decode(scan_audio)
         self.size, self.warnings = AudioSize(num_samples=self.track.length(rate)), self.track.warnings
+        self.loading_bytes = 2 * SAMPLE_BYTES * self.size.num_samples  # the worker's, and ours
 
     def digest(self) -> bytes:
         return digest_of("audio file", self._blob.digest(), self._rate)
@@ -60,6 +63,7 @@ class _GivenSamples(Source[Audio, AudioSize]):
             source, given_rate = source
         self._samples, self._given_rate, self._rate = mono_of(source), checked_rate(given_rate), rate
         self.size = AudioSize(num_samples=resampled_length(len(self._samples), self._given_rate, rate))
+        self.loading_bytes = SAMPLE_BYTES * self.size.num_samples
 
     def digest(self) -> bytes:
         return digest_of(self._samples, self._given_rate, self._rate)
@@ -76,6 +80,7 @@ class JoinedAudio(Source[Audio, AudioSize]):
     def __init__(self, parts: Sequence[Source[Audio, AudioSize]]) -> None:
         self._parts = parts
         self.size = AudioSize(num_samples=sum(part.size.num_samples for part in parts))
+        self.loading_bytes = 2 * SAMPLE_BYTES * self.size.num_samples
 
     def digest(self) -> bytes:
         return digest_of(*(part.digest() for part in self._parts))

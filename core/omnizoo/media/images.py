@@ -2,21 +2,20 @@
 
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from weakref import WeakValueDictionary
 
-import numpy as np
 import PIL.Image
 from PIL import GifImagePlugin
 from PIL.Image import Image
 
 from omnizoo.media.arrays import is_array, picture_of
 from omnizoo.media.blobs import is_blob, open_blob
-from omnizoo.media.decoders.appearance import as_seen, upright_size
+from omnizoo.media.decoders.appearance import as_seen, bytes_for_each_pixel, pixels_of, upright_size
 from omnizoo.media.decoders.images import ImageReader, Page, only_first_frame, reader_for
-from omnizoo.media.decoders.worker import decoding, run_in_worker
+from omnizoo.media.decoders.worker import decoding
 from omnizoo.media.settings import MediaSettings
 from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import ImageSize, InputError
@@ -24,8 +23,8 @@ from omnizoo.types import ImageSize, InputError
 # Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
 _IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
 # The converted copies of given images, by digest, from when they are hashed until they are used. They need no second
-# conversion, and no second hash, since nobody else can change them. In a larger batch the rest save memory instead.
-_copies: WeakValueDictionary[bytes, Image] = WeakValueDictionary()
+# conversion, and no second hash, since nobody else can change them. Those that find no room save memory instead.
+_copies = weakref.WeakValueDictionary[bytes, Image]()
 _MOST_COPIES = 32
 
 
@@ -48,9 +47,9 @@ def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> li
         with _using(source):
             if not _is_untouched_tiff(source):
                 return [_GivenImage(source, settings)]
-            blob = open_blob(getattr(source, "fp", None), settings.limits, "max_image_bytes")
+            blob = open_blob(getattr(source, "fp", None), settings.limits, settings.room, "max_image_bytes")
     elif is_blob(source):
-        blob = open_blob(source, settings.limits, "max_image_bytes")
+        blob = open_blob(source, settings.limits, settings.room, "max_image_bytes")
     else:
         raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
     reader = reader_for(blob, settings.image)
@@ -58,29 +57,30 @@ def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> li
         with decoding("the image"):
             pages, warning = reader.contents(every_page)
     else:
-        pages, warning = run_in_worker(reader.contents, every_page, seconds=settings.limits.max_decode_seconds)
+        pages, warning = blob.in_worker(reader.contents, every_page)
     return [_ImageInFile(reader, page, warning) for page in pages]
 
 
 class _GivenImage(Source[Image, ImageSize]):
     def __init__(self, image: Image, settings: MediaSettings) -> None:
-        self._image, self._settings = image, settings.image
+        self._image, self._settings, self._room = image, settings.image, settings.room
         self._copy: Image | None = None  # keeps its entry in `_copies` alive
         self.size = upright_size(image)
         settings.limits.require_pixels(self.size.width, self.size.height)
+        self.loading_bytes = self.hashing_bytes = self.size.width * self.size.height * bytes_for_each_pixel(image)
         if image.tell() == 0 and (warning := _further_frames(image)):  # any other frame is the user's choice
             self.warnings = (warning,)
 
     def digest(self) -> bytes:
-        digest = digest_of(np.asarray(image := self.load()))
-        if len(_copies) < _MOST_COPIES:
+        digest = digest_of(pixels_of(image := self.load()))
+        if len(_copies) < _MOST_COPIES and self._reserve_for(image):
             self._copy = _copies.setdefault(digest, image)
         return digest
 
     def load_unchanged(self, digest: bytes) -> Image:
         image, self._copy = _copies.pop(digest, None), None
         if image is None:
-            require_same(digest_of(np.asarray(image := self.load())), digest)
+            require_same(digest_of(pixels_of(image := self.load())), digest)
         return image
 
     def load(self) -> Image:
@@ -89,12 +89,18 @@ class _GivenImage(Source[Image, ImageSize]):
                 raise InputError("its file was closed before it was read. Call .load() first, or pass the path.")
             return _of_size(as_seen(self._image, self._settings), self.size)
 
+    def _reserve_for(self, copy: Image) -> bool:
+        if claim := self._room and self._room.claim_now(4 * copy.width * copy.height):
+            weakref.finalize(copy, claim.release)
+        return self._room is None or claim is not None
+
 
 class _ImageInFile(Source[Image, ImageSize]):
     def __init__(self, reader: ImageReader, page: Page, warning: str | None) -> None:
         reader.blob.limits.require_pixels(page.size.width, page.size.height)
         self._reader, self._frame, self.size = reader, page.frame, page.size
         self.warnings = (warning,) if warning else ()
+        self.loading_bytes = page.size.width * page.size.height * page.pixel_bytes
 
     def digest(self) -> bytes:
         return digest_of("image file", self._reader.blob.digest(), self._frame, self._reader.settings)
@@ -105,8 +111,7 @@ class _ImageInFile(Source[Image, ImageSize]):
             with decoding("the image"):
                 image = reader.picture(self._frame)
         else:
-            pixels = run_in_worker(reader.pixels, self._frame, seconds=reader.blob.limits.max_decode_seconds)
-            image = PIL.Image.fromarray(pixels)
+            image = PIL.Image.fromarray(reader.blob.in_worker(reader.pixels, self._frame))
         reader.blob.require_unchanged()
         return _of_size(image, self.size)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from omnizoo.fields import Checked, option, refuse_unknown, require_mapping
+from omnizoo.quota import Quota
 from omnizoo.types import KINDS, InputError
 
 
@@ -71,6 +72,8 @@ class MediaSettings:
     video: VideoSettings = field(default_factory=VideoSettings)
     audio: AudioSettings = field(default_factory=AudioSettings)
     limits: MediaLimits = field(default_factory=MediaLimits)
+    room: Quota | None = None
+    """For what is held while a request waits. Without one there is no bound."""
 
     def updated(self, media_io_kwargs: Any) -> Self:
         """With one more layer on top. Its video settings replace the earlier ones whole, since the two interact."""

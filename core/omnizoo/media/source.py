@@ -16,6 +16,10 @@ SizeT = TypeVar("SizeT")
 class Source(ABC, Generic[MediaT, SizeT]):
     size: SizeT
     warnings: tuple[str, ...] = ()
+    loading_bytes = 0
+    """The most that `load` holds, here and in a worker, its result included."""
+    hashing_bytes = 0
+    """The same for `digest`."""
 
     @abstractmethod
     def digest(self) -> bytes:

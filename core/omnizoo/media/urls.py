@@ -1,12 +1,14 @@
 """The bytes that a data URL holds, or that an http(s) URL leads to."""
 
 import base64
+import binascii
 import gzip
 import io
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, quote, unquote_to_bytes, urljoin, urlsplit
@@ -14,9 +16,12 @@ from urllib.request import getproxies, proxy_bypass
 
 from omnizoo.media.settings import MediaLimits
 from omnizoo.types import InputError
+from omnizoo.work import current_work
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
+
+Write = Callable[[bytes], object]
 
 _CHUNK_BYTES = 1 << 20
 _MOST_REDIRECTS = 10
@@ -31,27 +36,56 @@ class DownloadError(InputError):
 
 
 def decode_data_url(url: str) -> bytes:
+    data = io.BytesIO()
+    write_data_url(url, data.write)
+    return data.getvalue()
+
+
+def write_data_url(url: str, write: Write) -> None:
     """Base64 may be wrapped, unpadded, URL-safe or percent-encoded. The declared type is not trusted."""
-    header, comma, payload = url.partition(",")
-    if not comma:
+    if (comma := url.find(",")) < 0:
         raise InputError("the data URL has no comma. Write it as data:image/png;base64,DATA.")
-    data = unquote_to_bytes(payload.encode(errors="replace"))
-    if "base64" not in (word.strip() for word in header.lower().partition(":")[2].split(";")):
-        return data
-    if data.startswith((b"b'", b'b"')):
-        raise InputError("the data URL holds b'...', the repr of Python bytes. Call .decode() on the base64 first.")
-    digits = data.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    chunks = _unquoted(url, comma + 1)
+    if "base64" in (word.strip() for word in url[:comma].lower().partition(":")[2].split(";")):
+        chunks = _from_base64(chunks)
+    for chunk in chunks:
+        write(chunk)
+
+
+def _unquoted(url: str, start: int) -> Iterator[bytes]:
+    """A little at a time, so that the whole is never copied, and other threads get their turn."""
+    while start < len(url):
+        stop = start + _CHUNK_BYTES
+        stop = escape if (escape := url.find("%", stop - 2, stop)) > 0 else stop
+        yield unquote_to_bytes(url[start:stop].encode(errors="replace"))
+        start = stop
+
+
+def _from_base64(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    left = b""
     try:
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
-    except ValueError as error:
+        for chunk in chunks:
+            if not left and chunk.startswith((b"b'", b'b"')):
+                raise InputError(
+                    "the data URL holds b'...', the repr of Python bytes. Call .decode() on the base64 first."
+                )
+            digits = left + chunk.translate(_FROM_URL_SAFE, b" \t\r\n")
+            whole = len(unpadded := digits.rstrip(b"=")) // 4 * 4
+            if b"=" in unpadded:
+                raise binascii.Error("it goes on after its padding")
+            yield base64.b64decode(digits[:whole], validate=True)
+            left = digits[whole : len(unpadded) + 1]
+        left = left.rstrip(b"=")
+        yield base64.b64decode(left + b"=" * (-len(left) % 4), validate=True)
+    except binascii.Error as error:
         raise InputError(f"the data URL is not valid base64: {error}.") from None
 
 
-def fetch(url: str, limits: MediaLimits, bytes_limit: str) -> bytes:
+def fetch(url: str, limits: MediaLimits, bytes_limit: str, write: Write) -> None:
     """A URL of the user's own, which may lead anywhere, through the environment's proxy."""
     import urllib3
 
-    started, outcome = time.monotonic(), Future[bytes]()
+    started, outcome, work = time.monotonic(), Future[None](), current_work()
 
     def send(url: SplitResult, headers: dict[str, str]) -> "BaseHTTPResponse":
         pools = urllib3.PoolManager()
@@ -67,17 +101,21 @@ def fetch(url: str, limits: MediaLimits, bytes_limit: str) -> bytes:
     def admit(num_bytes: int) -> None:
         limits.require(bytes_limit, num_bytes, f"it has {num_bytes} bytes or more")
         require_time()
+        work.check()
 
     def run() -> None:
-        try:
-            outcome.set_result(download(url, send, admit, _MOST_REDIRECTS))
-        except Exception as error:
-            outcome.set_exception(error)
+        with suppress(InvalidStateError):  # nobody waits any more
+            try:
+                download(url, send, admit, write, _MOST_REDIRECTS)
+                outcome.set_result(None)
+            except Exception as error:
+                outcome.set_exception(error)
 
     # Socket timeouts bound each read, not their sum, and do not cover the look-up of the host.
     threading.Thread(target=run, name="omnizoo-fetch", daemon=True).start()
     try:
-        return outcome.result(limits.max_download_seconds)
+        with work.interrupted_by(outcome.cancel):
+            outcome.result(limits.max_download_seconds)
     except (TimeoutError, DownloadError):
         require_time()
         raise
@@ -87,8 +125,9 @@ def download(
     url: str,
     send: Callable[[SplitResult, dict[str, str]], "BaseHTTPResponse"],
     admit: Callable[[int], None],
+    write: Write,
     max_redirects: int,
-) -> bytes:
+) -> None:
     """`send` makes each hop's request, and `admit` hears how large the content is so far. Either may refuse."""
     try:
         for hop in range(max_redirects + 1):
@@ -98,7 +137,7 @@ def download(
                 raise InputError(f"the URL {fault}, and it must be http or https with a host.")
             with send(parts, {"User-Agent": "omnizoo", "Accept": "*/*", **login}) as response:
                 if response.status in _WHOLE_FILE:
-                    return _content(response, admit)
+                    return _copy_content(response, admit, write)
                 if response.status // 100 != 3 or not (location := response.headers.get("Location")):
                     raise DownloadError(f"the URL cannot be fetched: the server answers {response.status}. Check it.")
             # Headers are read as Latin-1, whatever their bytes mean.
@@ -113,25 +152,26 @@ def download(
     raise DownloadError(f"the URL redirects more than {max_redirects} times.")
 
 
-def read_within(read: Callable[[int], bytes], admit: Callable[[int], None]) -> bytes:
-    """All that is left of a stream, unless `admit` refuses so many bytes."""
-    data = io.BytesIO()
+def copy_within(read: Callable[[int], bytes], admit: Callable[[int], None], write: Write) -> int:
+    """All that is left of a stream, unless `admit` refuses so many bytes. Returns their number."""
+    count = 0
     while chunk := read(_CHUNK_BYTES):
-        admit(data.tell() + len(chunk))
-        data.write(chunk)
-    return data.getvalue()
+        admit(count := count + len(chunk))
+        write(chunk)
+    return count
 
 
-def _content(response: "BaseHTTPResponse", admit: Callable[[int], None]) -> bytes:
+def _copy_content(response: "BaseHTTPResponse", admit: Callable[[int], None], write: Write) -> None:
     admit(promised := response.length_remaining or 0)
     response.enforce_content_length = False  # type: ignore[attr-defined]
-    data = read_within(lambda count: response.read1(count, decode_content=False), admit)
-    if len(data) < promised:
-        raise DownloadError(f"the URL cannot be fetched: only {len(data)} of its {promised} bytes arrived.")
     # Object stores send gzip unasked. urllib3 would unpack a truncated stream without a word.
-    if response.headers.get("Content-Encoding", "").lower() == "gzip":
-        return read_within(gzip.GzipFile(fileobj=io.BytesIO(data)).read, admit)
-    return data
+    packed = io.BytesIO() if response.headers.get("Content-Encoding", "").lower() == "gzip" else None
+    count = copy_within(partial(response.read1, decode_content=False), admit, packed.write if packed else write)
+    if count < promised:
+        raise DownloadError(f"the URL cannot be fetched: only {count} of its {promised} bytes arrived.")
+    if packed:
+        packed.seek(0)
+        copy_within(gzip.GzipFile(fileobj=packed).read, admit, write)
 
 
 def _without_login(url: str, header: str) -> tuple[SplitResult, dict[str, str]]:

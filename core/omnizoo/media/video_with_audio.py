@@ -12,10 +12,10 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 
-from omnizoo.media.audio import AudioFile
+from omnizoo.media.audio import SAMPLE_BYTES, AudioFile
 from omnizoo.media.blobs import Blob
 from omnizoo.media.decoders.audio import NoAudioTrackError
-from omnizoo.media.decoders.videos import decode_frames, scan_video
+from omnizoo.media.decoders.videos import decode_frames, decoder_bytes, scan_video
 from omnizoo.media.frame_selection import FrameChoice, frames_at
 from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import Audio, AudioSize, ImageSize
@@ -23,7 +23,7 @@ from omnizoo.types import Audio, AudioSize, ImageSize
 _CODEC_SLACK = 0.15
 """Seconds by which two tracks' ends may differ merely because codecs pad sound."""
 _SHORTEST_SOUND = 0.05
-_BYTES_IN_A_PASS = 256 << 20
+_BYTES_IN_A_PASS = 64 << 20
 
 
 class VideoWithAudio:
@@ -49,6 +49,10 @@ class VideoWithAudio:
         """The first `count` seconds; the rest is dropped. With `fill_last`, silence makes a partial second whole."""
         self._video, rate = self._video[:count], self._rate
         frame_size = ImageSize(width=self._video.size[0], height=self._video.size[1])
+        frames_bytes = min(count * 3 * math.prod(self._video.size), _BYTES_IN_A_PASS)
+        # Whichever part is wanted first decodes for the others.
+        frame_bytes = 3 * frames_bytes + decoder_bytes(self._blob, self._video)
+        sound_bytes = 3 * SAMPLE_BYTES * count * rate
         for second, number in enumerate(self._video.numbers.tolist()):
             left, warning = self._num_samples - second * rate, None
             length = rate if fill_last or left < _SHORTEST_SOUND * rate else min(left, rate)
@@ -57,9 +61,10 @@ class VideoWithAudio:
                 warning = f"it ends with a partial second of {left / rate:.2f} s; {result}."
             elif left > rate and second == self.num_seconds - 1:
                 warning = f"its last partial second, of {left / rate - 1:.3f} s, is too short to hear and was left out."
-            frame = _Part(self, ("frame", number), frame_size, partial(self._frame, second))
+            frame = _Part(self, ("frame", number), frame_size, partial(self._frame, second), frame_bytes)
             name, size = ("sound", second, length, rate), AudioSize(num_samples=length)
-            yield frame, _Part(self, name, size, partial(self._sound, second, length), (warning,) if warning else ())
+            hear = partial(self._sound, second, length)
+            yield frame, _Part(self, name, size, hear, sound_bytes, (warning,) if warning else ())
 
     @cached_property
     def digest(self) -> bytes:
@@ -122,6 +127,7 @@ class _Part(Source[Any, Any]):
     name: tuple[object, ...]
     size: Any
     decode: Callable[[], Any]
+    loading_bytes: int
     warnings: tuple[str, ...] = ()
 
     def digest(self) -> bytes:

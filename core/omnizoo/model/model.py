@@ -1,9 +1,11 @@
 """A family with its weights, as loaded and under each adapter."""
 
+import gc
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import torch
@@ -21,7 +23,8 @@ from omnizoo.model.loading.formats import Formats
 from omnizoo.model.loading.shard import Shard
 from omnizoo.model.loading.store import WeightStore
 from omnizoo.plugin import Encoder
-from omnizoo.types import EngineError, Kind
+from omnizoo.quota import Claim, Quota
+from omnizoo.types import EngineError, InputError, Kind
 
 _ADAPTERS_KEPT = 16
 
@@ -35,6 +38,8 @@ class Variant:
     identity: bytes = b""
     encoder_identities: Mapping[Kind, bytes] = field(default_factory=dict)
     """The identity again, for each kind of media whose encoder the adapter changes."""
+    reuses_rows: bool = True
+    """False where its encoders' rows depend on more than their item."""
     warnings: tuple[str, ...] = ()
 
 
@@ -68,8 +73,8 @@ class Model:
         self._adapters_lock = threading.Lock()
         self._is_closed = False
 
-    def adapted(self, files: Files) -> Variant:
-        """The model under this adapter, which is read again if its files have changed."""
+    def adapted(self, files: Files, room: Quota | None = None) -> Variant:
+        """The model under this adapter, which is kept within `room`, and read again if its files have changed."""
         paths = tensor_paths(files)  # downloaded before any other adapter must wait
         stats = [file.stat() for file in (files.path("adapter_config.json"), *paths)]
         version = (files.folder.resolve(), *((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats))
@@ -78,9 +83,14 @@ class Model:
                 raise EngineError("The engine was shut down.")
             if version not in self._adapters:
                 notes = passed_over(files, self._checkpoint, self.family)
-                with closing(self._tensors):
+                with closing(self._tensors), ExitStack() as unless_built:
                     adapter = AdaptedWeights(self._store, files, TensorFiles(paths), self.family.aliases, notes)
+                    if room is None:
+                        return self._build(adapter)
+                    claim = unless_built.enter_context(self._make_room(adapter, room))
                     self._adapters[version] = self._build(adapter)
+                    weakref.finalize(self._adapters[version], claim.release)
+                    unless_built.pop_all()
                 if len(self._adapters) > _ADAPTERS_KEPT:
                     self._adapters.popitem(last=False)
             self._adapters.move_to_end(version)
@@ -98,6 +108,18 @@ class Model:
                 del variant.decoder, variant.encoders
             del self.decoder, self._store
             self._is_closed = True
+
+    def _make_room(self, adapter: AdaptedWeights, room: Quota) -> Claim:
+        """An adapter that is let go stays in memory while a request uses it."""
+        while not (claim := room.claim_now(adapter.num_bytes)):
+            if not (self._adapters or gc.collect()) or adapter.num_bytes > room.largest_claim:
+                raise InputError(
+                    f"{adapter.label} takes {adapter.num_bytes:,} bytes, and beside those in use it does not fit the "
+                    f"{room.largest_claim:,} that the memory plan has for adapters. Raise lora_memory_bytes."
+                )
+            if self._adapters:
+                self._adapters.popitem(last=False)
+        return claim
 
     def _decoder_modules(self, source: WeightSource) -> DecoderModules:
         return self._store.shard.decoder.load(source)

@@ -35,6 +35,8 @@ class Speech:
     """Given the checkpoint's weights, and a function from the name of a further weight file to its float32 weights
     and their shapes (none for dummy weights). Returns what makes a speaker from a voice, a temperature (None for the
     authors' own) and a seed. List the tensors that it reads in the family's `unused_tensors`."""
+    layers: Callable[[Weights, OpenWeights], object] | None = None
+    """Builds the layers that `load` does, and opens no other file. The memory plan calls it on zeros to size them."""
     prompt_options: Mapping[str, Any] = field(default_factory=dict)
     """The `mm_processor_kwargs` under which chat writes `state_token`."""
     end_token: str | None = None

@@ -53,6 +53,10 @@ class MediaItem:
         """Covers all that decides its features, the adapter aside."""
         return digest_of(self.digest, self.modality.kind, self.source and self.source.size, self.layout, self.options)
 
+    @property
+    def is_hashed(self) -> bool:
+        return "key" in vars(self)
+
     @cached_property
     def public(self) -> Item:
         return Item(

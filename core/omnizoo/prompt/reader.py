@@ -105,7 +105,7 @@ class ItemReader:
         self, modality: AnyModality, payload: Any, options: Options, settings: MediaSettings, is_chat: bool
     ) -> list[Source[Any, Any]]:
         if isinstance(modality, AudioModality):
-            sound = open_audio(payload, modality.sample_rate, settings.limits)
+            sound = open_audio(payload, modality.sample_rate, settings)
             self.limits.check_length(sound.size)
             return [sound]
         if isinstance(modality, VideoModality):

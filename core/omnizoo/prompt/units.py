@@ -78,7 +78,7 @@ class Units:
         refuse_unknown("key of this part", entry.options, {"use_audio", *images.options.keys(), *sounds.options.keys()})
         if not is_blob(entry.payload):
             raise InputError("use_audio needs a video file, as a path, URL or bytes. Frames alone have no sound.")
-        clip = VideoWithAudio(open_blob(entry.payload, settings.limits), sounds.sample_rate)
+        clip = VideoWithAudio(open_blob(entry.payload, settings.limits, settings.room), sounds.sample_rate)
         if settings.video != VideoSettings():
             clip.warnings.append("use_audio takes one frame a second, whatever media_io_kwargs says.")
         return clip

@@ -17,6 +17,7 @@ class _Named(Source[Any, Any]):
     def __init__(self, name: str, size: Any, warnings: tuple[str, ...], content: Source[Any, Any] | None) -> None:
         self.size, self.warnings = size, warnings
         self._name, self._content = name, content
+        self.loading_bytes = content.loading_bytes if content else 0
 
     def digest(self) -> bytes:
         return hashlib.sha256(b"uuid" + self._name.encode()).digest()

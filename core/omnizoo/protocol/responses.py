@@ -1,10 +1,11 @@
 """Outputs as OpenAI's response bodies, whole or in chunks."""
 
 import base64
+import json
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from omnizoo.protocol.spoken import Transcripts
 
 Json = dict[str, Any]
 
+_MANY = 256
 _IMPOSSIBLE = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
 
@@ -58,8 +60,20 @@ class ResponseBuilder:
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         """One finished output for each prompt, in order."""
-        choices = [choice for number, output in enumerate(outputs) for choice in self._choices(number, output)]
-        body = {**self._head, "choices": choices, "usage": self._usage(), "warnings": self._new_warnings(outputs)}
+        return {**self._head, "choices": list(self._all_choices(outputs)), **self._ending(outputs)}
+
+    def whole_text(self, outputs: Sequence[RequestOutput]) -> Iterator[str]:
+        """The same as JSON, in parts. Only one choice exists at a time, and other threads get their turn."""
+        yield json.dumps(self._head)[:-1] + ', "choices": ['
+        for index, choice in enumerate(self._all_choices(outputs)):
+            yield ", " * bool(index) + "".join(_in_parts(choice))
+        yield "], " + "".join(_in_parts(self._ending(outputs)))[1:]
+
+    def _all_choices(self, outputs: Sequence[RequestOutput]) -> Iterator[Json]:
+        return (choice for number, output in enumerate(outputs) for choice in self._choices(number, output))
+
+    def _ending(self, outputs: Sequence[RequestOutput]) -> Json:
+        body: Json = {"usage": self._usage(), "warnings": self._new_warnings(outputs)}
         if self._is_chat:
             body["items"] = [asdict(item) for item in outputs[0].items]
         if self._is_chat and outputs[0].prompt_logprobs:
@@ -76,7 +90,7 @@ class ResponseBuilder:
             if self._is_chat and not self._progress[answer.index].begun
         ]
         is_first = prompt_number not in self._prompts_seen
-        chunks: list[Json] = [{**self._head, "choices": [c]} for c in opening + self._choices(prompt_number, output)]
+        chunks: list[Json] = [{**self._head, "choices": [c]} for c in (*opening, *self._choices(prompt_number, output))]
         if chunks and (warnings := self._new_warnings([output])):
             chunks[0]["warnings"] = warnings
         if chunks and is_first and output.items:
@@ -90,21 +104,19 @@ class ResponseBuilder:
     def usage_chunk(self) -> Json:
         return {**self._head, "choices": [], "usage": self._usage()}
 
-    def _choices(self, prompt_number: int, output: RequestOutput) -> list[Json]:
+    def _choices(self, prompt_number: int, output: RequestOutput) -> Iterator[Json]:
         if prompt_number not in self._prompts_seen:
             self._prompts_seen.add(prompt_number)
             self._num_prompt_tokens += len(output.prompt_token_ids)
             self._num_cached_tokens += output.num_cached_tokens
-        choices = []
         for answer in output.outputs:
             self._num_new_tokens += len(answer.token_ids)
             index = prompt_number * self._request.params.n + answer.index
             progress = self._progress[index]
             choice = {"index": index, "finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
             choice |= self._chat(answer, progress) if self._is_chat else self._text(output, answer, progress)
-            choices.append({**choice, "token_ids": answer.token_ids} if self._body.return_token_ids else choice)
             progress.begun = True
-        return choices
+            yield {**choice, "token_ids": answer.token_ids} if self._body.return_token_ids else choice
 
     def _chat(self, answer: CompletionOutput, progress: _Progress) -> Json:
         body, tools = self._body, self._request.prompts[0].chat.tools
@@ -184,6 +196,27 @@ class ResponseBuilder:
         new = [warning for warning in found if warning not in self._warned]
         self._warned.update(new)
         return new
+
+
+def is_large(outputs: Sequence[RequestOutput]) -> bool:
+    """Whether writing them takes long enough to hold up an event loop. Sound must be compressed."""
+    answers = [answer for output in outputs for answer in output.outputs]
+    scores = [answer.logprobs for answer in answers] + [output.prompt_logprobs for output in outputs]
+    num_scores = sum(len(steps) * len(steps[-1] or ()) for steps in scores if steps)
+    return num_scores + len(answers) > _MANY or any(answer.audio for answer in answers)
+
+
+def _in_parts(value: Any) -> Iterator[str]:
+    """`json.dumps` holds the interpreter's lock to its end, so it is given long lists in slices."""
+    if isinstance(value, dict):
+        for index, (key, entry) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            yield from _in_parts(entry)
+        yield "}" if value else "{}"
+    elif isinstance(value, list) and value:
+        yield "[" + ", ".join(json.dumps(value[i : i + _MANY])[1:-1] for i in range(0, len(value), _MANY)) + "]"
+    else:
+        yield json.dumps(value)
 
 
 def _finite(logprob: Logprob) -> float:

@@ -18,18 +18,21 @@ from starlette.types import Receive, Scope, Send
 
 from omnizoo.protocol import RequestError, requests
 from omnizoo.protocol.errors import error_response
-from omnizoo.protocol.responses import ResponseBuilder
+from omnizoo.protocol.responses import ResponseBuilder, is_large
 from omnizoo.protocol.sound import encode, media_type
 from omnizoo.protocol.spoken import Transcripts
+from omnizoo.quota import Quota
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.metrics import Metrics
 from omnizoo.serve.middleware import AdmissionMiddleware, ErrorMiddleware, json_response
 from omnizoo.serve.models import ServedModels
 from omnizoo.serve.page import add_page, is_page_file
 from omnizoo.serve.realtime import RealtimeConnection
+from omnizoo.serve.request_log import RequestLogMiddleware, tally_of
 from omnizoo.serve.settings import ServerSettings
-from omnizoo.serve.streams import EventStream, merged
+from omnizoo.serve.streams import EventStream, JsonInParts, ShutdownMiddleware, merged
 from omnizoo.speech.voices import audio_of
+from omnizoo.work import off_loop
 
 _POST_ROUTES: dict[str, tuple[str, Any]] = {
     "/v1/chat/completions": ("chat", requests.ChatCompletionRequest),
@@ -38,6 +41,7 @@ _POST_ROUTES: dict[str, tuple[str, Any]] = {
     "/tokenize": ("tokenize", requests.TokenizeChatRequest | requests.TokenizeCompletionRequest),
     "/detokenize": ("detokenize", requests.DetokenizeRequest),
 }
+_OTHER_PATHS = ("/", "/v1/realtime", "/v1/models", "/version", "/openapi.json")
 _MOST_CHOICES = 1024
 _WARNINGS_HEADER = "X-Omnizoo-Warnings"
 _MOST_HEADER_WARNINGS = 8
@@ -45,7 +49,7 @@ _MOST_HEADER_WARNINGS = 8
 
 def build_app(models: ServedModels, settings: ServerSettings, guard: MediaGuard) -> FastAPI:
     app = build_routes(models, settings, guard)
-    add_guards(app, settings)
+    add_guards(app, settings, models.front.config.budgets.requests)
     return app
 
 
@@ -69,9 +73,12 @@ def build_routes(models: ServedModels, settings: ServerSettings, guard: MediaGua
     return app
 
 
-def add_guards(app: FastAPI, settings: ServerSettings) -> None:
-    app.add_middleware(AdmissionMiddleware, settings=settings, is_open=_needs_no_key, post_paths=_POST_ROUTES.keys())
+def add_guards(app: FastAPI, settings: ServerSettings, quota: Quota) -> None:
+    app.add_middleware(AdmissionMiddleware, settings, quota, _needs_no_key, _POST_ROUTES.keys())
     app.add_middleware(ErrorMiddleware)
+    app.add_middleware(ShutdownMiddleware)
+    if settings.logs_requests:
+        app.add_middleware(RequestLogMiddleware, {*_POST_ROUTES, *_OTHER_PATHS})
     if settings.allowed_origins:
         origins = settings.allowed_origins
         app.add_middleware(
@@ -120,10 +127,10 @@ class _Routes:
         self._policy = requests.Policy(models.front.default_params, Transcripts(), allow_torch_save, _MOST_CHOICES)
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(requests.ChatCompletionRequest.read(request.state.body))
+        return await self._generate(request, requests.ChatCompletionRequest.read(request.state.body))
 
     async def complete(self, request: Request) -> Response:
-        return await self._generate(requests.CompletionRequest.read(request.state.body))
+        return await self._generate(request, requests.CompletionRequest.read(request.state.body))
 
     async def speak(self, request: Request) -> Response:
         self._require_engine()
@@ -131,11 +138,12 @@ class _Routes:
         if self._models.adapter(body.model):
             raise RequestError("A given text is spoken without adapters. Name the base model.", "model")
         self._models.require_speech("model")
-        chat = await self._guard.vet(await asyncio.to_thread(body.parse, self._policy))
+        chat = await self._guard.vet(await off_loop(body.parse, self._policy), request.state.holding)
+        _let_go(request, body)
         script = body.input, chat.messages or None, body.temperature, body.mm_processor_kwargs
         outputs = front.handle().stream(partial(front.prepare_speech, front.next_id(), *script))
-        (output,) = [output async for output in outputs]
-        data = await asyncio.to_thread(encode, audio_of(output), body.response_format)
+        (output,) = [output async for output in tally_of(request.scope).counted(outputs)]
+        data = await off_loop(encode, audio_of(output), body.response_format)
         warnings = body.warnings()[:_MOST_HEADER_WARNINGS]
         headers = {_WARNINGS_HEADER: json.dumps(warnings)} if warnings else None
         return Response(data, headers=headers, media_type=media_type(body.response_format))
@@ -150,15 +158,15 @@ class _Routes:
         body = requests.TokenizeChatRequest.read(given) if is_chat else requests.TokenizeCompletionRequest.read(given)
         if not is_chat and given.get("prompt") is None:
             raise RequestError("Give prompt, as a string, or messages.", "prompt")
-        parsed, with_special = await self._parse(body), is_chat or body.add_special_tokens
-        return json_response(await asyncio.to_thread(self._tokenized, parsed, with_special, body.return_token_strs))
+        parsed, with_special = await self._parse(request, body), is_chat or body.add_special_tokens
+        return await off_loop(lambda: json_response(self._tokenized(parsed, with_special, body.return_token_strs)))
 
     async def detokenize(self, request: Request) -> Response:
         body, size = requests.DetokenizeRequest.read(request.state.body), self._front.config.family.decoder.vocab_size
         self._models.adapter(body.model)
         if not isinstance(body.tokens, list) or not all(type(id_) is int and 0 <= id_ < size for id_ in body.tokens):
             raise RequestError(f"tokens must be a list of integers from 0 to {size - 1}.", "tokens")
-        text = await asyncio.to_thread(self._tokenizer.decode, body.tokens, skip_special_tokens=False)
+        text = await off_loop(partial(self._tokenizer.decode, body.tokens, skip_special_tokens=False))
         return json_response({"prompt": text, "warnings": body.warnings()})
 
     async def models(self) -> Response:
@@ -198,19 +206,21 @@ class _Routes:
             "warnings": [*parsed.warnings, *prompt.warnings],
         }
 
-    async def _parse(self, body: requests.GenerationRequest) -> requests.ParsedRequest:
+    async def _parse(self, request: Request, body: requests.GenerationRequest) -> requests.ParsedRequest:
         self._require_engine()
         self._models.adapter(body.model)
-        parsed = await asyncio.to_thread(body.parse, self._policy)
+        parsed = await off_loop(body.parse, self._policy)
         if parsed.audio_format:
             self._models.require_speech("modalities")
-        return replace(parsed, prompts=[await self._guard.vet(prompt) for prompt in parsed.prompts])
+        parsed = replace(parsed, prompts=[await self._guard.vet(p, request.state.holding) for p in parsed.prompts])
+        _let_go(request, body)
+        return parsed
 
-    async def _generate(self, body: requests.GenerationRequest) -> Response:
-        parsed = await self._parse(body)
+    async def _generate(self, request: Request, body: requests.GenerationRequest) -> Response:
+        parsed, tally = await self._parse(request, body), tally_of(request.scope)
         settings = parsed.params, self._models.adapter(body.model), body.priority
         streams = [self._front.stream(prompt, *settings, modalities=body.modalities) for prompt in parsed.prompts]
-        outputs = merged([self._metrics.counted(stream, parsed.params.n) for stream in streams])
+        outputs = merged([self._metrics.counted(tally.counted(stream), parsed.params.n) for stream in streams])
         model = body.model or self._models.names[0]
         builder = ResponseBuilder(parsed, model, self._tokenizer, self._policy.transcripts)
         if body.stream:
@@ -219,7 +229,14 @@ class _Routes:
         async with aclosing(outputs):
             by_prompt = {number: output async for news in outputs for number, output in news}
         finished = [by_prompt[number] for number in sorted(by_prompt)]
-        # Compressing sound takes long enough to hold up other requests.
-        return json_response(
-            await asyncio.to_thread(builder.whole, finished) if parsed.audio_format else builder.whole(finished)
-        )
+        if is_large(finished):
+            return await off_loop(JsonInParts, builder.whole_text(finished))
+        return json_response(builder.whole(finished))
+
+
+def _let_go(request: Request, body: Any) -> None:
+    """Once a chat has been read and vetted, its JSON is a second copy of its files."""
+    for messages in (request.state.body.get("messages"), getattr(body, "messages", None)):
+        if isinstance(messages, list):
+            messages.clear()
+    request.state.holding.settle()

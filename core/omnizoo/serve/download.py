@@ -1,5 +1,6 @@
 """Fetching a stranger's URL. Each hop is resolved once, vetted, and reached at that very address."""
 
+import io
 import ipaddress
 import socket
 import ssl
@@ -13,6 +14,7 @@ from urllib3.connection import HTTPConnection
 
 from omnizoo.media.urls import DownloadError, download
 from omnizoo.protocol import RequestError
+from omnizoo.serve.holding import Holding
 
 Resolver = Callable[[str], list[str]]
 
@@ -43,22 +45,25 @@ def host_name(text: str) -> str:
 class Downloads:
     """Those of one request, one after another. They share a limit in bytes, and another thread may `cancel` them."""
 
-    def __init__(self, allowed_hosts: Collection[str], resolver: Resolver, max_bytes: int) -> None:
+    def __init__(self, allowed_hosts: Collection[str], resolver: Resolver, max_bytes: int, holding: Holding) -> None:
         self._allowed_hosts, self._resolver = allowed_hosts, resolver
         self._max_bytes = self._bytes_left = max_bytes
+        self._holding, self._reserved = holding, 0
+        """For the current download."""
         self._socket: socket.socket | None = None
         self._cancelled = False
 
     def get(self, url: str) -> bytes:
+        data, self._reserved = io.BytesIO(), 0
         try:
-            data = download(url, self._send, self._require_room, _MOST_REDIRECTS)
+            download(url, self._send, self._require_room, data.write, _MOST_REDIRECTS)
         except DownloadError as error:
             raise RequestError(str(error), status=422) from None
         finally:
             if self._socket:
                 self._socket.close()
-        self._bytes_left -= len(data)
-        return data
+        self._bytes_left -= data.tell()
+        return data.getvalue()
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -95,6 +100,9 @@ class Downloads:
     def _require_room(self, num_bytes: int) -> None:
         if num_bytes > self._bytes_left:
             raise RequestError(f"the request's downloads exceed --max-fetch-bytes ({self._max_bytes}).", status=413)
+        if num_bytes > self._reserved:
+            self._holding.take(num_bytes - self._reserved)
+            self._reserved = num_bytes
 
 
 def _connect(addresses: list[str], port: int) -> socket.socket:

@@ -2,18 +2,21 @@
 
 import asyncio
 import re
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.request import url2pathname
 
+from omnizoo.media.urls import decode_data_url
+from omnizoo.media.videos import FRAME_LIST
 from omnizoo.prompt.inputs import MediaInput, PromptInput
 from omnizoo.protocol import RequestError
 from omnizoo.protocol.payloads import replace_payloads
 from omnizoo.serve.download import Downloads, Resolver, host_name, resolve
+from omnizoo.serve.holding import Holding, busy
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import Audio, InputError
+from omnizoo.work import off_loop
 
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
 _WEB_URL = re.compile(r"\s*https?://", re.IGNORECASE)
@@ -27,21 +30,18 @@ class MediaGuard:
         self._folder = Path(local_folder).expanduser().resolve() if local_folder else None
         if self._folder and not self._folder.is_dir():
             raise InputError(f"--allowed-local-media-path {local_folder} is not a folder. Check the path.")
-        # Threads of their own, so that slow hosts hold up no request that needs none.
-        self._threads = ThreadPoolExecutor(settings.max_concurrent_requests, "omnizoo-fetch")
 
-    async def vet(self, chat: PromptInput) -> PromptInput:
+    async def vet(self, chat: PromptInput, holding: Holding) -> PromptInput:
         """The chat with each source replaced by what it may stand for. Raises `InputError`."""
         if not chat.media:
             return chat
-        downloads = Downloads(self._allowed_hosts, self._resolver, self._settings.max_fetch_bytes)
-        vet_part = partial(self._vetted_payload, downloads)
-        work = asyncio.get_running_loop().run_in_executor(self._threads, replace_payloads, chat, vet_part)
+        downloads = Downloads(self._allowed_hosts, self._resolver, self._settings.max_fetch_bytes, holding)
         try:
-            return await asyncio.wait_for(work, seconds := self._settings.max_fetch_seconds)
+            async with asyncio.timeout(seconds := self._settings.max_fetch_seconds):
+                return await off_loop(replace_payloads, chat, partial(self._vetted_payload, downloads))
         except TimeoutError:
             message = f"messages: the downloads take longer than --max-fetch-seconds ({seconds:g})."
-            raise RequestError(message, "messages", 422) from None
+            raise busy() if holding.is_waiting else RequestError(message, "messages", 422) from None
         finally:
             downloads.cancel()
 
@@ -54,8 +54,8 @@ class MediaGuard:
 
     def _vetted(self, source: Any, downloads: Downloads) -> str | bytes | Path:
         if isinstance(source, str):
-            if _DATA_URL.match(source):
-                return source
+            if _DATA_URL.match(source):  # decoded here, so that the body need not be kept
+                return source if FRAME_LIST.match(source) else decode_data_url(source)
             if _WEB_URL.match(source):
                 return downloads.get(source.strip())
             if local := _LOCAL_FILE.fullmatch(source):

@@ -15,11 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
 from omnizoo.protocol.errors import RequestError, error_response
+from omnizoo.quota import Quota
+from omnizoo.serve.bodies import read_body
+from omnizoo.serve.holding import Holding
 from omnizoo.serve.settings import ServerSettings
 
-_MOST_DEPTH = 64
-_MOST_VALUES = 1 << 20
-_LARGE_BODY_BYTES = 1 << 16
 _KEY_PROTOCOL = "openai-insecure-api-key."
 """With the key after it, this WebSocket subprotocol stands in for the header that browsers cannot set."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -63,14 +63,19 @@ class ErrorMiddleware:
 
 
 class AdmissionMiddleware:
-    """A POST's route finds the parsed JSON in `request.state.body`, and is cancelled when its client leaves."""
+    """A POST's route finds its parsed `body` and its `holding` in `request.state`. It ends when its client leaves."""
 
     def __init__(
-        self, app: ASGIApp, settings: ServerSettings, is_open: Callable[[str], bool], post_paths: Collection[str]
+        self,
+        app: ASGIApp,
+        settings: ServerSettings,
+        quota: Quota,
+        is_open: Callable[[str], bool],
+        post_paths: Collection[str],
     ) -> None:
         self._app, self._settings, self._is_open, self._post_paths = app, settings, is_open, post_paths
         self._key_digests = [_digest(key.encode()) for key in settings.api_key or ()]
-        self._num_requests = 0
+        self._quota, self._num_requests = quota, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._connect if scope["type"] == "websocket" else self._admit)(scope, receive, send)
@@ -121,29 +126,14 @@ class AdmissionMiddleware:
             self._num_requests -= 1
 
     async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._place():
+        with self._place(), Holding(self._quota) as holding:
             request = Request(scope, receive)
-            request.state.body = await parse_json(await self._read(request))
+            request.state.holding = holding
+            request.state.body = await read_body(request, self._settings, holding)
             # After the body, the only message is the disconnect.
             route = await run_until(self._app(scope, receive, send), receive())
         if not route.cancelled():
             route.result()
-
-    async def _read(self, request: Request) -> bytearray:
-        most, seconds = self._settings.max_body_bytes, self._settings.max_body_seconds
-        too_large = RequestError(f"The body exceeds --max-body-bytes ({most}). Send media by URL, or less.", None, 413)
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
-        data = bytearray()
-        try:
-            async with asyncio.timeout(seconds):
-                async for chunk in request.stream():
-                    data += chunk
-                    if len(data) > most:
-                        raise too_large
-        except TimeoutError:
-            raise RequestError(f"The upload took longer than --max-body-seconds ({seconds:g}).", None, 408) from None
-        return data
 
 
 async def run_until(work: Awaitable[None], interruption: Awaitable[object]) -> asyncio.Future[None]:
@@ -161,25 +151,3 @@ async def run_until(work: Awaitable[None], interruption: Awaitable[object]) -> a
 def _digest(key: bytes) -> bytes:
     """Digests are equally long, so comparing them does not tell a key's length."""
     return hashlib.sha256(key).digest()
-
-
-async def parse_json(data: bytes | bytearray) -> Any:
-    return await asyncio.to_thread(_parse, data) if len(data) > _LARGE_BODY_BYTES else _parse(data)
-
-
-def _parse(data: bytes | bytearray) -> Any:
-    if data.count(b",") > _MOST_VALUES:  # parsing them would hold the interpreter's lock for seconds
-        raise RequestError(f"The body has more than {_MOST_VALUES} values or commas. Send less.", None, 413)
-    try:
-        level = [body := json.loads(data)]
-    except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {error}.") from None
-    except RecursionError:
-        pass
-    else:
-        for _ in range(_MOST_DEPTH + 1):
-            nested = [value for value in level if isinstance(value, dict | list)]
-            if not nested:
-                return body
-            level = [entry for value in nested for entry in (value.values() if isinstance(value, dict) else value)]
-    raise RequestError(f"The body is nested more than {_MOST_DEPTH} levels deep.")

@@ -28,16 +28,21 @@ from omnizoo.cluster import Replicas
 from omnizoo.log import logger
 from omnizoo.prompt.messages import read_chat
 from omnizoo.protocol import RequestError
+from omnizoo.quota import Quota
 from omnizoo.serve.app import add_guards
 from omnizoo.serve.middleware import explain, json_response
 from omnizoo.serve.replica import Replica
+from omnizoo.serve.request_log import tally_of
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.serve.streams import last_events
 from omnizoo.types import EngineError, InputError
+from omnizoo.work import off_loop
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-_FORWARDED = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string", "state")
+_FORWARDED = ("type", "http_version", "method", "scheme", "path", "root_path", "query_string")
 _POLL_SECONDS = 10
+_REQUEST_BYTES = 1 << 30
+"""This process has no memory plan."""
 
 
 @contextmanager
@@ -51,7 +56,6 @@ def replicated_app(settings: ServerSettings, replicas: Replicas) -> Iterator[Fas
         max_constructor_retry_count=2,
         request_router_config=RequestRouterConfig(request_router_class=_ROUTER),  # type: ignore[arg-type]
         graceful_shutdown_wait_loop_s=0.1,  # this process has drained by then
-        user_config={},
         logging_config=quiet,
     )
     serve.start(proxy_location="Disabled", logging_config=quiet)  # a Serve that already runs keeps its own settings
@@ -70,7 +74,7 @@ def replicated_app(settings: ServerSettings, replicas: Replicas) -> Iterator[Fas
         app.get("/ping")(ingress.health)
         app.get("/metrics")(ingress.metrics)
         app.mount("", ingress.forward)
-        add_guards(app, settings)
+        add_guards(app, settings, Quota(replicas.args.request_memory_bytes or _REQUEST_BYTES))
         yield app
     finally:
         serve.delete(name)
@@ -92,12 +96,16 @@ class _Ingress:
         if scope["type"] == "websocket":
             raise RequestError("/v1/realtime is not served under --ray. Start a server without it.")
         body = scope.get("state", {}).get("body")
-        session = await asyncio.to_thread(_session, body)
+        session = await off_loop(_session, body)
         handle = self._handle.options(method_name="stream", stream=True, session_id=session)
-        messages: Any = handle.remote({key: scope[key] for key in _FORWARDED if key in scope} | {"headers": []})
+        forwarded = {key: scope[key] for key in _FORWARDED if key in scope}
+        messages: Any = handle.remote(forwarded | {"headers": [], "state": {"body": body}})
         is_streaming = False
         try:
             async for message in messages:
+                if message["type"] == "tally":
+                    vars(tally_of(scope)).update(vars(message["tally"]))
+                    continue
                 await send(message)
                 is_streaming = message["type"] == "http.response.start" or message.get("more_body", False)
         except RayError as error:

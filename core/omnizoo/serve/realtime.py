@@ -26,12 +26,16 @@ from omnizoo.protocol.realtime import (
 )
 from omnizoo.protocol.sound import PCM_RATE, from_pcm16
 from omnizoo.sampling_params import DefaultLimit, RequestOutputKind
+from omnizoo.serve.bodies import parse_event
+from omnizoo.serve.holding import Holding
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.metrics import Metrics
-from omnizoo.serve.middleware import explain, parse_json, run_until
+from omnizoo.serve.middleware import explain, run_until
 from omnizoo.serve.models import ServedModels
+from omnizoo.serve.request_log import tally_of
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.sessions.session import AsyncSession
+from omnizoo.work import off_loop
 
 _SECOND_BYTES = 2 * PCM_RATE
 _SHORTEST_BYTES = _SECOND_BYTES // 10
@@ -71,7 +75,10 @@ class RealtimeConnection:
         self._unheard = bytearray()
         self._has_heard = False
         """Whether the model has some of the audio that is not yet committed."""
-        self._waiting: asyncio.Queue[tuple[ClientEvent, int]] = asyncio.Queue()
+        self._waiting: asyncio.Queue[tuple[ClientEvent, int, Holding]] = asyncio.Queue()
+        self._holding: Holding
+        """Of the event that is being handled."""
+        self._server = server
         self._room_bytes = max(server.max_body_bytes, _LEAST_EVENT_BYTES)
         self._handlers: dict[str, Callable[[ClientEvent], Awaitable[None]]] = {
             "session.update": self._update,
@@ -93,18 +100,21 @@ class RealtimeConnection:
         finally:
             worker.cancel()
             await asyncio.wait([worker])
+            while not self._waiting.empty():
+                self._waiting.get_nowait()[2].close()
             if self._session:
                 await self._session.close()
 
     async def _take(self, data: bytes) -> None:
-        event = None
+        event, holding = None, Holding(self._models.front.config.budgets.requests)
         try:
-            event = ClientEvent.read(await parse_json(data))
+            event = ClientEvent.read(await parse_event(data, self._server, holding))
             kind, size = str(event.type), max(len(data), _LEAST_EVENT_BYTES)
             if kind == "response.cancel":
                 if not self._responses or event.response_id not in (None, self._responses[-1].id):
                     raise RequestError("No such response is in progress.", "response_id")
                 self._responses[-1].stop.set()
+                holding.close()
                 return
             if kind not in self._handlers:
                 known = ", ".join([*self._handlers, "response.cancel"])
@@ -120,18 +130,24 @@ class RealtimeConnection:
                     raise RequestError("A response is in progress. Wait for response.done, or cancel it.")
                 self._responses.append(_Response())
             self._room_bytes -= size
-            self._waiting.put_nowait((event, size))
-        except Exception as error:
+            self._waiting.put_nowait((event, size, holding))
+        except BaseException as error:
+            holding.close()
+            if not isinstance(error, Exception):
+                raise
             await self._report(error, event)
 
     async def _work(self) -> None:
         while True:
-            event, size = await self._waiting.get()
+            event, size, self._holding = await self._waiting.get()
             self._room_bytes += size
             try:
                 await self._handlers[event.type](event)
             except Exception as error:
                 await self._report(error, event)
+            finally:
+                self._holding.close()
+                del event
 
     async def _update(self, event: ClientEvent) -> None:
         options = SessionOptions.read(event.session, "session")
@@ -147,7 +163,7 @@ class RealtimeConnection:
         await self._send_settings("session.updated", warnings=options.warnings())
 
     async def _append_audio(self, event: ClientEvent) -> None:
-        self._unheard += await asyncio.to_thread(read_pcm, event.audio)
+        self._unheard += await off_loop(read_pcm, event.audio)
         while len(self._unheard) >= _SECOND_BYTES:
             await self._hear(_SECOND_BYTES)
 
@@ -183,8 +199,8 @@ class RealtimeConnection:
     async def _create_item(self, event: ClientEvent) -> None:
         if event.previous_item_id not in (None, self._last_item_id):
             raise RequestError("Items can only be added at the end. Leave out previous_item_id.", "previous_item_id")
-        chat, item = await asyncio.to_thread(read_item, event.item)
-        (message,) = (await self._guard.vet(chat)).messages
+        chat, item = await off_loop(read_item, event.item)
+        (message,) = (await self._guard.vet(chat, self._holding)).messages
         session = await self._opened(with_instructions=message.role != "system")
         await session.append(message)
         await self._announce(item)
@@ -228,7 +244,7 @@ class RealtimeConnection:
         self, session: AsyncSession, settings: SessionSettings, events: ResponseEvents, warnings: list[str]
     ) -> None:
         stream = session.generate(settings.params, modalities=["text", "audio"] if settings.spoken else None)
-        async with aclosing(self._metrics.counted(stream, 1)) as outputs:
+        async with aclosing(self._metrics.counted(tally_of(self._socket.scope).counted(stream), 1)) as outputs:
             async for output in outputs:
                 warnings += output.warnings
                 await self._send(*events.deltas(output))

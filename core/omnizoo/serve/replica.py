@@ -7,14 +7,15 @@ from typing import Any
 
 from ray import serve
 from ray.util import get_node_ip_address
-from starlette.types import Message, Scope
+from starlette.types import Message, Scope, Send
 
 from omnizoo.cluster import Replicas
 from omnizoo.serve.app import build_routes
+from omnizoo.serve.holding import Holding
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.middleware import ErrorMiddleware
 from omnizoo.serve.models import ServedModels
-from omnizoo.serve.server import widen_thread_pool
+from omnizoo.serve.request_log import tally_of
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import EngineError
 
@@ -28,30 +29,32 @@ class Replica:
         self._app = build_routes(self._models, settings, guard, engine_number=serve.get_replica_context().rank.rank)
         self._app.add_middleware(ErrorMiddleware)
 
-    async def reconfigure(self, _: Any) -> None:
-        """Ray calls it once the replica is made, in the loop that will run the requests."""
-        widen_thread_pool()
-
     async def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
         if self._models.front.errored:
             raise EngineError("The engine has stopped.")
 
     async def stream(self, scope: Scope) -> AsyncIterator[Message]:
-        """The response, as ASGI's messages. Cancelling it aborts the request."""
+        """The response, as ASGI's messages, and then its tally. Cancelling it aborts the request."""
         messages: asyncio.Queue[Message | None] = asyncio.Queue()
-        route = asyncio.ensure_future(self._app(scope, asyncio.Future, messages.put))
+        route = asyncio.ensure_future(self._route(scope, messages.put))
         route.add_done_callback(lambda _: messages.put_nowait(None))
         try:
             while message := await messages.get():
                 yield message
             route.result()
+            yield {"type": "tally", "tally": tally_of(scope)}
         finally:
             route.cancel()
 
     async def get(self, scope: Scope) -> tuple[int, bytes]:
-        start, *rest = [message async for message in self.stream(scope)]
+        start, *rest, _ = [message async for message in self.stream(scope)]
         return start["status"], b"".join(message["body"] for message in rest)
+
+    async def _route(self, scope: Scope, send: Send) -> None:
+        with Holding(self._models.front.config.budgets.requests) as holding:
+            scope.setdefault("state", {})["holding"] = holding
+            await self._app(scope, asyncio.Future, send)
 
 
 def _keep_to_node_address() -> None:

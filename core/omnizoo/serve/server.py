@@ -1,10 +1,12 @@
 """The server's life: take the port, load the model, serve, drain."""
 
 import asyncio
+import gc
 import ipaddress
+import os
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import ExitStack
 
 import uvicorn
@@ -18,8 +20,7 @@ from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import InputError
 
-# Preparing a request may wait for a video's scan, and asyncio's few threads would soon all be waiting.
-_PREPARING_THREADS = 32
+_FAREWELL_SECONDS, _EXIT_SECONDS = 2, 60
 # Longer than clients keep an idle connection, or one could be closed just as a request is sent on it.
 _KEEP_ALIVE_SECONDS = 75
 
@@ -43,6 +44,7 @@ def serve(args: EngineArgs, settings: ServerSettings, ray_address: str | None, n
             ws_max_size=settings.max_body_bytes,
             ws_per_message_deflate=False,
             log_level=settings.uvicorn_log_level,
+            access_log=not settings.disable_uvicorn_access_log,
             root_path=settings.root_path or "",
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
@@ -55,16 +57,17 @@ def serve(args: EngineArgs, settings: ServerSettings, ray_address: str | None, n
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen(config.backlog)
         _announce(listener, (settings.served_model_name or [args.model])[0], settings)
+        gc.freeze()  # or each full collection would stop all requests to look at PyTorch's objects
         asyncio.run(_run(server, listener))
 
 
-def widen_thread_pool() -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_PREPARING_THREADS, "omnizoo-prepare"))
-
-
 async def _run(server: uvicorn.Server, listener: socket.socket) -> None:
-    widen_thread_pool()
     await server.serve([listener])
+    if tasks := server.server_state.tasks:  # cancelled, and telling their clients so
+        await asyncio.wait(tasks, timeout=_FAREWELL_SECONDS)
+    # Whatever hangs from here on, the process ends.
+    (deadline := threading.Timer(_EXIT_SECONDS, os._exit, [0])).daemon = True
+    deadline.start()
 
 
 def _bind(settings: ServerSettings) -> socket.socket:

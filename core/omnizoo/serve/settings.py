@@ -17,19 +17,26 @@ class ServerSettings(Checked):
     allowed_media_domains: list[str] | None = option(None, "Fetch media only from these hosts, even private ones.")
     allowed_origins: list[str] | None = option(None, "Other sites whose pages may call the server; * is any.")
     max_body_bytes: int = option(64 << 20, "Of one request.", minimum=1)
-    max_body_seconds: float = option(120.0, "To upload one request.", above=0)
+    max_body_seconds: float = option(120.0, "To upload one request, and before that to wait for memory.", above=0)
     max_fetch_bytes: int = option(256 << 20, "Of all the URLs in one request.", minimum=1)
     max_fetch_seconds: float = option(30.0, "To download all the URLs in one request.", above=0)
     max_concurrent_requests: int = option(512, "Running or waiting; one more gets 429.", minimum=1)
     shutdown_timeout: int = option(300, "Seconds that requests get to finish after SIGTERM.", minimum=0)
     enable_force_include_usage: bool = option(False, "End every stream with its usage.")
+    enable_log_requests: bool = option(True, "Log a line for each request: route, status, tokens and times.")
+    disable_log_requests: bool = option(False, "The same as --no-enable-log-requests.")
+    disable_uvicorn_access_log: bool = option(False, "Likewise.")
     disable_fastapi_docs: bool = option(False, "Do not serve /openapi.json.")
     root_path: str | None = option(None, "The prefix under which a proxy offers the server.")
     ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate.")
     ssl_keyfile: str | None = option(None, "The certificate's key.")
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
-        "warning", "info logs each request."
+        "warning", "Of the HTTP server's own log."
     )
+
+    @property
+    def logs_requests(self) -> bool:
+        return self.enable_log_requests and not (self.disable_log_requests or self.disable_uvicorn_access_log)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,17 +1,21 @@
-"""Several prompts' outputs as one stream, and that stream as server-sent events."""
+"""Responses that take time: several prompts' outputs as server-sent events, and large bodies."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from fastapi.sse import EventSourceResponse, format_sse_event
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.outputs import RequestOutput
-from omnizoo.protocol.responses import ResponseBuilder
-from omnizoo.serve.middleware import explain
+from omnizoo.protocol.errors import RequestError
+from omnizoo.protocol.responses import ResponseBuilder, is_large
+from omnizoo.serve.middleware import explain, json_response
+from omnizoo.work import current_work, off_loop
 
 News = list[tuple[int, RequestOutput]]
 """All that has come since the last look, each with its prompt's number."""
@@ -67,17 +71,62 @@ class EventStream(EventSourceResponse):
     async def _events(self, news: News, request_body: Any) -> AsyncIterator[bytes]:
         try:
             while news:
-                yield _encoded([chunk for number, output in news for chunk in self._builder.chunks(number, output)])
+                is_slow = is_large([output for _, output in news])
+                yield await off_loop(self._chunks, news) if is_slow else self._chunks(news)
                 news = await anext(self._outputs, [])
             ending = [self._builder.usage_chunk()] if self._with_usage else []
         except Exception as error:
             ending = [explain(error, request_body)[1]]
         yield last_events(ending)
 
+    def _chunks(self, news: News) -> bytes:
+        chunks = (chunk for number, output in news for chunk in self._builder.chunks(number, output))
+        return b"".join(format_sse_event(data_str=json.dumps(chunk)) for chunk in chunks)
+
+
+class JsonInParts(Response):
+    """A large body, which is never joined, and is let go as it is sent."""
+
+    def __init__(self, parts: Iterable[str]) -> None:
+        self._parts, work = deque[bytes](), current_work()
+        for part in parts:
+            work.check()
+            self._parts.append(part.encode())
+        super().__init__(None, 200, {"Content-Length": str(sum(map(len, self._parts)))}, "application/json")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while self._parts:
+            await send({"type": "http.response.body", "body": self._parts.popleft(), "more_body": bool(self._parts)})
+
+
+class ShutdownMiddleware:
+    """uvicorn cancels the requests that outlast the shutdown's timeout. Each client is told so."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = is_open_stream = False
+
+        async def noting_send(message: Message) -> None:
+            nonlocal has_begun, is_open_stream
+            if has_begun:
+                is_open_stream &= message.get("more_body", False)
+            else:
+                has_begun, is_open_stream = True, any(b"event-stream" in v for _, v in message.get("headers", ()))
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_send)
+        except asyncio.CancelledError:
+            message = "The server shut down before this request was done (--shutdown-timeout). Send it again."
+            status, body = explain(RequestError(message, None, 503), None)
+            if not has_begun:
+                await json_response(body, status)(scope, receive, send)
+            elif is_open_stream:
+                await send({"type": "http.response.body", "body": last_events([body])})
+
 
 def last_events(bodies: Sequence[Any]) -> bytes:
-    return _encoded(bodies) + format_sse_event(data_str="[DONE]")
-
-
-def _encoded(bodies: Sequence[Any]) -> bytes:
-    return b"".join(format_sse_event(data_str=json.dumps(body)) for body in bodies)
+    return b"".join(format_sse_event(data_str=text) for text in (*map(json.dumps, bodies), "[DONE]"))

@@ -40,7 +40,8 @@ class AppendEncoding(ExitStack):
             assert self.state is not None
             carrier = _Carrier(self._variant.encoders[kind := item.modality.kind], self.state)
             # No other request may find these rows in the cache.
-            own = replace(self._variant, encoders={kind: carrier}, encoder_identities={kind: secrets.token_bytes()})
+            secret = {kind: secrets.token_bytes()}
+            own = replace(self._variant, encoders={kind: carrier}, encoder_identities=secret, reuses_rows=False)
             yield from self._start([item], own)
             self.state = carrier.state
         yield from independent

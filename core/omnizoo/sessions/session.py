@@ -13,6 +13,7 @@ from omnizoo.prompt.inputs import MessageInput
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.context import Generated
 from omnizoo.sessions.conversation import Conversation
+from omnizoo.work import off_loop
 
 Outputs = AsyncGenerator[RequestOutput, None]
 
@@ -82,11 +83,11 @@ class AsyncSession:
         await self._leave_own_answer()
         async with self._lock:
             with conversation.call() as call:
-                draft = await asyncio.to_thread(conversation.draft, call.held, message)
+                draft = await off_loop(conversation.draft, call.held, message)
                 with conversation.encoding(draft) as encoding:
                     for future in encoding:
                         await asyncio.wrap_future(future)
-                held = await asyncio.to_thread(conversation.absorb, draft, encoding)
+                held = await off_loop(conversation.absorb, draft, encoding)
                 async for _ in self._front.handle().stream(partial(conversation.prefill, held)):
                     call.held = held
 

@@ -67,6 +67,8 @@ class Voices:
             raise InputError(f"{family.name} cannot speak. Ask for text alone, or use a model with speech output.")
         if family.decoder_module is not None:
             raise InputError(f"{family.name} cannot speak: a decoder module of its own gives no hidden state.")
+        if not self._config.sizing.has_room_for_speech:
+            raise InputError("The plan has no room for the speech weights. Raise memory, or lower max_model_len.")
         return family.speech
 
     def with_header(self, given: PromptInput) -> PromptInput:

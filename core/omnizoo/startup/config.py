@@ -16,6 +16,7 @@ from omnizoo.plugin import Family
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.limits import Limits, WorstCase
 from omnizoo.prompt.reader import ItemReader
+from omnizoo.startup.budgets import Budgets
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
 from omnizoo.types import CheckpointError, InputError, Kind
@@ -38,6 +39,7 @@ class EngineConfig:
     items: ItemReader
     plan: MemoryPlan
     sizing: Sizing
+    budgets: Budgets
 
 
 def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
@@ -60,6 +62,7 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         if limits.declared[m.kind].count != 0
     }
     plan, sizing = plan_memory(args, blueprint, precision, worst_cases)
+    budgets = Budgets(sizing)
     limits = replace(
         limits,
         budgets={kind: worst.budget for kind, worst in worst_cases.items() if kind != "audio"},
@@ -75,9 +78,10 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         blueprint=blueprint,
         worst_cases=worst_cases,
         limits=limits,
-        items=ItemReader(family, options, limits, settings),
+        items=ItemReader(family, options, limits, replace(settings, room=budgets.requests)),
         plan=plan,
         sizing=sizing,
+        budgets=budgets,
     )
 
 

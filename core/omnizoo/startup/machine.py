@@ -11,6 +11,9 @@ import torch
 
 from omnizoo.types import InputError
 
+LARGE_BYTES = 32 << 20
+"""After freeing this much, `trim_heap` is worth its time."""
+_IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CGROUP_FILES = (
     ("/sys/fs/cgroup", "memory.max", "anon"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
@@ -49,5 +52,10 @@ def give_back_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc would keep freed blocks resident in each thread's own arena, where no other thread can use them."""
+    if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import get_args
 
 import torch
@@ -11,15 +12,20 @@ from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import PAGE_SIZE, Quantization
 from omnizoo.log import logger
 from omnizoo.model.backends import Precision, is_native
-from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
 from omnizoo.model.loading.formats import Formats
 from omnizoo.prompt.limits import WorstCase
+from omnizoo.quota import capacity_for
 from omnizoo.startup.machine import usable_bytes
-from omnizoo.startup.working_memory import NUM_WORKERS, MediaCost, decoder_bytes
+from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, runtime_bytes, speech_bytes
+from omnizoo.startup.working_memory import MediaCost, decoder_bytes
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
 _SHORTEST_USEFUL_CONTEXT = 256
+_REQUESTS_IN_CACHE = 4
+_LEFT_TO_THE_CONTEXT = 288 << 20
+_LEAST_BUDGET, _MOST_BUDGET = 32 << 20, 4 * GIB
 _SESSION_ROWS = 4096  # sessions have room for these, however short memory is
 
 
@@ -31,7 +37,7 @@ class MemoryPlan:
     encoder_bytes: int
     """Working memory for the costliest piece of media."""
     media_bytes: int
-    """Decoded items and prepared pieces that wait for the encoder. 0 on a GPU, since they wait on the host."""
+    """For items that are being decoded and cut up. 0 on a GPU, where that happens on the host."""
     encoder_cache_bytes: int
     decoder_bytes: int
     """Working memory for the largest step."""
@@ -40,9 +46,15 @@ class MemoryPlan:
     max_model_len: int
     session_bytes: int = 0
     """What all open sessions together may hold between their calls. 0 on a GPU, if they hold it on the host."""
+    request_bytes: int = 0
+    """For bodies and downloads. 0 on a GPU."""
+    runtime_bytes: int = 0
+    """Libraries beyond PyTorch, the tokenizer and worker processes. 0 on a GPU."""
+    speech_bytes: int = 0
+    adapter_bytes: int = 0
 
     def __str__(self) -> str:
-        table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items())
+        table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
         return f"{table}  ({self.kv_cache_tokens:,} tokens; a request may have {self.max_model_len:,})"
 
 
@@ -57,6 +69,12 @@ class Sizing:
     session_bytes: int
     warm_kv_tokens: int
     """Old prefixes are kept until the cache has grown to this size."""
+    media_bytes: int
+    request_bytes: int
+    adapter_bytes: int
+    """These three are the plan's, unless they lie outside it."""
+    media_costs: Mapping[Kind, MediaCost]
+    has_room_for_speech: bool
 
 
 def plan_memory(
@@ -64,7 +82,7 @@ def plan_memory(
 ) -> tuple[MemoryPlan, Sizing]:
     """`worst_cases` has each kind of media that is loaded."""
     planner = _Planner(args, blueprint, precision, worst_cases)
-    return planner.share_out(planner.least_for(planner.longest_context()))
+    return planner.share_out(planner.with_reserves(planner.least_for(planner.longest_context())))
 
 
 class _Planner:
@@ -96,28 +114,47 @@ class _Planner:
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()
         }
+        self.reserves = Reserves(
+            runtime=runtime_bytes(args, blueprint, self.kinds) if self.on_cpu else 0,
+            speech=speech_bytes(blueprint, (precision.matrices or stored_dtype(blueprint.checkpoint)).itemsize),
+            adapters=max(self.weight_bytes // 8, _LEAST_BUDGET) * (args.enable_lora and not args.lora_memory_bytes),
+            requests=REQUEST_BYTES * (self.on_cpu and not args.request_memory_bytes),
+            media=MEDIA_BYTES * (self.on_cpu and bool(self.media) and not args.media_memory_bytes),
+        )
         self.idle_bytes = int(args.mm_processor_cache_gb * GIB) if self.media else 0
         if args.mm_processor_cache_gb == EngineArgs.mm_processor_cache_gb:  # the default yields when memory is short
-            self.idle_bytes = min(self.idle_bytes, max(self.total - self.weight_bytes, 0) // 8)
+            self.idle_bytes = min(self.idle_bytes, max(self.total - self.weight_bytes, 0) // 32)
 
     def least_for(self, length: int) -> MemoryPlan:
         """The smallest plan that serves one request of this length."""
-        rows = NUM_WORKERS * sum(cost.worst.rows_in_a_request(length) for cost in self.media.values())
+        rows = _REQUESTS_IN_CACHE * sum(cost.worst.rows_in_a_request(length) for cost in self.media.values())
         cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
-        waiting = [cost.waiting_bytes(length, cache_bytes // self.row_bytes) for cost in self.media.values()]
         tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
         one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
         return MemoryPlan(
             total_bytes=self.total,
             weight_bytes=self.weight_bytes,
             encoder_bytes=max((cost.encoder_bytes(length) for cost in self.media.values()), default=0),
-            media_bytes=max(waiting, default=0) if self.on_cpu else 0,
+            media_bytes=self._least_media_bytes(length) if self.on_cpu else 0,
             encoder_cache_bytes=cache_bytes,
             decoder_bytes=self.decoder_bytes,
             kv_cache_bytes=tokens * self.token_bytes,
             kv_cache_tokens=tokens,
             max_model_len=length,
             session_bytes=(self.args.session_memory_bytes or one_session) if self.holds_sessions else 0,
+            request_bytes=(self.args.request_memory_bytes or 0) if self.on_cpu else 0,
+            adapter_bytes=(self.args.lora_memory_bytes or 0) if self.args.enable_lora else 0,
+        )
+
+    def with_reserves(self, least: MemoryPlan) -> MemoryPlan:
+        reserves = self._reserves_beside(least).within(min(self._room_for_reserves, _spare(least)))
+        return replace(
+            least,
+            runtime_bytes=reserves.runtime,
+            speech_bytes=reserves.speech,
+            adapter_bytes=least.adapter_bytes + reserves.adapters,
+            request_bytes=least.request_bytes + reserves.requests,
+            media_bytes=least.media_bytes + reserves.media,
         )
 
     def longest_context(self) -> int:
@@ -134,9 +171,10 @@ class _Planner:
                     f"but max_model_len is {wanted}. Raise the one or lower the other."
                 )
         length = bisect_left(range(1, longest + 1), True, key=lambda n: _spare(self.least_for(n)) < 0)
-        declared = max((cost.worst.num_rows for cost in self.media.values() if cost.worst.is_declared), default=0)
-        if length < (shortest := args.max_model_len or min(longest, declared + _SHORTEST_USEFUL_CONTEXT)):
+        if length < (shortest := min(longest, self._shortest_context)):
             raise self._refusal(self.least_for(shortest), length)
+        if args.memory:  # a promise, which the reserves keep. The default total leaves a margin for them
+            length = shortest + bisect_left(range(shortest + 1, length + 1), True, key=self._crowds_reserves)
         if length < wanted:
             logger.warning(
                 "Memory holds a context of %d tokens, so max_model_len is that instead of %d. See %s.",
@@ -146,9 +184,14 @@ class _Planner:
 
     def share_out(self, least: MemoryPlan) -> tuple[MemoryPlan, Sizing]:
         """Give the KV cache what it can use of the rest. What is still left lets requests raise their options."""
-        if self.args.session_memory_bytes is None and self.holds_sessions:
-            share = _spare(least) // (8 if self.on_cpu else 32)  # on a GPU, the KV cache can use every byte
-            least = replace(least, session_bytes=max(least.session_bytes, min(GIB, share)))
+        share = _spare(least) // (8 if self.on_cpu else 32)  # on a GPU, the KV cache can use every byte
+        growing = {
+            "session_bytes": GIB * (self.args.session_memory_bytes is None and self.holds_sessions),
+            "media_bytes": _MOST_BUDGET * bool(self.reserves.media),
+            "request_bytes": _MOST_BUDGET * bool(self.reserves.requests),
+            "adapter_bytes": _MOST_BUDGET * bool(self.reserves.adapters),
+        }
+        least = replace(least, **{name: max(getattr(least, name), min(most, share)) for name, most in growing.items()})
         args, length, plan = self.args, least.max_model_len, least
         warm_tokens = plan.kv_cache_tokens
         if not args.kv_cache_memory_bytes:
@@ -167,7 +210,39 @@ class _Planner:
             idle_feature_bytes=self.idle_bytes,
             session_bytes=plan.session_bytes if self.holds_sessions else args.session_memory_bytes or GIB,
             warm_kv_tokens=warm_tokens,
+            media_bytes=args.media_memory_bytes
+            or max(self._host_budget(plan.media_bytes, MEDIA_BYTES), self._least_media_bytes(length)),
+            request_bytes=args.request_memory_bytes or self._host_budget(plan.request_bytes, REQUEST_BYTES),
+            adapter_bytes=args.lora_memory_bytes or max(plan.adapter_bytes, _LEAST_BUDGET),
+            media_costs=self.media,
+            has_room_for_speech=plan.speech_bytes == self.reserves.speech or not args.memory,
         )
+
+    @cached_property
+    def _shortest_context(self) -> int:
+        declared = max((cost.worst.num_rows for cost in self.media.values() if cost.worst.is_declared), default=0)
+        return self.args.max_model_len or min(declared + _SHORTEST_USEFUL_CONTEXT, self.context)
+
+    @cached_property
+    def _room_for_reserves(self) -> int:
+        spare = max(_spare(self.least_for(self._shortest_context)), 0)
+        return spare - min(spare // 2, _LEFT_TO_THE_CONTEXT)
+
+    def _reserves_beside(self, least: MemoryPlan) -> Reserves:
+        return replace(self.reserves, media=max(self.reserves.media - least.media_bytes, 0))
+
+    def _crowds_reserves(self, length: int) -> bool:
+        least = self.least_for(length)
+        return _spare(least) < min(self._reserves_beside(least).total, self._room_for_reserves)
+
+    def _least_media_bytes(self, length: int) -> int:
+        costliest = max((cost.costliest_bytes(length) for cost in self.media.values()), default=0)
+        return self.args.media_memory_bytes or capacity_for(costliest)
+
+    def _host_budget(self, planned: int, usual: int) -> int:
+        if not self.on_cpu:
+            return max(usual, min(_MOST_BUDGET, usable_bytes(torch.device("cpu"), 1 / 8)))
+        return max(planned, _LEAST_BUDGET if self.args.memory else usual)
 
     def _weight_bytes(self, quantization: Quantization | None, matrices: torch.dtype | None = None) -> int:
         formats = Formats(self.blueprint.family.decoder, matrices or self.precision.matrices, quantization)
@@ -188,10 +263,7 @@ class _Planner:
                 remedies.append(f'pass quantization="{quantization}" (weights {_amount(size)})')
         if args.max_model_len:
             remedies.append("lower max_model_len" + (f" to {length_that_fits}" if length_that_fits > 1 else ""))
-        if args.kv_cache_memory_bytes:
-            remedies.append("lower kv_cache_memory_bytes")
-        if args.session_memory_bytes:
-            remedies.append("lower session_memory_bytes")
+        remedies += [f"lower {name}" for name in vars(args) if name.endswith("_memory_bytes") and getattr(args, name)]
         if self.media:
             remedies.append("declare smaller sizes or a count of 0 in limit_mm_per_prompt")
             remedies.append("lower mm_processor_kwargs or mm_processor_cache_gb")
@@ -204,7 +276,11 @@ class _Planner:
 
 def parts_of(plan: MemoryPlan) -> dict[str, int]:
     return {
+        "libraries and workers": plan.runtime_bytes,
         "weights": plan.weight_bytes,
+        "speech weights": plan.speech_bytes,
+        "adapters": plan.adapter_bytes,
+        "bodies and downloads": plan.request_bytes,
         "encoder working memory": plan.encoder_bytes,
         "media being prepared": plan.media_bytes,
         "encoder cache": plan.encoder_cache_bytes,

@@ -1,5 +1,7 @@
 """What encoders and the decoder hold while they run, worked out from the layers that they are built of."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omnizoo.engine_args import EngineArgs
@@ -11,14 +13,15 @@ from omnizoo.plugin import Layout
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.types import AudioSize, ImageSize, Size
 
-NUM_WORKERS = 4
-"""The threads that prepare media, and so the most items that are decoded at any time."""
 SCORED_TOKENS_PER_STEP = 64
 """Prompt logprobs need a row of logits for every token, and a row is as long as the vocabulary."""
 # Of a block's width: its input, the residual, the norm's output and the branch's, keys and values as attention packs
 # them, and one that the encoder keeps beside its blocks.
 _ROWS_IN_A_BLOCK = 7
 _FLOAT_BYTES = 4
+_PIXEL_BYTES = 9  # while a JPEG or a PNG is decoded
+_RESIZED_COPIES = 3
+_SPECTROGRAM_BYTES = 24 << 20  # of 30 s, in double precision
 _MOST_SCRATCH_BYTES = 32 << 20  # what kernels keep between operations
 
 
@@ -49,22 +52,28 @@ class MediaCost:
         held = self.batch_cost(length) * self.token_bytes
         return held + min(held, _MOST_SCRATCH_BYTES)
 
-    def waiting_bytes(self, length: int, cache_rows: int) -> int:
-        """Decoded items and prepared pieces on the media workers. Only items with room in the cache get there."""
-        most = 0
-        for size, layout in self.worst.layouts.items():
-            rows = length if self.worst.is_open_ended else min(layout.num_rows, length)
-            items = min(NUM_WORKERS, max(cache_rows // max(rows, 1), 1))
-            decoded = self._decoded_bytes(self.worst.sizes[size], layout) * rows // max(layout.num_rows, 1)
-            most = max(most, items * (decoded + self.batch_cost(length) * self.input_bytes))
-        return most
+    def preparing_bytes(self, size: Size, piece_costs: Sequence[int]) -> int:
+        """What a family holds beside the decoded item as it cuts that up: resized copies, and the next pieces."""
+        pieces = 2 * min(sum(piece_costs), self.step_cost + max(piece_costs, default=0)) * self.input_bytes
+        if isinstance(size, ImageSize):
+            # Pillow takes four bytes for three colours, and resizes one axis at a time.
+            return pieces + _RESIZED_COPIES * 4 * sum(piece_costs) * self.input_bytes // (3 * _FLOAT_BYTES)
+        return pieces + (_SPECTROGRAM_BYTES if isinstance(size, AudioSize) else 0)
 
-    def _decoded_bytes(self, size: Size, layout: Layout) -> int:
-        if isinstance(size, AudioSize):
-            return size.num_samples * _FLOAT_BYTES
-        resized = sum(layout.piece_costs) * self.input_bytes // _FLOAT_BYTES
-        # Frames shrink as they are decoded. A picture stays beside its resized copies, at four bytes a pixel.
-        return 4 * size.width * size.height + 2 * resized if isinstance(size, ImageSize) else resized
+    def costliest_bytes(self, length: int) -> int:
+        """To decode and cut up the costliest item, from a file that is no larger than its family can use."""
+        most = 0
+        for dummy, layout in self.worst.layouts.items():
+            size, rows = self.worst.sizes[dummy], length if self.worst.is_open_ended else min(layout.num_rows, length)
+            if isinstance(size, ImageSize):
+                loading = _PIXEL_BYTES * size.width * size.height
+            elif isinstance(size, AudioSize):
+                loading = 2 * _FLOAT_BYTES * size.num_samples
+            else:  # frames shrink as they are decoded
+                loading = 2 * sum(layout.piece_costs) * self.input_bytes // _FLOAT_BYTES
+            share, preparing = rows / max(layout.num_rows, 1), self.preparing_bytes(size, layout.piece_costs)
+            most = max(most, math.ceil(loading * share + preparing * min(share, 1)))
+        return most
 
 
 def decoder_bytes(decoder: Architecture, args: EngineArgs, value_bytes: int, native: bool) -> int:

@@ -73,7 +73,7 @@ def read_case(request: Any, sample_rate: int | None, options: Mapping[str, Any] 
         if entry.kind == "image":
             array = np.array(open_images(entry.payload, MediaSettings(), every_page=False)[0].load())
         elif entry.kind == "audio" and sample_rate:
-            array = np.array(open_audio(entry.payload, sample_rate, MediaSettings().limits).load().samples)
+            array = np.array(open_audio(entry.payload, sample_rate, MediaSettings()).load().samples)
         else:
             raise InputError(
                 f"This {entry.kind} cannot be compared. Give text, images, or audio if the processor takes it."

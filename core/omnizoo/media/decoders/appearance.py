@@ -8,6 +8,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
+from numpy.typing import NDArray
 from PIL import ImageOps, PngImagePlugin
 from PIL.ExifTags import Base as Tag
 from PIL.Image import Image, Resampling
@@ -23,31 +24,58 @@ _FAX_DPI = range(200, 205)
 _MOST_STRETCH = 5
 _PNG_METADATA = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _STRAIGHT_ALPHA = {"La": "LA", "RGBa": "RGBA"}
+_STRIP_PIXELS = 1 << 20
+_CODEC_BYTES = {"WEBP": 18, "AVIF": 16, "JPEG2000": 25, "TIFF": 13}
 _SRGB_TOLERANCE = 2  # levels by which the many profiles that describe sRGB differ
 
 
-def as_seen(image: Image, settings: ImageSettings, *, is_upright: bool = False) -> Image:
-    """A new RGB image without metadata, so that nothing can turn or convert it a second time."""
+def as_seen(image: Image, settings: ImageSettings, *, is_upright: bool = False, consume: bool = False) -> Image:
+    """A new RGB image without metadata, so that nothing can turn or convert it a second time.
+
+    With `consume`, the given one is closed as soon as it can be, so that no more than two copies exist at once.
+    """
     # Pillow turns a TIFF itself, as it loads it.
     orientation = 1 if is_upright or image.format == "TIFF" else _declared_orientation(image)
     stretched = upright_size(image) if _pixel_aspect(image) != 1 else None
     image.load()
     given, profile = image, image.info.get("icc_profile")
     image, alpha = _split_alpha(image)
+    image = image.copy() if image is given else image
+    if consume:
+        given.close()
     if settings.color_profile == "apply" and isinstance(profile, bytes) and (to_srgb := _to_srgb(profile, image.mode)):
         image = to_srgb.apply(image)
-    if image.mode != "RGB" or image is given:
+    if image.mode != "RGB":
         image = image.convert("RGB")
     if alpha is not None:
         background = PIL.Image.new("RGB", image.size, tuple(settings.rgba_background_color or (255, 255, 255)))
         background.paste(image, mask=alpha)
         image = background
+        del background
     image.info = {}  # Pillow would trip over damaged metadata, so it is told the orientation alone
     image.getexif()[Tag.Orientation] = orientation
     ImageOps.exif_transpose(image, in_place=True)
     if stretched:
         image = image.resize((stretched.width, stretched.height), Resampling.BILINEAR)
     return image
+
+
+def pixels_of(image: Image, target: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+    """An RGB image's, a strip at a time: `np.asarray` would hold them twice more."""
+    target = np.empty((image.height, image.width, 3), np.uint8) if target is None else target
+    step = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, step):
+        rows = target[top : top + step]
+        rows[:] = np.asarray(image.crop((0, top, image.width, top + len(rows))))
+    return target
+
+
+def bytes_for_each_pixel(image: Image) -> int:
+    """The most that decoding it and `as_seen` hold at once, as measured for each of Pillow's codecs."""
+    is_deep_or_keyed = image.mode[0] in "IF" or "transparency" in image.info
+    own = 15 if is_deep_or_keyed else 8 + image.has_transparency_data
+    coefficients = 4 + 2 * len(image.getbands()) if image.info.get("progressive") else 0
+    return max(own, coefficients, _CODEC_BYTES.get(str(image.format), 0))
 
 
 def upright_size(image: Image) -> ImageSize:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.Image import Image
 
 from omnizoo.media.blobs import Blob
-from omnizoo.media.decoders.appearance import as_seen, upright_size
+from omnizoo.media.decoders.appearance import as_seen, bytes_for_each_pixel, pixels_of, upright_size
 from omnizoo.media.settings import ImageSettings
 from omnizoo.types import ImageSize, InputError
 
@@ -27,6 +28,7 @@ _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 _TIFF_PREVIEW_OR_MASK = 0b101
 _ROUTINE_BYTES, _ROUTINE_PIXELS, _ROUTINE_SCANS = 1 << 25, 1 << 26, 64
 _POINTS_PER_INCH = 72
+_HEIF_PIXEL_BYTES, _PDF_PIXEL_BYTES = 12, 12
 
 
 class Page(NamedTuple):
@@ -34,11 +36,17 @@ class Page(NamedTuple):
 
     frame: int
     size: ImageSize
+    pixel_bytes: int
+    """What decoding it holds for each pixel."""
 
 
 class Contents(NamedTuple):
     pages: list[Page]
     warning: str | None = None
+
+
+def _page_of(image: Image, frame: int) -> Page:
+    return Page(frame, upright_size(image), bytes_for_each_pixel(image))
 
 
 def _only_first_page(count: int) -> str | None:
@@ -65,7 +73,7 @@ class ImageReader(ABC):
 
     def pixels(self, frame: int) -> NDArray[np.uint8]:
         """The picture in the form that leaves a worker most cheaply."""
-        return np.asarray(self.picture(frame))
+        return pixels_of(self.picture(frame))
 
     def is_routine(self, size: ImageSize | None = None) -> bool:
         """Whether its header, or with `size` its pixels, can be read in this process: surely and soon."""
@@ -91,7 +99,7 @@ class _Pillow(ImageReader):
         with self._opened() as image:
             if image.format != "TIFF":
                 self.blob.limits.require_pixels(*image.size)
-                return Contents([Page(0, upright_size(image))], only_first_frame(image))
+                return Contents([_page_of(image, 0)], only_first_frame(image))
             pages = self._tiff_pages(image, every_page)
         return Contents(pages) if every_page else Contents(pages[:1], _only_first_page(len(pages)))
 
@@ -99,17 +107,17 @@ class _Pillow(ImageReader):
         with self._opened() as image:
             if frame:
                 image.seek(frame)
-            return as_seen(image, self.settings)
+            return as_seen(image, self.settings, consume=True)
 
     def _tiff_pages(self, image: Any, every_page: bool) -> list[Page]:
-        first, pages = Page(0, upright_size(image)), []
+        first, pages = _page_of(image, 0), []
         for frame in itertools.count():
             try:
                 image.seek(frame)
             except EOFError:
                 break
             if not image.tag_v2.get(Tag.NewSubfileType, 0) & _TIFF_PREVIEW_OR_MASK:
-                pages.append(Page(frame, upright_size(image)))
+                pages.append(_page_of(image, frame))
             if every_page:
                 self.blob.limits.require("max_items", len(pages), f"it has {len(pages)} pages or more")
         return pages or [first]
@@ -128,7 +136,8 @@ class _JpegOrPng(_Pillow):
         if self.blob.num_bytes > _ROUTINE_BYTES or size is None:
             return self.blob.num_bytes <= _ROUTINE_BYTES
         with self.blob.open() as file:  # each scan of a JPEG is a pass over all its pixels
-            scans = file.read().count(b"\xff\xda") if file.read(len(_JPEG)) == _JPEG else 1
+            chunks = iter(partial(file.read, 1 << 20), b"") if file.read(len(_JPEG)) == _JPEG else ()
+            scans = sum(chunk.count(b"\xff\xda") for chunk in chunks)
         return size.width * size.height <= _ROUTINE_PIXELS and scans <= _ROUTINE_SCANS
 
 
@@ -164,10 +173,11 @@ class _Heif(ImageReader):
     def contents(self, every_page: bool) -> Contents:
         file = self._opened()
         warning = f"only the main one of its {len(file)} pictures is used." if len(file) > 1 else None
-        return Contents([Page(file.primary_index, ImageSize(width=file.size[0], height=file.size[1]))], warning)
+        size = ImageSize(width=file.size[0], height=file.size[1])
+        return Contents([Page(file.primary_index, size, _HEIF_PIXEL_BYTES)], warning)
 
     def picture(self, frame: int) -> Image:
-        return as_seen(self._opened()[frame].to_pillow(), self.settings, is_upright=True)
+        return as_seen(self._opened()[frame].to_pillow(), self.settings, is_upright=True, consume=True)
 
     def _opened(self) -> Any:
         import pillow_heif
@@ -198,7 +208,7 @@ class _Pdf(ImageReader):
         width, height = (math.ceil(points * scale) for points in document.get_page_size(frame))
         finding = f"its page {frame + 1} has {width}x{height} pixels at dpi={self.settings.dpi:g} (media_io_kwargs)"
         self.blob.limits.require("max_pixels", width * height, finding)
-        return Page(frame, ImageSize(width=width, height=height))
+        return Page(frame, ImageSize(width=width, height=height), _PDF_PIXEL_BYTES)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from omnizoo.media.settings import ImageSettings, MediaLimits
 from omnizoo.types import InputError
 
 _ASSUMED_RATE = 25
+_DECODER_PIXEL_BYTES = 48  # the frames that a codec refers to, and one on its way to RGB
 _UNTIMED_WEBP_MS = 100  # how long browsers show a frame that gives no duration
 # These record when a frame is decoded, not when it is shown.
 _WITHOUT_DISPLAY_TIMES = ("avi", "h264", "hevc", "mpegvideo")
@@ -117,6 +119,12 @@ def scan_video(blob: Blob) -> VideoTrack:
         )
 
 
+def decoder_bytes(blob: Blob, track: VideoTrack) -> int:
+    """What `decode_frames` holds beside its result."""
+    copy = blob.num_bytes if track.decoder == "decord" and isinstance(blob.content, bytes) else 0
+    return 2 * copy + track.size[0] * track.size[1] * _DECODER_PIXEL_BYTES
+
+
 def decode_frames(blob: Blob, track: VideoTrack, size: tuple[int, int], resample: Resampling) -> NDArray[np.uint8]:
     """The track's frames, whose numbers must not fall, each resized as it comes."""
     frames = np.empty((len(track.numbers), size[1], size[0], 3), np.uint8)
@@ -172,9 +180,8 @@ def _by_decord(blob: Blob, track: VideoTrack) -> Iterator[Image]:
     done = 0
     with blob.open() as file, suppress(decord.DECORDError, RuntimeError):
         # It would judge the format by the file's name, and would copy a file object.
-        reader = decord.VideoReader(
-            file if isinstance(blob.content, bytes) else f"/dev/fd/{file.fileno()}", num_threads=2
-        )
+        source = f"/dev/fd/{file.fileno()}" if isinstance(blob.content, Path) else file
+        reader = decord.VideoReader(source, num_threads=2)
         for number in track.numbers.tolist() if len(reader) == track.num_packets else ():
             yield PIL.Image.fromarray(reader[number].asnumpy())
             done += 1

@@ -11,42 +11,45 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+from omnizoo.media.decoders.channel import call, receive, send
+from omnizoo.quota import Quota
 from omnizoo.types import InputError
+from omnizoo.work import current_work
 
 ResultT = TypeVar("ResultT")
 
-_MOST_WORKERS = 8
-_MOST_IDLE = 4
+NUM_PROCESSES = 4
 _START_SECONDS = 120
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+# A fixed threshold has glibc give large blocks back as they are freed.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(4 << 20)}
 
-_slots = threading.Semaphore(_MOST_WORKERS)
+_turns = Quota(0, NUM_PROCESSES)
 _idle: list["_Worker"] = []
 
 
-def run_in_worker(function: Callable[..., ResultT], *arguments: Any, seconds: float) -> ResultT:
+def run_in_worker(function: Callable[..., ResultT], *arguments: Any, seconds: float, small: bool = False) -> ResultT:
     """The result of a module-level function, whose module must not import torch. Whatever fails is an `InputError`.
 
-    `seconds` is `max_decode_seconds`. Arrays come back without being copied again; pass paths rather than content.
+    `seconds` is `max_decode_seconds`. One worker is kept for `small` jobs. Large bytes arrive as `Borrowed`.
     """
-    with _slots:
+    work = current_work()
+    with _turns.claim(0, work.priority, small=small) as turn:
+        work.wait_for(turn)
         worker = _idle_worker() or _Worker()
         try:
-            outcome: ResultT | InputError = worker.call(function, arguments, seconds)
+            with work.interrupted_by(worker.process.kill):
+                outcome: ResultT | InputError = worker.call(function, arguments, seconds)
         except BaseException:
             worker.kill()
             raise
-        if len(_idle) < _MOST_IDLE:
-            _idle.append(worker)
-        else:
-            worker.kill()
+        _idle.append(worker)
     if isinstance(outcome, InputError):
-        raise outcome
+        raise type(outcome)(*outcome.args)  # one that this frame held would keep the arguments until a collection
     return outcome
 
 
@@ -74,7 +77,7 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # decoders chatter
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
                 start_new_session=True,  # Ctrl-C is the parent's business
             )
         self._started = False
@@ -82,10 +85,8 @@ class _Worker:
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], seconds: float) -> Any:
         try:
             self._channel.settimeout(_START_SECONDS)
-            self._started = self._started or _receive(self._channel)
-            _send(self._channel, (function, arguments))
-            self._channel.settimeout(min(seconds, 1e9))
-            return _receive(self._channel)
+            self._started = self._started or receive(self._channel)
+            return call(self._channel, (function, arguments), seconds)
         except TimeoutError:
             raise InputError(
                 f"decoding it takes more than {seconds:g} s, which is max_decode_seconds in media_limits. "
@@ -113,8 +114,8 @@ def _idle_worker() -> _Worker | None:
 
 def _start_afresh() -> None:
     """At exit, and in a forked child, which must not talk to its parent's workers."""
-    global _slots
-    _slots = threading.Semaphore(_MOST_WORKERS)
+    global _turns
+    _turns = Quota(0, NUM_PROCESSES)
     while worker := _idle_worker():
         worker.kill()
 
@@ -134,9 +135,9 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGIO, signal.SIG_DFL if sys.platform == "linux" else lambda *_: os._exit(1))
     channel = socket.socket(fileno=descriptor)
     channel.settimeout(None)
-    _send(channel, True)
+    send(channel, True)
     while True:
-        _send(channel, _outcome(*_receive(channel)))
+        send(channel, _outcome(*receive(channel)))
 
 
 def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -145,13 +146,3 @@ def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
             return function(*arguments)
     except InputError as error:
         return type(error)(str(error))  # without the traceback, which would hold on to the pixels
-
-
-def _send(channel: socket.socket, value: Any) -> None:
-    with channel.makefile("wb") as stream:
-        pickle.dump(value, stream, protocol=5)
-
-
-def _receive(channel: socket.socket) -> Any:
-    with channel.makefile("rb") as stream:
-        return pickle.load(stream)

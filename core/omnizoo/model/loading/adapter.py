@@ -16,6 +16,7 @@ from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
 from omnizoo.model.loading.store import WeightStore, canonical_name, list_names, without_matches
 from omnizoo.types import InputError
 
+_FLOAT_BYTES = 4
 # Settings that change the arithmetic in ways that a low-rank update cannot express.
 _UNSUPPORTED_SETTINGS = (
     "alora_invocation_tokens",
@@ -57,15 +58,17 @@ class AdaptedWeights:
         self.num_reads = 0
         """Grows whenever a layer takes something of the adapter's."""
         self._base = base
-        self._label = f"The adapter {files.name}"
+        self.label = f"The adapter {files.name}"
         self._config = files.json("adapter_config.json")
         self._files = tensors
         self._stored_names = {canonical_name(_WRAPPERS.sub("", name), aliases): name for name in tensors.shapes}
         self._unread = set(self._stored_names)
+        self.num_bytes = _FLOAT_BYTES * sum(map(math.prod, tensors.shapes.values()))
+        """At most, once it is loaded."""
         self._check_config()
         unknown = [key for key, value in self._config.items() if value and key not in _KNOWN_SETTINGS]
         notes = [*notes, *(f"its setting {key} is unknown here, and is not applied." for key in unknown)]
-        self.warnings = tuple(f"{self._label}: {note}" for note in notes)
+        self.warnings = tuple(f"{self.label}: {note}" for note in notes)
         digest = hashlib.sha256(json.dumps(self._config, sort_keys=True).encode())
         for path in tensors.paths:
             with path.open("rb") as file:
@@ -99,7 +102,7 @@ class AdaptedWeights:
         left = [name for name in self._unread if re.sub(r"\.lora_.*|\.\w+$", "", name) not in idle_modules]
         if names := [self._stored_names[name] for name in without_matches(left, unused)]:
             raise InputError(
-                f"{self._label} has tensors that cannot be applied to this model: {list_names(names)}. "
+                f"{self.label} has tensors that cannot be applied to this model: {list_names(names)}. "
                 "Check that it was trained for this model, or merge it into the weights."
             )
 
@@ -115,7 +118,7 @@ class AdaptedWeights:
         tensor = tensor.flatten(1) if flatten and tensor.ndim > 2 else tensor
         if tensor.shape != shape or self._files.dtypes[stored] is None:
             raise InputError(
-                f"{self._label} has {stored} as {list(tensor.shape)} of {tensor.dtype}, but this model needs "
+                f"{self.label} has {stored} as {list(tensor.shape)} of {tensor.dtype}, but this model needs "
                 f"{list(shape)} of floats. Check that it was trained for this model."
             )
         self._unread.discard(name)
@@ -146,6 +149,6 @@ class AdaptedWeights:
             settings.append("ensure_weight_tying")
         if settings:
             raise InputError(
-                f"{self._label} sets {settings[0]} to {config[settings[0]]!r}, which is not supported. "
+                f"{self.label} sets {settings[0]} to {config[settings[0]]!r}, which is not supported. "
                 "Merge it into the weights with PEFT's merge_and_unload, and load the result."
             )

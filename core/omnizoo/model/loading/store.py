@@ -138,6 +138,10 @@ class MetaWeights(BlockRecorder):
         self.parts: list[BlockSize | Matrix] = []
         """In the order in which they were built. A block follows its own matrices."""
 
+    @property
+    def num_values(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
     def tensor(self, name: str, shape: Shape) -> Tensor:
         self.shapes[name] = shape
         return torch.zeros(()).expand(shape)

@@ -13,6 +13,8 @@ from omnizoo_minicpm.omni.speech_decoder import ROUND, Segment, SpeechConfig, Sp
 from omnizoo_minicpm.omni.speech_text import Script
 from omnizoo_minicpm.omni.waveform import SAMPLE_RATE, SAMPLES_PER_FRAME, Dvae, Vocos
 
+_OpenFile = Callable[[str], tuple[Weights, Mapping[str, tuple[int, ...]]]]
+
 _TOKENIZER, _VOCODER = "assets/chattts_tokenizer/tokenizer.json", "assets/Vocos.pt"
 _OVERLAP_FRAMES = 4
 _OVERLAP = _OVERLAP_FRAMES * SAMPLES_PER_FRAME
@@ -27,23 +29,22 @@ def speech(checkpoint: Checkpoint) -> Speech | None:
         end_token="<|tts_eos|>",
         prompt_options={"use_tts_template": True},
         load=lambda weights, open_file: partial(_Speaker, _Stages(checkpoint, weights, open_file)),
+        layers=partial(_layers, checkpoint),
     )
 
 
+def _layers(checkpoint: Checkpoint, weights: Weights, open_file: _OpenFile) -> tuple[Vocos, SpeechDecoder, Dvae]:
+    vocos = Vocos(*open_file(_VOCODER))
+    return vocos, SpeechDecoder(weights / "tts", SpeechConfig.read(checkpoint.config)), Dvae(weights / "tts.dvae")
+
+
 class _Stages:
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        weights: Weights,
-        open_file: Callable[[str], tuple[Weights, Mapping[str, tuple[int, ...]]]],
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, open_file: _OpenFile) -> None:
         self.tokenizer = _read_tokenizer(checkpoint)
         if (start_id := self.tokenizer.token_to_id("[Stts]")) is None:
             raise CheckpointError(f"{_TOKENIZER} has no [Stts]. Check that it belongs to this model.")
         self.start_id = start_id
-        self.vocos = Vocos(*open_file(_VOCODER))
-        self.decoder = SpeechDecoder(weights / "tts", SpeechConfig.read(checkpoint.config))
-        self.dvae = Dvae(weights / "tts.dvae")
+        self.vocos, self.decoder, self.dvae = _layers(checkpoint, weights, open_file)
 
     def samples(self, frames: Sequence[Sequence[int]]) -> Tensor:
         return self.vocos(self.dvae(frames)).cpu()

@@ -1,0 +1,77 @@
+"""One line for each request. It never holds what a client sent."""
+
+import queue
+import threading
+import time
+from collections.abc import Collection
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from omnizoo.log import logger
+from omnizoo.sessions.session import Outputs
+
+_PROBES = ("/health", "/ping", "/metrics")
+_CLIENT_LEFT = 499
+_MOST_WAITING_LINES = 10_000
+
+
+@dataclass
+class Tally:
+    """What a route adds to its request's line."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    first_token_time: float | None = None
+
+    async def counted(self, stream: Outputs) -> Outputs:
+        is_first = True
+        async with aclosing(stream):
+            async for output in stream:
+                self.prompt_tokens += len(output.prompt_token_ids) * is_first
+                self.completion_tokens += sum(len(answer.token_ids) for answer in output.outputs)
+                self.first_token_time = self.first_token_time or getattr(output.metrics, "first_token_time", None)
+                is_first = False
+                yield output
+
+
+def tally_of(scope: Scope) -> Tally:
+    tally: Tally = scope.setdefault("state", {}).setdefault("tally", Tally())
+    return tally
+
+
+class RequestLogMiddleware:
+    """A thread writes the lines, so that a log which nobody reads stops no request."""
+
+    def __init__(self, app: ASGIApp, paths: Collection[str]) -> None:
+        self._app, self._paths = app, {*paths, *_PROBES}
+        self._lines: queue.Queue[str] = queue.Queue(_MOST_WAITING_LINES)
+        threading.Thread(target=self._write, name="omnizoo-log", daemon=True).start()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, tally, status, is_whole = time.time(), tally_of(scope), _CLIENT_LEFT, False
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+
+        async def noting_send(message: Message) -> None:
+            nonlocal status, is_whole
+            status = 101 if message["type"] == "websocket.accept" else message.get("status", status)
+            is_whole = not message.get("more_body") and message["type"] != "http.response.start"
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting_send)
+        finally:
+            route = path if path in self._paths else "(another path)"
+            line = f"{scope.get('method', 'WebSocket')} {route} {status if is_whole else _CLIENT_LEFT}"
+            line += f" seconds={time.time() - started:.3f}"
+            if tally.first_token_time:
+                line += f" first_token_seconds={tally.first_token_time - started:.3f}"
+                line += f" prompt_tokens={tally.prompt_tokens} completion_tokens={tally.completion_tokens}"
+            if status != 200 or path not in _PROBES:
+                with suppress(queue.Full):
+                    self._lines.put_nowait(line)
+
+    def _write(self) -> None:
+        while True:
+            logger.info("%s", self._lines.get())
