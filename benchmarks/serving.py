@@ -43,16 +43,16 @@ def conversations(seed: str, count: int) -> list[list[dict[str, Any]]]:
 
 
 @contextmanager
-def server(model: str, options: dict[str, Any]) -> Iterator[int]:
-    command = [sys.executable, "-m", "omnizoo", "serve", model, "--port", "0"]
-    command += ["--mm-processor-kwargs", json.dumps(options)]
+def server(model: str, *flags: str) -> Iterator[tuple[int, int]]:
+    """Its port and its process's id."""
+    command = [sys.executable, "-m", "omnizoo", "serve", model, "--port", "0", *flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (found := re.search(r"at http://127.0.0.1:(\d+)\n", text := Path(log.name).read_text())):
                 if process.poll() is not None:
                     sys.exit(text)
                 time.sleep(0.1)
-            yield int(found[1])
+            yield int(found[1]), process.pid
         finally:
             process.terminate()
 
@@ -61,8 +61,11 @@ async def exchange(port: int, body: bytes | None, leave: bool = False) -> bytes:
     """Bare HTTP/1.0, since a full client would take a share of the cores that are being measured."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     start = "GET /health" if body is None else "POST /v1/chat/completions"
-    writer.write(f"{start} HTTP/1.0\r\nContent-Length: {len(body or b'')}\r\n\r\n".encode() + (body or b""))
+    writer.write(f"{start} HTTP/1.0\r\nContent-Length: {len(body or b'')}\r\n\r\n".encode())
     try:
+        for start_byte in range(0, len(body or b""), 1 << 20):
+            writer.write((body or b"")[start_byte : start_byte + (1 << 20)])
+            await writer.drain()
         return await (reader.readuntil(b"data: ") if leave else reader.read())
     finally:
         writer.close()
@@ -103,7 +106,7 @@ def main() -> int:
     sampling["repetition_penalty"] = 1.0
     good, (warm_up,) = conversations("good", CLIENTS * 9 // 10), conversations("warm-up", 1)
 
-    with server(arguments.model, options) as port:
+    with server(arguments.model, "--mm-processor-kwargs", json.dumps(options)) as (port, _):
         asyncio.run(exchange(port, streamed(warm_up, sampling)))
         served, num_whole, num_refused, slowest = asyncio.run(storm(port, good, sampling))
     llm = LLM(arguments.model, mm_processor_kwargs=options)

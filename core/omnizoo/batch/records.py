@@ -25,7 +25,7 @@ class Job:
     body: Any = None
     error: str | None = None
     """Why it cannot be answered."""
-    num_bytes: int = 0
+    num_bytes: int = field(default=0, compare=False)
     """Of its line."""
 
     @property
