@@ -105,11 +105,11 @@ def test_two_claims_are_settled_by_name():
         register_plugin("rival", None)
 
 
-def test_a_dropped_engine_ends_its_thread():
+def test_a_dropped_engine_ends_its_threads():
     before = set(threading.enumerate())
     llm = QWEN.llm()
     ask(llm, "Go")
-    (thread,) = set(threading.enumerate()) - before
+    threads = set(threading.enumerate()) - before
     del llm
     gc.collect()
-    assert not thread.is_alive()
+    assert threads and not any(thread.is_alive() for thread in threads)

@@ -1,6 +1,7 @@
 """A back end that notes what each process does, and fails on demand. Workers import it as a registered plugin."""
 
 import os
+import threading
 from pathlib import Path
 
 from omnizoo.kernels.reference import ReferenceKernels
@@ -17,6 +18,8 @@ class Probe(ReferenceKernels):
         self.folder.mkdir()
 
     def pack(self, weight, quantization=None):
+        if (self.folder / "hang").exists():
+            threading.Event().wait()
         with (self.folder / "packed").open("a") as file:
             file.write(f"{weight.nbytes}\n")
         return super().pack(weight, quantization)
@@ -33,6 +36,8 @@ class Probe(ReferenceKernels):
                 raise MemoryError("no room for the step")
             if (self.folder / "die").exists():
                 os.kill(os.getpid(), 9)
+            if (self.folder / "hang").exists():
+                threading.Event().wait()
         return super().paged_attention(queries, keys, values, batch, cache)
 
 

@@ -31,13 +31,13 @@ FATAL = {"prompt_token_ids": list(range(100, 100 + probe.FATAL_LENGTH))}
 
 
 @contextmanager
-def probed(folder, size):
+def probed(folder, size, **options):
     """An engine, and the probe's folder for each of its processes, this one first."""
     register_plugin("probe", probe)
     try:
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PROBE_FOLDER", str(folder))
-            llm = QWEN.llm(tensor_parallel_size=size, kernels="probe")
+            llm = QWEN.llm(tensor_parallel_size=size, kernels="probe", **options)
     finally:
         register_plugin("probe", None)
     with llm:
@@ -192,15 +192,15 @@ def test_biases_count_once_and_uneven_sizes_work():
     assert len(workers - children()) == 1
 
 
-def children():
-    """This process's tensor-parallel workers."""
+def children(parent=None):
+    """The tensor-parallel workers of that process, or of this one."""
     found = set()
     for process in Path("/proc").glob("[0-9]*"):
         try:
             words = (process / "cmdline").read_text().split("\0")
         except OSError:
             continue
-        if "omnizoo.parallel.worker" in words and str(os.getpid()) in words:
+        if "omnizoo.parallel.worker" in words and str(parent or os.getpid()) in words:
             found.add(process.name)
     return found
 

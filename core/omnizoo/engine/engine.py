@@ -70,12 +70,12 @@ class Engine:
                 request.listener.abort()
 
     def close(self, error: EngineError) -> None:
-        """Fail all that is unfinished. The caches may be in any state."""
+        """Fail all that is unfinished. The caches may be in any state, and another thread may be stuck in a step."""
         self._encoding.close()
-        for request in self._requests:
-            request.error = error
-            request.report()
-        self._requests = {}
+        for request in list(self._requests):
+            if self._requests.pop(request, None) is not None:  # whoever takes it out sends its last output
+                request.error = error
+                request.report()
         self.encode_requests.close(error)
 
     def step(self) -> bool:

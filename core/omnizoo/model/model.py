@@ -91,6 +91,9 @@ class Model:
         """Whether a part that lives in another process is gone."""
         return False
 
+    def abandon(self, reason: str) -> None:
+        """From any thread, end the parts that live in other processes, and with them every wait for one."""
+
     def close(self) -> None:
         """Let go of the weights, once the engine has stopped, whoever still refers to the model or a variant."""
         with self._adapters_lock:

@@ -30,6 +30,7 @@ from omnizoo.parallel.workers import Workers, order
 from omnizoo.plugin import Encoder, Features, Piece
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.types import EngineError, InputError, Kind
+from omnizoo.watchdog import Watchdog
 
 
 class WorkerLost(BaseException):
@@ -181,6 +182,7 @@ class ParallelModel(RankModel):
         _check_devices(recipe)
         own, shard = choose_kernels(recipe.kernels, recipe.precision, plugins), blueprint.shard(0, recipe.size)
         self._team = team = _Team(recipe)
+        self._stall_seconds = args.stall_seconds
         self._asking = ThreadPoolExecutor(1, thread_name_prefix="omnizoo-adapters")
         try:
             message = order("load", recipe, {name: _pickled(plugin) for name, plugin in plugins.registered.items()})
@@ -200,6 +202,9 @@ class ParallelModel(RankModel):
     def is_lost(self) -> bool:
         return self._team.workers.end is not None
 
+    def abandon(self, reason: str) -> None:
+        self._team.workers.close(reason)
+
     def close(self) -> None:
         self._disband()
         super().close()
@@ -209,13 +214,23 @@ class ParallelModel(RankModel):
         self._team.workers.collectives.leave()
 
     def _build(self, adapter: AdaptedWeights) -> Variant:
-        number, workers = next(self._team.numbers), self._team.workers
+        number = next(self._team.numbers)
         variant = self._shared(super()._build(adapter), number)
         # On a thread of its own, which Ctrl-C cannot stop between an order and its reply.
-        self._asking.submit(
-            workers.ask, workers.adapter_lines, order("adapt", number, str(adapter.folder), adapter.identity)
-        ).result()
+        self._asking.submit(self._have_read, order("adapt", number, str(adapter.folder), adapter.identity)).result()
         return variant
+
+    def _have_read(self, message: bytes) -> None:
+        workers, seconds = self._team.workers, self._stall_seconds
+        reason = (
+            f"A tensor-parallel worker did not read an adapter within stall_seconds={seconds:g}. Start a new engine."
+        )
+        watchdog = Watchdog(seconds, lambda: message, lambda: workers.close(reason))
+        watchdog.start()
+        try:
+            workers.ask(workers.adapter_lines, message)
+        finally:
+            watchdog.cancel()
 
     def _shared(self, variant: Variant, number: int) -> Variant:
         self._team.hold(parts_of(variant, number))

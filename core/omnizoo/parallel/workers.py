@@ -1,4 +1,4 @@
-"""Rank 0's side of the worker processes: starting them, giving orders, noticing a death, and ending them."""
+"""Rank 0's side of the worker processes: starting them, giving orders, noticing a death or a stop, and ending them."""
 
 import os
 import shutil
@@ -18,6 +18,12 @@ import torch
 from omnizoo.parallel.collectives import Collectives
 from omnizoo.parallel.messages import INTERRUPT, Command, Outcome, dumps, loads
 from omnizoo.types import EngineError
+from omnizoo.watchdog import Watchdog
+
+_STOPPED_SECONDS = 10.0
+"""A worker that a signal has stopped is known not to be working, so it does not get the time that a step gets."""
+_DYING_SECONDS = 5.0
+"""A process that is stuck in a driver outlasts even SIGKILL."""
 
 
 def order(command: Command, *arguments: object, handles: Mapping[int, Hashable] | None = None) -> bytes:
@@ -73,7 +79,8 @@ class Workers:
         """Whether the ranks wait for each other now."""
         self.lines: list[Line] = []
         self.adapter_lines: list[Line] = []
-        self._ending = threading.Lock()
+        self._ending = threading.RLock()  # the collector may shut the engine down on a thread that holds it
+        self._watchdogs: list[Watchdog] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         folder = tempfile.mkdtemp(prefix="omnizoo-ranks-")
         self.collectives = Collectives(folder, 0, size, device)
@@ -125,6 +132,8 @@ class Workers:
         with self._ending:
             if self.end is None:
                 self.end = reason
+                for watchdog in self._watchdogs:
+                    watchdog.cancel()
                 self._kill()
                 self.collectives.interrupt()
 
@@ -142,10 +151,29 @@ class Workers:
                 start_new_session=True,  # Ctrl-C is the parent's business
             )
         self._processes.append(process)
+        self._watch(rank, process.pid)
         self.lines.append(Line(ours[0], self._notice, lambda: self._mourn(rank, process)))
         self.adapter_lines.append(Line(ours[1], lambda reply: None, lambda: self._mourn(rank, process)))
         for line in (self.lines[-1], self.adapter_lines[-1]):
             threading.Thread(target=line.listen, args=(device,), name=f"omnizoo-rank-{rank}", daemon=True).start()
+
+    def _watch(self, rank: int, pid: int) -> None:
+        latest: os.waitid_result | None = None
+
+        def current_stop() -> object:
+            """Each stop and each continuation is reported once."""
+            nonlocal latest
+            with suppress(ChildProcessError):
+                latest = os.waitid(os.P_PID, pid, os.WSTOPPED | os.WCONTINUED | os.WNOHANG) or latest
+            return latest if latest and latest.si_code == os.CLD_STOPPED else None
+
+        if hasattr(os, "waitid"):  # macOS has it from Python 3.13 on
+            reason = (
+                f"The tensor-parallel worker of rank {rank} (process {pid}) was stopped by a signal, and not continued "
+                f"within {_STOPPED_SECONDS:g} seconds. Start a new engine."
+            )
+            self._watchdogs.append(watchdog := Watchdog(_STOPPED_SECONDS, current_stop, lambda: self.close(reason)))
+            watchdog.start()
 
     def _notice(self, reply: Outcome) -> None:
         if reply.error and self.in_step:
@@ -167,5 +195,6 @@ def _kill(processes: Sequence[subprocess.Popen[bytes]], folder: str, owner: int)
         for process in processes:
             process.kill()
         for process in processes:
-            process.wait()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_DYING_SECONDS)
         shutil.rmtree(folder, ignore_errors=True)
