@@ -1,4 +1,4 @@
-"""Time and memory at ten times the requests, images and context: python -m benchmarks.scaling
+"""Time and memory at ten times the requests, images, context and appends: python -m benchmarks.scaling
 
 The model is tiny, so that the engine's own bookkeeping shows. Each job has a process of its own. Attention's work
 grows with the square of the context, so a long prompt is allowed that, while each new token is not.
@@ -18,7 +18,14 @@ from PIL import Image
 from benchmarks.published_sizes import PACKS
 
 FACTOR = 10
-JOBS = {"requests": 200, "images": 30, "images in one prompt": 20, "prompt tokens": 800, "new tokens": 300}
+JOBS = {
+    "requests": 200,
+    "images": 30,
+    "images in one prompt": 20,
+    "prompt tokens": 800,
+    "new tokens": 300,
+    "appends": 20,
+}
 _PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 _NOISE = 1.5
 _LEAST_MIB = 8  # below this, the allocator's own steps hide the job
@@ -44,6 +51,8 @@ def job(name: str, size: int) -> tuple[list[Any], int]:
             return [pictures(size)], 2
         case "prompt tokens":
             return [text(size)], 2
+        case "appends":
+            return [f"Line {index} of it. " for index in range(size)], 2
     return [text(8)], size
 
 
@@ -57,8 +66,15 @@ def measure(folder: str, name: str, size: int) -> tuple[float, float]:
     with LLM(folder, load_format="dummy", device="cpu", hf_overrides={"max_position_embeddings": 32768}) as llm:
         llm.generate(job(name, 2)[0], SamplingParams(max_tokens=2), use_tqdm=False)
         prompts, length = job(name, size)
+        params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
         peak, start = _peak_mib(), time.process_time()
-        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=length, ignore_eos=True), use_tqdm=False)
+        if name == "appends":
+            with llm.session() as session:
+                for line in prompts:
+                    session.append({"role": "user", "content": line})
+                session.generate(params)
+        else:
+            llm.generate(prompts, params, use_tqdm=False)
         return time.process_time() - start, _peak_mib() - peak
 
 

@@ -78,12 +78,16 @@ class Sequence:
     def page_keys(self, first: int, stop: int) -> list[bytes]:
         """The keys of these full pages. Each covers everything that decides the page's content."""
         keys, request = self._page_keys, self.request
+        root = (request.variant.identity, self.long_rotary, request.prompt.cache_salt)
+        known = request.prompt.page_keys.setdefault(root, [])
+        keys += known[len(keys) : stop]
         while len(keys) < stop:
             start = len(keys) * PAGE_SIZE
-            before = keys[-1] if keys else (request.variant.identity, self.long_rotary, request.prompt.cache_salt)
+            before = keys[-1] if keys else root
             spans = self.spans_within(start, start + PAGE_SIZE)
             media = [(span.item.key, span.start, span.stop, span.first_row) for span in spans]
             digest = hashlib.sha256(array("i", self.token_ids[start : start + PAGE_SIZE]))
             digest.update(ascii((before, media)).encode())
             keys.append(digest.digest())
+        known += keys[len(known) : self.prompt_length // PAGE_SIZE]
         return keys[first:stop]

@@ -1,26 +1,30 @@
 """A request's road from what the user passed to a `Prompt`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import attrgetter
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from omnizoo.fields import unknown_name
+from omnizoo.kernels import PAGE_SIZE
 from omnizoo.outputs import PromptItem
 from omnizoo.plugin import Family, Item, Message, Request, ToolFormat
-from omnizoo.prompt.expansion import Span, assign_positions, expand
+from omnizoo.prompt.expansion import Expansion, Span, assign_positions, expand, moved, num_equal, with_items
 from omnizoo.prompt.fitting import fit_clips
 from omnizoo.prompt.inputs import MessageInput, PromptInput
 from omnizoo.prompt.items import ItemsByInput, MediaItem, num_rows, renumbered
 from omnizoo.prompt.layout import joined_item
+from omnizoo.prompt.memo import TextMemo
 from omnizoo.prompt.options import merged
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
 from omnizoo.prompt.reader import ItemReader
-from omnizoo.prompt.tokenizer import PromptTokenizer, without_marks
+from omnizoo.prompt.tokenizer import PromptTokenizer, map_strings, without_marks
 from omnizoo.prompt.tool_results import in_call_order
 from omnizoo.prompt.tool_text import write_tools
 from omnizoo.types import InputError
@@ -47,6 +51,8 @@ class Prompt:
     """The start of the answer, under `continue_final_message`."""
     answer_lead: str = ""
     """Whitespace that the template writes before each answer, but leaves to the model in the last."""
+    page_keys: dict[Hashable, list[bytes]] = field(default_factory=dict)
+    """Of its first full pages, under all else that decides them. The engine adds those that it works out."""
 
     @cached_property
     def items(self) -> list[PromptItem]:
@@ -63,6 +69,41 @@ class Prompt:
             )
             for item, count in tokens.items()
         ]
+
+
+class Inherited(NamedTuple):
+    """What holds for the start of a prompt, because an earlier one starts with the same tokens and media."""
+
+    positions: NDArray[np.int64] | None
+    page_keys: dict[Hashable, list[bytes]]
+
+
+def inherit(earlier: Prompt | None, token_ids: Sequence[int], spans: Sequence[Span]) -> Inherited:
+    if earlier is None:
+        return Inherited(None, {})
+    place = attrgetter("start", "stop", "item", "first_row")
+    same = num_equal([*map(place, spans)], [*map(place, earlier.spans)])
+    first_others = (*spans[same : same + 1], *earlier.spans[same : same + 1])
+    length = min([num_equal(token_ids, earlier.token_ids), *(span.start for span in first_others)])
+    known = earlier.page_keys.copy()  # an aborted request may still be adding to it
+    return Inherited(earlier.positions[:length], {root: keys[: length // PAGE_SIZE] for root, keys in known.items()})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assembly:
+    """A prompt, and the workings from which one that starts like it is made sooner."""
+
+    prompt: Prompt
+    expansion: Expansion
+    memo: TextMemo
+
+    def with_items(self, items: Mapping[MediaItem, MediaItem]) -> Self:
+        """With other items of the same layouts."""
+        segments = [items.get(each, each) if isinstance(each, MediaItem) else each for each in self.expansion.segments]
+        expansion = self.expansion._replace(segments=segments, spans=with_items(self.expansion.spans, items))
+        return replace(
+            self, prompt=replace(self.prompt, spans=with_items(self.prompt.spans, items)), expansion=expansion
+        )
 
 
 class PromptBuilder:
@@ -87,9 +128,9 @@ class PromptBuilder:
         by_input = fit_clips(
             self.items.read(given),
             self._max_model_len if max_length is None else max_length + 1,
-            lambda candidate: len(self.assemble(given, candidate, None).token_ids),
+            lambda candidate: len(self.assemble(given, candidate, None).prompt.token_ids),
         )
-        return self.assemble(given, by_input, max_length)
+        return self.assemble(given, by_input, max_length).prompt
 
     def items_alone(self, given: PromptInput) -> list[MediaItem]:
         """Each as the only item of a prompt would be, since the memory plan has room for no larger one."""
@@ -104,7 +145,10 @@ class PromptBuilder:
                 items.append(item)
         return items
 
-    def assemble(self, given: PromptInput, by_input: ItemsByInput, max_length: int | None) -> Prompt:
+    def assemble(
+        self, given: PromptInput, by_input: ItemsByInput, max_length: int | None, earlier: Assembly | None = None
+    ) -> Assembly:
+        """`earlier` only saves work. A template may rewrite any turn, so what has stayed is found after rendering."""
         messages = given.messages
         if given.involves_tools:
             messages = in_call_order(messages)
@@ -127,22 +171,25 @@ class PromptBuilder:
                 template_variables=given.chat.template_variables,
             )
         )
-        by_public = {item.public: item for item in items}
+        by_public = {item.public: item for item in items} if request.joins else {}
         joins = [[by_public[member] for member in group] for group in request.joins]
         joined = {
             member: whole for group in joins for whole in [joined_item(group, self.items.limits)] for member in group
         }
         template = given.chat.template or self._chat_template
         lead = self._answer_lead(request, template) if request.messages else ""
-        text, segments = self._segments(_without_lead(request, lead), given, items)
-        token_ids, spans = expand(segments, joined, self.tokenizer)
-        if request.messages:  # most templates write the tokenizer's prefix themselves
-            prefix = self.tokenizer.prefix
-            token_ids, spans = _with_prefix([] if token_ids[: len(prefix)] == prefix else prefix, token_ids, spans)
+        memo = TextMemo(self.tokenizer, earlier.memo if earlier else None)
+        text, segments = self._segments(_without_lead(request, lead), given, items, memo)
+        expansion = expand(segments, joined, memo, earlier.expansion if earlier else None)
+        memo.forget_earlier()
+        token_ids, spans, prefix = expansion.token_ids, expansion.spans, self.tokenizer.prefix
+        if request.messages and token_ids[: len(prefix)] != prefix:  # most templates write it themselves
+            token_ids, spans = prefix + token_ids, moved(spans, len(prefix))
         self._check(token_ids, spans, max_length)
-        positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes)
+        known, page_keys = inherit(earlier.prompt if earlier else None, token_ids, spans)
+        positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes, known)
         warnings = dict.fromkeys(w for item in items for w in item.warnings)  # a clip's frames all say the same
-        return Prompt(
+        prompt = Prompt(
             text=text,
             token_ids=token_ids,
             spans=spans,
@@ -152,7 +199,9 @@ class PromptBuilder:
             cache_salt=given.cache_salt,
             prefill=_prefill(given),
             answer_lead=lead if given.chat.add_generation_prompt else "",
+            page_keys=page_keys,
         )
+        return Assembly(prompt=prompt, expansion=expansion, memo=memo)
 
     def message(self, message: MessageInput, items: ItemsByInput, roles: set[str]) -> Message:
         role = "system" if message.role == "developer" else message.role
@@ -177,11 +226,11 @@ class PromptBuilder:
         return lead if lead.isspace() else ""
 
     def _segments(
-        self, request: Request, given: PromptInput, items: list[MediaItem]
+        self, request: Request, given: PromptInput, items: list[MediaItem], memo: TextMemo
     ) -> tuple[str | None, list[Segment]]:
         modalities, tokenizer = self.items.modalities, self.tokenizer
         if request.messages:
-            text = self._render(request, given)
+            text = self._render(request, given, memo)
             return without_marks(text), split_text(text, modalities, items, chat=True)
         if request.prompt is not None:
             segments = split_text(request.prompt, modalities, items, chat=False)
@@ -189,10 +238,15 @@ class PromptBuilder:
         assert given.token_ids is not None
         return None, split_token_ids(given.token_ids, modalities, items, tokenizer.encode)
 
-    def _render(self, request: Request, given: PromptInput) -> str:
-        guard = self.tokenizer.guard_all
-        messages = [replace(m, parts=tuple(guard(m.parts)), fields=guard(dict(m.fields))) for m in request.messages]
-        request = replace(request, messages=tuple(messages), template_variables=guard(dict(request.template_variables)))
+    def _render(self, request: Request, given: PromptInput, memo: TextMemo) -> str:
+        def guarded(message: Message) -> Message:
+            parts = tuple([memo.guard(part) if isinstance(part, str) else part for part in message.parts])
+            if parts == message.parts and not message.fields:
+                return message
+            return replace(message, parts=parts, fields=map_strings(memo.guard, dict(message.fields)))
+
+        variables = map_strings(memo.guard, dict(request.template_variables))
+        request = replace(request, messages=tuple(map(guarded, request.messages)), template_variables=variables)
         template = given.chat.template or self._chat_template
         if given.involves_tools and (source := template or self._format.template(request)):
             form = self._format.tool_format or ToolFormat()
@@ -243,11 +297,6 @@ def _prefill(given: PromptInput) -> str:
     if not given.chat.continue_final_message or given.messages[-1].role != "assistant":
         return ""
     return "".join(part for part in given.messages[-1].parts if isinstance(part, str))
-
-
-def _with_prefix(prefix: list[int], token_ids: list[int], spans: list[Span]) -> tuple[list[int], list[Span]]:
-    moved = [replace(span, start=span.start + len(prefix), stop=span.stop + len(prefix)) for span in spans]
-    return prefix + token_ids, moved
 
 
 def _spare_rows(joined: Mapping[MediaItem, MediaItem], spans: Sequence[Span]) -> list[str]:

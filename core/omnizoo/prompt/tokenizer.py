@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Encoding, Tokenizer
 
 from omnizoo.plugin import SPLIT, PromptFormat
 from omnizoo.types import CheckpointError, InputError
@@ -22,6 +22,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # `ByteLevel` spells a byte as its Latin-1 character or, if that is invisible, as the next free one from 256 on.
 _INVISIBLE = {256 + index: byte for index, byte in enumerate((*range(33), *range(127, 161), 173))}
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+_WORD_START = re.compile(r"(?<=\S) \w|(?<=\S\n)\w")
 
 
 def require_unicode(text: str) -> str:
@@ -77,6 +78,8 @@ class PromptTokenizer:
         decoder = json.dumps(json.loads(backend.decoder.__getstate__())) if backend.decoder else ""
         self.is_byte_level, self.is_sentencepiece = "ByteLevel" in decoder, "\\u2581" in decoder
         self._disguised = _DisguisedTokenizer(backend, self._special)
+        self.reach = max([64, *map(len, self._added_ids)])
+        """The characters on each side of a place that decide whether a word ends there."""
         probe = backend.encode("a")
         own = [index for index, added_here in enumerate(probe.special_tokens_mask) if not added_here] or [len(probe)]
         self.prefix: list[int] = probe.ids[: own[0]]
@@ -106,7 +109,27 @@ class PromptTokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of text that may hold marks and `SPLIT`, with no prefix or suffix."""
-        return [number for stretch in text.split(SPLIT) for number in self._encode_stretch(stretch)]
+        return [number for stretch in text.split(SPLIT) for number in self.encode_stretch(stretch, MARK in stretch)]
+
+    def encode_stretch(self, text: str, marked: bool) -> list[int]:
+        """Of text without `SPLIT`. `marked` says whether it, or the stretch that it was cut from, has marks."""
+        return self._disguised.encode(text) if marked else list(self._encoding(text, marked).ids)
+
+    def find_cut(self, text: str, marked: bool) -> int | None:
+        """A place, `reach` or more from both ends, whose two sides get the same ids apart as together.
+
+        No token crosses from one of the tokenizer's words into the next. Where those end is for it to say: some take
+        all the text between two special tokens as one word, and some write a space before any text.
+        """
+        for pattern in (self._disguised.pattern, _WORD_START):
+            if match := pattern.search(text, self.reach, len(text) - self.reach):
+                cut = match.start()
+                left, right = text[cut - self.reach : cut], text[cut : cut + self.reach]
+                first, second, both = (self._encoding(side, marked) for side in (left, right, left + right))
+                words = both.word_ids[len(first) - 1 : len(first) + 1]
+                if first.ids + second.ids == both.ids and len(set(words)) == 2:
+                    return cut
+        return None
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool) -> str:
         """Ids that the tokenizer lacks decode to nothing."""
@@ -122,10 +145,8 @@ class PromptTokenizer:
             return bytes.fromhex(match[1])
         return spelling.replace("\u2581", " ").encode()
 
-    def _encode_stretch(self, text: str) -> list[int]:
-        if MARK not in text:
-            return list(self.backend.encode(text, add_special_tokens=False).ids)
-        return self._disguised.encode(text)
+    def _encoding(self, text: str, marked: bool) -> Encoding:
+        return self._disguised.encoding(text) if marked else self.backend.encode(text, add_special_tokens=False)
 
 
 class _DisguisedTokenizer:
@@ -137,7 +158,7 @@ class _DisguisedTokenizer:
     def __init__(self, original: Tokenizer, special: set[str]) -> None:
         secret = secrets.token_hex(12)
         self._names = {token: f"\x00{secret}{index}\x00" for index, token in enumerate(special)}
-        self._pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self.pattern = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         self._tokenizer = twin = Tokenizer(original.model)
         twin.normalizer, twin.pre_tokenizer = original.normalizer, original.pre_tokenizer
         flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -149,8 +170,11 @@ class _DisguisedTokenizer:
         self._original_ids = {twin.token_to_id(token.content): number for number, token in added.items()}
 
     def encode(self, text: str) -> list[int]:
-        text = self._pattern.sub(lambda match: self._names[match[0]], text).replace(MARK, "")
-        return [self._original_ids.get(number, number) for number in self._tokenizer.encode(text).ids]
+        return [self._original_ids.get(number, number) for number in self.encoding(text).ids]
+
+    def encoding(self, text: str) -> Encoding:
+        """With its own ids for the added tokens."""
+        return self._tokenizer.encode(self.pattern.sub(lambda match: self._names[match[0]], text).replace(MARK, ""))
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from omnizoo.plugin import SessionState
-from omnizoo.prompt.builder import Prompt, PromptBuilder
-from omnizoo.prompt.expansion import Span, assign_positions, expand
+from omnizoo.prompt.builder import Assembly, Prompt, PromptBuilder, inherit
+from omnizoo.prompt.expansion import Span, assign_positions, expand, moved, with_items
 from omnizoo.prompt.inputs import MessageInput, PromptInput
 from omnizoo.prompt.items import ItemsByInput, MediaItem
 from omnizoo.prompt.placeholders import split_text
@@ -29,6 +29,8 @@ class Generated:
 @dataclass(frozen=True, kw_only=True)
 class Context(ABC):
     builder: PromptBuilder
+    is_built: bool = False
+    """Whether its latest prompt is of all that it holds. An append builds one, and an answer does not."""
 
     @abstractmethod
     def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
@@ -47,11 +49,12 @@ class Context(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatContext(Context):
-    """An ordinary chat, rendered anew each time. The prefix cache finds what has stayed the same."""
+    """An ordinary chat, rendered anew each time. Only what then differs is tokenised and computed."""
 
     given: PromptInput
     items: ItemsByInput
     turn_is_open: bool = False
+    latest: Assembly | None = None
 
     def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
         earlier, (message,) = list(self.given.messages), given.messages
@@ -65,17 +68,29 @@ class ChatContext(Context):
             given=replace(self.given, messages=[*earlier, replace(message, parts=parts)]),
             items=self.items | {keys[entry]: group for entry, group in items.items()},
             turn_is_open=message.role != "tool",
-        )
+        )._built()
 
     def encoded(self, items: Encoded, state: SessionState | None) -> Self:
-        return replace(self, items={key: [items.get(i, i) for i in group] for key, group in self.items.items()})
+        if not items:
+            return self
+        by_input = {key: [items.get(i, i) for i in group] for key, group in self.items.items()}
+        context = replace(self, items=by_input)
+        if self.latest and items.keys() <= {span.item for span in self.latest.prompt.spans}:
+            return replace(context, latest=self.latest.with_items(items))
+        return context._built()  # the prompt has other items in their place, joined or renumbered
 
     def answered(self, generated: Generated) -> Self:
         messages = [*self.given.messages, MessageInput(role="assistant", parts=[generated.text], fields={})]
-        return replace(self, given=replace(self.given, messages=messages), turn_is_open=False)
+        return replace(self, given=replace(self.given, messages=messages), turn_is_open=False, is_built=False)
 
     def prompt(self) -> Prompt:
-        return self.builder.assemble(self.given, self.items, None)
+        return (self.latest if self.latest and self.is_built else self._assembled()).prompt
+
+    def _built(self) -> Self:
+        return replace(self, latest=self._assembled(), is_built=True)
+
+    def _assembled(self) -> Assembly:
+        return self.builder.assemble(self.given, self.items, None, self.latest)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +103,7 @@ class FormattedContext(Context):
     text: str = ""
     token_ids: Sequence[int] = ()
     spans: Sequence[Span] = ()
+    latest: Prompt | None = None
 
     def appended(self, given: PromptInput, items: ItemsByInput) -> Self:
         message = self.builder.message(given.messages[0], items, {*self.roles})
@@ -95,11 +111,18 @@ class FormattedContext(Context):
         text, state = self.state.append(
             replace(message, parts=tuple(guard(message.parts)), fields=guard(message.fields))
         )
-        return replace(self._extended(text, [item for group in items.values() for item in group]), state=state)
+        context = replace(self._extended(text, [item for group in items.values() for item in group]), state=state)
+        return replace(context, latest=context.prompt(), is_built=True)
 
     def encoded(self, items: Encoded, state: SessionState | None) -> Self:
-        spans = [replace(span, item=items[span.item]) if span.item in items else span for span in self.spans]
-        return replace(self, spans=spans, state=state or self.state)
+        state = state or self.state
+        return replace(
+            self,
+            spans=with_items(self.spans, items),
+            state=state,
+            latest=self.latest and replace(self.latest, spans=with_items(self.latest.spans, items)),
+            is_built=self.is_built and state.answer_header() == self.state.answer_header(),
+        )
 
     def answered(self, generated: Generated) -> Self:
         asked = self._extended(self.state.answer_header())
@@ -111,8 +134,11 @@ class FormattedContext(Context):
         )
 
     def prompt(self) -> Prompt:
+        if self.latest and self.is_built:
+            return self.latest
         asked = self._extended(self.state.answer_header())
-        positions, next_position = assign_positions(len(asked.token_ids), asked.spans, self.num_axes)
+        known, page_keys = inherit(self.latest, asked.token_ids, asked.spans)
+        positions, next_position = assign_positions(len(asked.token_ids), asked.spans, self.num_axes, known)
         return Prompt(
             text=asked.text,
             token_ids=list(asked.token_ids),
@@ -121,15 +147,16 @@ class FormattedContext(Context):
             next_position=next_position,
             warnings=(),
             cache_salt="",
+            page_keys=page_keys,
         )
 
     def _extended(self, text: str, items: Sequence[MediaItem] = ()) -> Self:
         segments = split_text(text, self.builder.items.modalities, items, chat=True)
-        token_ids, spans = expand(segments, {}, self.builder.tokenizer)
-        offset = len(self.token_ids)
+        added = expand(segments, {}, self.builder.tokenizer)
         return replace(
             self,
             text=self.text + without_marks(text),
-            token_ids=[*self.token_ids, *token_ids],
-            spans=[*self.spans, *(replace(s, start=s.start + offset, stop=s.stop + offset) for s in spans)],
+            token_ids=[*self.token_ids, *added.token_ids],
+            spans=[*self.spans, *moved(added.spans, len(self.token_ids))],
+            is_built=False,
         )

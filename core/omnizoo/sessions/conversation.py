@@ -29,8 +29,8 @@ from omnizoo.sessions.encoding import AppendEncoding
 from omnizoo.sessions.ledger import Ledger
 from omnizoo.types import InputError, Kind
 
-_TOKEN_BYTES = 64
-"""A token's id and its text, as Python keeps them."""
+_TOKEN_BYTES = 128
+"""A token's id, text and position, as Python keeps them in the context and in its latest prompt."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +139,8 @@ class Conversation:
         prompt = held.context.prompt()
         self._require_room(len(prompt.token_ids), "with its last answer it has")
         warnings = list(dict.fromkeys([*held.warnings, *prompt.warnings]))
-        growing = GrowingPrompt(**vars(replace(prompt, warnings=warnings, cache_salt=self._salt)))
+        token_ids = prompt.token_ids.copy()  # the caller gets this list, and may change it
+        growing = GrowingPrompt(**vars(replace(prompt, token_ids=token_ids, warnings=warnings, cache_salt=self._salt)))
         return self._front.request_for(
             self._front.next_id(), growing, params, self._lora_request, modalities=modalities
         )
