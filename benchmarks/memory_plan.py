@@ -53,7 +53,8 @@ def measure(case: str, folder: Path) -> tuple[int, int]:
         "max_num_batched_tokens": 64,
         "mm_processor_cache_gb": 0,
     }
-    (worst,) = configure(EngineArgs(**options)).worst_cases.values()
+    config = configure(EngineArgs(**options))
+    (worst,), (cost,) = config.worst_cases.values(), config.sizing.media_costs.values()
     size = max(worst.layouts, key=lambda size: (max(worst.layouts[size].piece_costs), worst.layouts[size].num_rows))
     llm = LLM(**options, max_model_len=worst.num_rows + 128)
     params = SamplingParams(max_tokens=1)
@@ -64,7 +65,8 @@ def measure(case: str, folder: Path) -> tuple[int, int]:
     llm.chat([{"role": "user", "content": [{"type": kind, kind: _noise(size)}, "What is this?"]}], params)
     plan = llm.memory_plan
     cached = plan.encoder_cache_bytes + plan.kv_cache_bytes // plan.kv_cache_tokens * plan.max_model_len
-    return _status_bytes("VmHWM") - before, plan.encoder_bytes + plan.media_bytes + plan.decoder_bytes + cached
+    media = cost.costliest_bytes(plan.max_model_len)
+    return _status_bytes("VmHWM") - before, plan.encoder_bytes + media + plan.decoder_bytes + cached
 
 
 def _shallow_model(pack: str, folder: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the requests, images, context and appends: python -m benchmarks.scaling
+"""Time and memory at ten times the requests, images, pages, context and appends: python -m benchmarks.scaling
 
 The model is tiny, so that the engine's own bookkeeping shows. Each job has a process of its own. Attention's work
 grows with the square of the context, so a long prompt is allowed that, while each new token is not.
@@ -15,6 +15,7 @@ from typing import Any
 
 from PIL import Image
 
+from benchmarks.loads import document
 from benchmarks.published_sizes import PACKS
 
 FACTOR = 10
@@ -24,7 +25,8 @@ JOBS = {
     "images in one prompt": 20,
     "prompt tokens": 800,
     "new tokens": 300,
-    "appends": 20,
+    "appends": 50,
+    "pages of a PDF": 10,
 }
 _PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 _NOISE = 1.5
@@ -51,6 +53,8 @@ def job(name: str, size: int) -> tuple[list[Any], int]:
             return [pictures(size)], 2
         case "prompt tokens":
             return [text(size)], 2
+        case "pages of a PDF":
+            return [{"prompt": _PLACEHOLDER * size, "multi_modal_data": {"image": document(size)}}], 2
         case "appends":
             return [f"Line {index} of it. " for index in range(size)], 2
     return [text(8)], size

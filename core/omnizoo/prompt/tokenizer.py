@@ -22,6 +22,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # `ByteLevel` spells a byte as its Latin-1 character or, if that is invisible, as the next free one from 256 on.
 _INVISIBLE = {256 + index: byte for index, byte in enumerate((*range(33), *range(127, 161), 173))}
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
+_LONG_TEXT = 1 << 14
 _WORD_START = re.compile(r"(?<=\S) \w|(?<=\S\n)\w")
 
 
@@ -146,7 +147,7 @@ class PromptTokenizer:
         return spelling.replace("\u2581", " ").encode()
 
     def _encoding(self, text: str, marked: bool) -> Encoding:
-        return self._disguised.encoding(text) if marked else self.backend.encode(text, add_special_tokens=False)
+        return self._disguised.encoding(text) if marked else _encode(self.backend, text)
 
 
 class _DisguisedTokenizer:
@@ -174,7 +175,14 @@ class _DisguisedTokenizer:
 
     def encoding(self, text: str) -> Encoding:
         """With its own ids for the added tokens."""
-        return self._tokenizer.encode(self.pattern.sub(lambda match: self._names[match[0]], text).replace(MARK, ""))
+        return _encode(self._tokenizer, self.pattern.sub(lambda match: self._names[match[0]], text).replace(MARK, ""))
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> Encoding:
+    """Only the call for batches lets other threads run meanwhile, but it starts a pool of its own."""
+    if len(text) < _LONG_TEXT:
+        return tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
 
 def _add_listed_tokens(tokenizer: Tokenizer, prompt_format: PromptFormat) -> None:
