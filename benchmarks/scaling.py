@@ -54,7 +54,7 @@ def job(name: str, size: int) -> tuple[list[Any], int]:
         case "prompt tokens":
             return [text(size)], 2
         case "pages of a PDF":
-            return [{"prompt": _PLACEHOLDER * size, "multi_modal_data": {"image": document(size)}}], 2
+            return [{"prompt": _PLACEHOLDER, "multi_modal_data": {"image": document(size)}}], 2
         case "appends":
             return [f"Line {index} of it. " for index in range(size)], 2
     return [text(8)], size

@@ -111,7 +111,7 @@ class Frontend:
         return self.thread.post(lambda engine: [Metric(f"vllm:{name}", n) for name, n in engine.metrics().items()])
 
     def reset_prefix_cache(self) -> Future[None]:
-        return self.thread.post(lambda engine: engine.pool.forget_prefixes())
+        return self.thread.post(lambda engine: engine.forget_prefixes())
 
     def reset_mm_cache(self) -> Future[None]:
         return self.thread.post(lambda engine: engine.media.forget_idle())

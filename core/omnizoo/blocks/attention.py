@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from omnizoo.blocks.adapters import Modules
-from omnizoo.blocks.block import Cut, KeysAndValues, Step, share_of
+from omnizoo.blocks.block import Cut, KeysAndValues, Step, section_of, share_of
 from omnizoo.blocks.branch import Branch, cut_stacked, projection, stacked
 from omnizoo.kernels import Cache
 from omnizoo.kernels.fusing import FusedAttention
-from omnizoo.layers import Linear, RMSNorm, Weights
+from omnizoo.layers import Linear, Weights
 from omnizoo.types import CheckpointError
 
 
@@ -26,7 +27,9 @@ class Attention(Branch):
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: tuple[str, str] | None = None
-    """The RMSNorms that each query head and each key head passes before it rotates."""
+    """The RMSNorms, of the same kind as `norm`, that each query head and each key head passes before it rotates."""
+    output_gate: bool = False
+    """Each query head's rows are followed by as many of a gate, whose sigmoid multiplies that head's output."""
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -37,19 +40,23 @@ class Attention(Branch):
         head_norms = zip(("query_norm", "key_norm"), self.head_norms or (), strict=False)
         return {
             **super().load(weights, hidden_size),
-            "qkv": stacked(weights, hidden_size, self.qkv, [queries, keys, keys], self.qkv_bias),
+            "qkv": stacked(weights, hidden_size, self.qkv, [queries * self._query_parts, keys, keys], self.qkv_bias),
             "output": Linear(weights / self.output, queries, hidden_size, bias=self.output_bias),
-            **{key: RMSNorm(weights / name, self.head_size, self.norm.eps) for key, name in head_norms},
+            **{key: replace(self.norm, name=name).load(weights, self.head_size) for key, name in head_norms},
         }
 
     def branch(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
         heads = modules["qkv"](x).view(len(x), -1, self.head_size)
+        if self.output_gate:
+            paired, others = heads.tensor_split([2 * self.num_heads], dim=1)
+            heads, gate = torch.cat([paired[:, ::2], others], dim=1), paired[:, 1::2].flatten(1)
         queries, keys, values = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], dim=1)
         if self.head_norms:
             queries[:] = modules["query_norm"](queries.flatten(0, 1)).view_as(queries)
             keys[:] = modules["key_norm"](keys.flatten(0, 1)).view_as(keys)
         step.kernels.rotate_(heads[:, : self.num_heads + self.num_kv_heads], step.rotation)
-        y: Tensor = modules["output"](step.kernels.paged_attention(queries, keys, values, step.batch, cache[0]))
+        attended = step.kernels.paged_attention(queries, keys, values, step.batch, cache[0])
+        y: Tensor = modules["output"](step.kernels.sigmoid_gate(attended, gate) if self.output_gate else attended)
         return y
 
     @property
@@ -57,14 +64,15 @@ class Attention(Branch):
         return [KeysAndValues(self.num_kv_heads, self.head_size)]
 
     def working_values(self, native: bool) -> int:
-        return (3 if self.head_norms else 1) * (self.num_heads + 2 * self.num_kv_heads) * self.head_size
+        copies = 1 + 2 * bool(self.head_norms) + 3 * self.output_gate
+        return copies * (self.num_heads + 2 * self.num_kv_heads) * self.head_size
 
     def shard(self, rank: int, size: int) -> tuple[Self, Mapping[str, Cut]]:
         heads, kv_heads = (share_of(count, rank, size) for count in (self.num_heads, self.num_kv_heads))
-        width = self.head_size
-        queries = (self.num_heads * width, range(heads.start * width, heads.stop * width))
-        keys = (self.num_kv_heads * width, range(kv_heads.start * width, kv_heads.stop * width))
-        cuts = {**cut_stacked(self.qkv, [queries, keys, keys]), self.output: Cut(1, [queries])}
+        queries = section_of(self.num_heads, heads, self.head_size * self._query_parts)
+        keys = section_of(self.num_kv_heads, kv_heads, self.head_size)
+        attended = section_of(self.num_heads, heads, self.head_size)
+        cuts = {**cut_stacked(self.qkv, [queries, keys, keys]), self.output: Cut(1, [attended])}
         return replace(self, num_heads=len(heads), num_kv_heads=len(kv_heads)), cuts
 
     def indivisible(self, size: int) -> str | None:
@@ -81,4 +89,9 @@ class Attention(Branch):
             num_kv_heads=self.num_kv_heads,
             head_size=self.head_size,
             head_norms=(modules["query_norm"].weight, modules["key_norm"].weight) if self.head_norms else None,
+            output_gate=self.output_gate,
         )
+
+    @property
+    def _query_parts(self) -> int:
+        return 1 + self.output_gate

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from torch import Tensor
 
@@ -23,6 +23,15 @@ class KeysAndValues(NamedTuple):
     @property
     def values_per_token(self) -> int:
         return 2 * self.num_heads * self.head_size
+
+
+class Recurrent(NamedTuple):
+    """A state that lives in a slot, in float32. It does not grow, and cannot be taken back to an earlier token."""
+
+    num_values: int
+
+
+State: TypeAlias = KeysAndValues | Recurrent
 
 
 class Cut(NamedTuple):
@@ -55,6 +64,24 @@ class Step:
     """The tokens whose logits are wanted."""
     groups: Sequence[Group]
 
+    def part(self, group: Group) -> Self:
+        """For one group's tokens alone, in a block that reads neither `media_rows` nor `groups`."""
+        (sequences, tokens, outputs), batch = group, self.batch
+        return replace(
+            self,
+            positions=self.positions[tokens],
+            rotation=replace(self.rotation, cos=self.rotation.cos[tokens], sin=self.rotation.sin[tokens]),
+            batch=PagedBatch(
+                query_starts=batch.query_starts[sequences.start : sequences.stop + 1] - tokens.start,
+                lengths=batch.lengths[sequences],
+                page_table=batch.page_table[sequences],
+                slots=batch.slots[tokens],
+                state_sources=None if batch.state_sources is None else batch.state_sources[sequences],
+                state_targets=None if batch.state_targets is None else batch.state_targets[tokens],
+            ),
+            output_rows=self.output_rows[outputs] - tokens.start,
+        )
+
 
 class DecoderBlock(ABC, Generic[T]):
     """Data only, so that one serves for planning, for every adapter and, once sharded, for every rank."""
@@ -75,7 +102,7 @@ class DecoderBlock(ABC, Generic[T]):
         return self.forward(mixed(modules, [group.tokens for group in step.groups]), x, step, cache)
 
     @property
-    def states(self) -> Sequence[KeysAndValues]:
+    def states(self) -> Sequence[State]:
         """What it keeps of each sequence between steps."""
         return ()
 
@@ -105,3 +132,8 @@ def share_of(count: int, rank: int, size: int) -> range:
     """As even a share as there is. With fewer things than ranks, neighbours hold the same one."""
     start = count * rank // size
     return range(start, max(count * (rank + 1) // size, start + 1))
+
+
+def section_of(num_heads: int, own: range, head_size: int) -> tuple[int, range]:
+    """For a `Cut` that gives a rank these heads."""
+    return num_heads * head_size, range(own.start * head_size, own.stop * head_size)

@@ -20,9 +20,11 @@ class Norm:
 
     name: str
     eps: float
+    offset: float = 0.0
+    """It multiplies by `offset + weight`."""
 
     def load(self, weights: Weights, width: int) -> RMSNorm:
-        return RMSNorm(weights / self.name, width, self.eps)
+        return RMSNorm(weights / self.name, width, self.eps, offset=self.offset)
 
 
 @dataclass(frozen=True, kw_only=True)

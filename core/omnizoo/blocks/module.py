@@ -1,7 +1,7 @@
 """A family's own decoder module, as one block in place of the layers and the head."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from omnizoo.blocks.adapters import Modules
 from omnizoo.blocks.attention import Attention
-from omnizoo.blocks.block import DecoderBlock, Group, KeysAndValues, Step
+from omnizoo.blocks.block import DecoderBlock, KeysAndValues, State, Step
 from omnizoo.blocks.head import Output
-from omnizoo.kernels import Cache, PagedBatch
+from omnizoo.kernels import Cache
 from omnizoo.layers import Weights
+from omnizoo.types import CheckpointError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,10 @@ class PluginModule(DecoderBlock[Output]):
     layers: Sequence[Sequence[DecoderBlock[Tensor]]]
     """Those of its spec, which give the sizes."""
     vocab_size: int
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(state, KeysAndValues) for state in self.states):
+            raise CheckpointError("A decoder module can only attend, so its spec's layers cannot be recurrent.")
 
     def load(self, weights: Weights, hidden_size: int) -> Modules:
         return {"module": self.factory(weights)}
@@ -39,10 +44,10 @@ class PluginModule(DecoderBlock[Output]):
     def run(self, modules: Sequence[Modules], x: Tensor, step: Step, cache: Cache) -> Output:
         """Each adapter has a module of its own, so the tokens of each take their turn."""
         turns = zip(modules, step.groups, strict=True)
-        return None, torch.cat([self.forward(own, x[g.tokens], _part_of(step, g), cache)[1] for own, g in turns])
+        return None, torch.cat([self.forward(own, x[g.tokens], step.part(g), cache)[1] for own, g in turns])
 
     @property
-    def states(self) -> Sequence[KeysAndValues]:
+    def states(self) -> Sequence[State]:
         return [state for layer in self.layers for block in layer for state in block.states]
 
     def working_values(self, native: bool) -> int:
@@ -83,19 +88,3 @@ class _ModuleStep:
 def _check_shape(name: str, tensor: Tensor, *shape: int) -> None:
     if tensor.shape != shape:
         raise RuntimeError(f"The decoder module gave {name} of {list(tensor.shape)}, but its spec needs {list(shape)}.")
-
-
-def _part_of(step: Step, group: Group) -> Step:
-    (sequences, tokens, outputs), batch = group, step.batch
-    return replace(
-        step,
-        positions=step.positions[tokens],
-        rotation=replace(step.rotation, cos=step.rotation.cos[tokens], sin=step.rotation.sin[tokens]),
-        batch=PagedBatch(
-            query_starts=batch.query_starts[sequences.start : sequences.stop + 1] - tokens.start,
-            lengths=batch.lengths[sequences],
-            page_table=batch.page_table[sequences],
-            slots=batch.slots[tokens],
-        ),
-        output_rows=step.output_rows[outputs] - tokens.start,
-    )

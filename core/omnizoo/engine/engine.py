@@ -17,6 +17,7 @@ from omnizoo.engine.request import Request
 from omnizoo.engine.runner import Runner
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
+from omnizoo.engine.states import StateSlots
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.device import out_of_memory
 from omnizoo.model.model import Model
@@ -33,17 +34,24 @@ class Engine:
         self, config: EngineConfig, model: Model, tokenizer: PromptTokenizer, wake: Callable[[], None]
     ) -> None:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
-        args, plan, spec = config.args, config.plan, config.family.decoder
+        args, plan, sizing, spec = config.args, config.plan, config.sizing, config.family.decoder
         self._spec, self._device = spec, model.kernels.device
-        self.pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, config.sizing.warm_kv_tokens // PAGE_SIZE)
+        self._pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, sizing.warm_kv_tokens // PAGE_SIZE)
+        num_slots = plan.state_slots
+        self._states = StateSlots(num_slots, sizing.num_snapshots, tokenizer.stop_ids) if num_slots else None
         row_bytes = spec.feature_size * model.kernels.dtype.itemsize
-        self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, config.sizing.idle_feature_bytes)
+        self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, sizing.idle_feature_bytes)
         self.encode_requests = EncodeRequests(self.media)
         self._encoding = Encoding(config, self.media, model.kernels, wake)
         self._scheduler = Scheduler(
-            self.pool, self.media, args.max_num_seqs, args.max_num_batched_tokens, args.enable_prefix_caching
+            self._pool,
+            self._states,
+            self.media,
+            args.max_num_seqs,
+            args.max_num_batched_tokens,
+            args.enable_prefix_caching,
         )
-        self._runner = Runner(config, model, self.media, self.pool.num_pages)
+        self._runner = Runner(config, model, self.media)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
         self._requests: dict[Request, list[Sequence]] = {}
@@ -91,6 +99,11 @@ class Engine:
             self._run(sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity))
         return served or encoded or bool(chunks)
 
+    def forget_prefixes(self) -> None:
+        self._pool.forget_prefixes()
+        if self._states:
+            self._states.pool.forget_prefixes()
+
     def metrics(self) -> dict[str, float]:
         """Under vLLM's names, where it has the same figure."""
         running = {sequence.request for sequence in self._scheduler.running}
@@ -98,7 +111,8 @@ class Engine:
         return {
             "num_requests_running": len(running),
             "num_requests_waiting": len(self._requests) - len(running),
-            "kv_cache_usage_perc": (self.pool.num_held + self.pool.count_lost()) / self.pool.num_pages,
+            "kv_cache_usage_perc": self._pool.usage,
+            **({"recurrent_state_usage_perc": self._states.pool.usage} if self._states else {}),
             "mm_cache_pinned_bytes": self.media.pinned_bytes,
             "num_preemptions": self._scheduler.counts["preemptions"],
             "prompt_tokens": counts["prompt_tokens"],
@@ -110,7 +124,7 @@ class Engine:
         }
 
     def _run(self, chunks: list[Chunk]) -> None:
-        """Until the commit nothing changes but pages that nobody else can find, so what fails can run again."""
+        """Until the commit only pages and slots that nobody else can find change, so what fails can run again."""
         try:
             rows = [chunk.sequence.row(index) for chunk in chunks for index in chunk.outputs]
             sampler = Sampler(rows, self._spec.vocab_size, self._device)

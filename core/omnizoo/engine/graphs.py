@@ -15,7 +15,7 @@ from omnizoo.model.device import Arrays, upload
 from omnizoo.model.model import Model
 
 # The rows of a graph's input, which has a column for each sequence. A row for each axis of the positions follows.
-_ROWS = ("token_ids", "lengths", "slots", "long_rotary")
+_ROWS = ("token_ids", "lengths", "long_rotary", "slots", "state_sources", "state_targets")
 
 
 def capture(functions: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
@@ -40,7 +40,7 @@ class Graphs:
         self._model, self._cache, self._sizes = model, cache, sizes
         spec, device, most = model.family.decoder, model.kernels.device, sizes[-1]
         self._padding = np.zeros((len(_ROWS) + spec.rotary.num_axes, most), np.int32)
-        self._padding[_ROWS.index("slots")] = -1  # such a column neither reads the cache nor writes it
+        self._padding[_ROWS.index("slots") : len(_ROWS)] = -1  # such a column neither reads the cache nor writes it
         self._columns = torch.tensor(self._padding, device=device)
         self._table = torch.zeros(most, -(-max_model_len // PAGE_SIZE), dtype=torch.int32, device=device)
         self._counting = torch.arange(most + 1, dtype=torch.int32, device=device)

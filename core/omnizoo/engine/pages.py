@@ -49,7 +49,7 @@ class PagePool:
     def allocate(self) -> int:
         if self._free:
             page = self._free.pop()
-        elif self._idle and self._num_touched >= min(self._num_warm_pages, self.num_pages):
+        elif self._idle and (self._num_touched == self.num_pages or self._is_warm()):
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._key_of.pop(page)]
         else:
@@ -75,12 +75,23 @@ class PagePool:
                 else:
                     self._free.append(page)
 
+    def forget(self, key: bytes) -> None:
+        if (page := self._page_of.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._free.append(page)
+
     def forget_prefixes(self) -> None:
         self._free += self._idle
         self._idle.clear()
         self._page_of.clear()
         self._key_of.clear()
 
-    def count_lost(self) -> int:
-        """Pages that are neither held, idle nor free. Anything but 0 is a fault of the engine's."""
-        return self._num_touched - self.num_held - len(self._idle) - len(self._free)
+    @property
+    def usage(self) -> float:
+        """The share that is neither idle nor free, so that a page which the engine had lost would show."""
+        return (self._num_touched - len(self._idle) - len(self._free)) / self.num_pages
+
+    def _is_warm(self) -> bool:
+        return self._num_touched >= self._num_warm_pages

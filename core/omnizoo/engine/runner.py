@@ -8,6 +8,7 @@ from torch import Tensor
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.graphs import Graphs
 from omnizoo.engine.scheduler import Chunk
+from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.batch import Feed, build_batch
 from omnizoo.model.device import Arrays, upload
 from omnizoo.model.model import Model
@@ -15,10 +16,11 @@ from omnizoo.startup.config import EngineConfig, graph_sizes
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, model: Model, media: EncoderCache, num_pages: int) -> None:
+    def __init__(self, config: EngineConfig, model: Model, media: EncoderCache) -> None:
         self._decoder, self._device, self._media = model.decoder, model.kernels.device, media
         self._num_axes = config.family.decoder.rotary.num_axes
-        self._cache = model.decoder.allocate_cache(num_pages, config.precision.kv_cache)
+        num_pages = config.plan.kv_cache_tokens // PAGE_SIZE
+        self._cache = model.decoder.allocate_cache(num_pages, config.precision.kv_cache, config.plan.state_slots)
         sizes = graph_sizes(config, model.kernels)
         with torch.inference_mode():
             self._graphs = Graphs(model, self._cache, sizes, config.plan.max_model_len) if sizes else None
@@ -50,6 +52,8 @@ class Runner:
             pages=sequence.pages,
             num_outputs=len(outputs),
             media_rows=self._media_rows(chunk) if start < length else (),
+            state_source=sequence.slot,
+            state_targets=[(count - 1 - start, slot) for count, slot in sequence.new_slots.items()],
         )
 
     def _media_rows(self, chunk: Chunk) -> list[tuple[int, Tensor]]:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.sequence import Sequence
+from omnizoo.engine.states import StateSlots
+from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.builder import Prompt
 from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP
@@ -29,17 +31,16 @@ class Chunk(NamedTuple):
 class Scheduler:
     """A sequence is admitted with pages for all its tokens and room for all its media, so only growth can preempt."""
 
-    def __init__(
-        self, pool: PagePool, media: EncoderCache, max_num_seqs: int, max_num_tokens: int, prefix_caching: bool
-    ) -> None:
+    def __init__(self, pool: PagePool, states: StateSlots | None, media: EncoderCache, args: EngineArgs) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.counts: Counter[str] = Counter()
         self._pool = pool
+        self._states = states
         self._media = media
-        self._max_num_seqs = max_num_seqs
-        self._max_num_tokens = max_num_tokens
-        self._prefix_caching = prefix_caching
+        self._max_num_seqs = min(args.max_num_seqs, states.max_sequences) if states else args.max_num_seqs
+        self._max_num_tokens = args.max_num_batched_tokens
+        self._prefix_caching = args.enable_prefix_caching
         self._turns = cycle([False, True])
 
     def add(self, sequence: Sequence) -> None:
@@ -51,6 +52,8 @@ class Scheduler:
             self.running.remove(sequence)
             self._pool.release(sequence.pages)
             self._media.release(sequence)
+            if self._states:
+                self._states.release(sequence)
             sequence.pages, sequence.num_computed = [], 0
             return
         index = bisect_left(self.waiting, sequence.rank, key=_rank)
@@ -98,6 +101,8 @@ class Scheduler:
             if stop > start:
                 chunks.append(Chunk(sequence, start, stop, range(min(wanted, stop), stop)))
                 tokens_left -= stop - start
+        if self._states:
+            self._states.assign({chunk.sequence: chunk.stop for chunk in chunks})
         return chunks
 
     def commit(self, chunk: Chunk) -> None:
@@ -108,6 +113,8 @@ class Scheduler:
         if self._keeps_pages(sequence) and stop > first:
             for page, key in zip(sequence.pages[first:stop], sequence.page_keys(first, stop), strict=True):
                 self._pool.publish(page, key)
+        if self._states:
+            self._states.commit(sequence)
         if chunk.start < sequence.prompt_length <= chunk.stop or not sequence.num_left:
             self._media.release(sequence)
 
@@ -119,7 +126,7 @@ class Scheduler:
 
     def _try_admit(self, sequence: Sequence) -> bool:
         request = sequence.request
-        found = self._pool.find(self._reusable_keys(sequence))
+        found, _ = self._find(self._reusable_keys(sequence))
         num_new = sequence.num_pages_needed - len(found)
         if not self._pool.can_take(found, num_new):
             return False
@@ -130,19 +137,28 @@ class Scheduler:
         sequence.pages = found + [self._pool.allocate() for _ in range(num_new)]
         if request.metrics.first_scheduled_time is None:
             request.metrics.first_scheduled_time = time.time()
-        self._count_reuse(sequence, len(found))
+        self._skip_to(sequence, len(found))
+        if self._states and self._keeps_pages(sequence):
+            self._states.mark(sequence, isinstance(request.prompt, GrowingPrompt))
         return True
 
     def _skip_cached(self, sequence: Sequence) -> list[bytes]:
         """Exchange empty pages for those that others filled meanwhile. Returns the keys of those still to fill."""
-        keys = self._reusable_keys(sequence)
-        if found := self._pool.find(keys):
-            first = sequence.num_computed // PAGE_SIZE
+        keys, first = self._reusable_keys(sequence), sequence.num_computed // PAGE_SIZE
+        found, num_cached = self._find(keys)
+        if self._states and num_cached > len(found):
+            self._states.mark_fork(sequence, (first + num_cached) * PAGE_SIZE)
+        if found:
             self._pool.share(found)
             self._pool.release(sequence.pages[first : first + len(found)])
             sequence.pages[first : first + len(found)] = found
-            self._count_reuse(sequence, first + len(found))
+            self._skip_to(sequence, first + len(found))
         return keys[len(found) :]
+
+    def _find(self, keys: list[bytes]) -> tuple[list[int], int]:
+        """The pages that can be skipped, and how many are cached. A recurrent model goes on only from a snapshot."""
+        found = self._pool.find(keys)
+        return found[: self._states.num_resumable(keys[: len(found)])] if self._states else found, len(found)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         first, stop = sequence.num_computed // PAGE_SIZE, sequence.first_wanted_logits // PAGE_SIZE
@@ -151,12 +167,14 @@ class Scheduler:
     def _keeps_pages(self, sequence: Sequence) -> bool:
         return self._prefix_caching or isinstance(sequence.request.prompt, GrowingPrompt)
 
-    def _count_reuse(self, sequence: Sequence, num_pages: int) -> None:
+    def _skip_to(self, sequence: Sequence, num_pages: int) -> None:
         request, reused = sequence.request, num_pages * PAGE_SIZE
         if sequence.completion.index == 0 and not sequence.completion.token_ids:
             # After a preemption it finds its own pages again, which must not count twice.
             request.num_cached_tokens = min(reused, request.num_cached_tokens + reused - sequence.num_computed)
         sequence.num_computed = reused
+        if self._states and num_pages:
+            self._states.resume(sequence, *sequence.page_keys(num_pages - 1, num_pages))
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:

@@ -25,6 +25,10 @@ class Sequence:
         self.num_computed = 0
         """Tokens whose keys and values are in `pages`."""
         self.pages: list[int] = []
+        self.slot: int | None = None
+        """Of its recurrent state after those tokens."""
+        self.new_slots: dict[int, int] = {}
+        """Those that the current step fills, each under its number of tokens."""
         self.long_rotary = self.needs_long_rotary
         self._page_keys: list[bytes] = []
 

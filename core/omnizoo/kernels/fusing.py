@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from omnizoo.kernels.interface import Activation, FusedDecoder, Kernels, Matrix
+from omnizoo.kernels.interface import Activation, DeltaRule, ExpertWeights, FusedDecoder, Kernels, Matrix
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -38,6 +38,19 @@ class FusedAttention(FusedBlock):
     head_size: int
     head_norms: tuple[Tensor, Tensor] | None = None
     """`[head_size]` weights of the RMS norms that each query head and each key head passes before it rotates."""
+    output_gate: bool = False
+    """Each query head's rows are followed by as many of a gate, for `sigmoid_gate` on that head's output."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FusedDeltaNet(FusedBlock):
+    """`output(gated_delta_rule(inputs(x), gates(x)))`"""
+
+    kind = "delta_net"
+    inputs: Projection
+    gates: Projection
+    rule: DeltaRule
+    output: Projection
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,6 +62,26 @@ class FusedGatedMLP(FusedBlock):
     """Rows: the gate, then the values that it gates."""
     down: Projection
     activation: Activation
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SharedExpert:
+    """`sigmoid_gate(down(gated_activation(gate_up(x))), gate(x))`, with the other experts' activation."""
+
+    gate_up: Projection
+    down: Projection
+    gate: Projection
+    """One row."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FusedExperts(FusedBlock):
+    """`mix_experts(x, router(x)) + shared(x)`"""
+
+    kind = "experts"
+    router: Projection
+    experts: ExpertWeights
+    shared: SharedExpert | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

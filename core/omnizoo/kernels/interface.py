@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from omnizoo.kernels import delta_rule, mixture
+
 if TYPE_CHECKING:
     from omnizoo.kernels.fusing import DecoderWeights, FusedBlock, FusedHead
 
 Cache: TypeAlias = Tensor | Sequence[Tensor]
-"""A layer from `allocate_cache` for each attention block. Where they are all alike, they are one tensor."""
+"""For each block with a state, a layer from `allocate_cache` or its slots. Layers that are all alike are one tensor."""
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Quantization = Literal["int8", "int4"]
 RotaryStyle = Literal["neox", "interleaved"]
@@ -69,6 +71,54 @@ class PagedBatch:
     """`[sequences, pages]`: token i of sequence s lies in page `page_table[s, i // PAGE_SIZE]`."""
     slots: Tensor
     """`[tokens]`: `page * PAGE_SIZE + offset` of each token being fed."""
+    state_sources: Tensor | None = None
+    """`[sequences]`: the slot with each one's recurrent state before this step, or -1 for zeros."""
+    state_targets: Tensor | None = None
+    """`[tokens]`: the slot for the state after each token, or -1. None is a source, so a step can be run again."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class DeltaRule:
+    """A gated delta net between its projections. Its tensors are contiguous float32.
+
+    Consecutive value heads share a key head. Its `channels` are all queries, then all keys, then all values.
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_size: int
+    value_size: int
+    convolution: Tensor
+    """`[taps, channels]`. The last tap is for the token itself."""
+    decay_rates: Tensor
+    decay_biases: Tensor
+    """`[value heads]`: the state is multiplied by `exp(-rate * softplus(input + bias))`."""
+    norm: Tensor
+    """`[value_size]`: of the RMS norm that each head's output passes."""
+    norm_eps: float
+
+    @property
+    def num_channels(self) -> int:
+        return 2 * self.num_key_heads * self.key_size + self.num_value_heads * self.value_size
+
+    @property
+    def state_size(self) -> int:
+        """The values in a slot: each head's matrix, and the inputs that the convolution still needs."""
+        matrices = self.num_value_heads * self.key_size * self.value_size
+        return matrices + (len(self.convolution) - 1) * self.num_channels
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExpertWeights:
+    """Gated MLPs without biases, all of one shape and format, of which each token takes a few."""
+
+    gate_up: Sequence[Matrix]
+    """Rows: the gate, then the values that it gates."""
+    down: Sequence[Matrix]
+    activation: Activation
+    num_taken: int
+    renormalizes: bool
+    """Whether the shares of those taken are scaled to sum to 1."""
 
 
 class FusedDecoder(Protocol):
@@ -149,6 +199,26 @@ class Kernels(ABC):
         Queries are `[tokens, heads, head_size]`, keys and values `[tokens, kv_heads, head_size]`; consecutive query
         heads share a KV head. Returns `[tokens, heads * head_size]`.
         """
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x * sigmoid(gate)`, for x of `[tokens, width]` and a gate of that shape or of `[tokens, 1]`."""
+        return x * torch.sigmoid(gate)
+
+    def gated_delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, batch: PagedBatch, states: Tensor) -> Tensor:
+        """Run each sequence on from its source in `states`, and write the batch's targets there.
+
+        A row of x is the rule's channels and then the output's gate. One of `gates` is each value head's input for
+        its strength of writing and then each one's for its decay. `states` is float32 `[slots, state_size]`, not
+        cleared, and a slot's inner order is the back end's own. Returns `[tokens, value heads * value_size]`.
+        """
+        return delta_rule.run(x, gates, rule, batch, states)
+
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: ExpertWeights) -> Tensor:
+        """For each row, the sum of the experts with its highest `scores`, weighted by the softmax of all scores.
+
+        Of equal scores the first is taken. An expert that no row takes is not read.
+        """
+        return mixture.run(self, x, scores, experts)
 
     def allocate_cache(
         self, num_layers: int, num_pages: int, num_kv_heads: int, head_size: int, dtype: torch.dtype

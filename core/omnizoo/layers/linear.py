@@ -20,12 +20,14 @@ class StackedLinear:
         outputs: Mapping[str, int],
         *,
         biased: Collection[str] = (),
+        quantizable: bool = True,
     ) -> None:
+        """A small matrix whose errors would be magnified, such as a router, should not be `quantizable`."""
         self.kernels = weights.kernels
         kernel_shape = (inputs,) if isinstance(inputs, int) else inputs
         modules = [(weights / name if name else weights, width, name in biased) for name, width in outputs.items()]
         shapes = tuple((module.name("weight"), (width, *kernel_shape)) for module, width, _ in modules)
-        self.matrix = weights.source.matrix(MatrixSpec(shapes=shapes))
+        self.matrix = weights.source.matrix(MatrixSpec(shapes=shapes, quantizable=quantizable))
         self.bias: Tensor | None = None
         self.biases = [module.tensor("bias", width) for module, width, has in modules if has]
         """As they are stored, and so shared with each adapter that does not replace them."""

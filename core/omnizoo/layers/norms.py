@@ -17,9 +17,12 @@ class LayerNorm:
 
 
 class RMSNorm:
-    def __init__(self, weights: Weights, width: int, eps: float) -> None:
+    def __init__(self, weights: Weights, width: int, eps: float, *, offset: float = 0.0) -> None:
+        """It multiplies by `offset + weight`."""
         self.kernels = weights.kernels
         self.weight = weights.tensor("weight", width)
+        if offset:
+            self.weight = self.weight + offset
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:

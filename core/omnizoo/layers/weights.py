@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from omnizoo.kernels import Kernels, Matrix
@@ -16,6 +17,7 @@ class MatrixSpec:
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
     transposed: bool = False
     rows: tuple[int, int] | None = None
+    quantizable: bool = True
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,7 +31,7 @@ class LowRankUpdate:
 class WeightSource(Protocol):
     kernels: Kernels
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor: ...
 
     def matrix(self, spec: MatrixSpec) -> Matrix: ...
 
@@ -68,9 +70,9 @@ class Weights:
     def name(self, name: str) -> str:
         return f"{self.prefix}.{name}" if self.prefix else name
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        """A small tensor, in the kernels' type and on their device."""
-        return self.source.tensor(self.name(name), shape)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A small tensor on the kernels' device, by default in their type."""
+        return self.source.tensor(self.name(name), shape, *([dtype] if dtype else []))  # older sources take no type
 
     def matrix(self, name: str, *shape: int, transposed: bool = False, rows: tuple[int, int] | None = None) -> Matrix:
         """A bare parameter, or a range of its rows, for `kernels.linear`. For a module's weight, use `Linear`."""

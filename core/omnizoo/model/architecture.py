@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+
 from omnizoo.blocks.adapters import Modules
-from omnizoo.blocks.block import DecoderBlock, KeysAndValues
+from omnizoo.blocks.block import DecoderBlock, KeysAndValues, Recurrent, State
 from omnizoo.blocks.branch import Norm
 from omnizoo.blocks.embedding import DeepStack, Embedding
 from omnizoo.blocks.head import Head
@@ -39,8 +41,8 @@ class Architecture:
         for index, layer in enumerate(layers_of(spec)):
             levels = [DeepStack(index + 1)] if index < spec.feature_levels else []
             blocks += [(f"{names.layers}.{index}", block) for block in (*layer, *levels)]
-        head = Head(norm=Norm(names.final_norm, spec.norm_eps), name=names.head, vocab_size=spec.vocab_size)
-        return cls(spec, [*blocks, ("", head)])
+        norm = Norm(names.final_norm, spec.norm_eps, spec.norm_offset)
+        return cls(spec, [*blocks, ("", Head(norm=norm, name=names.head, vocab_size=spec.vocab_size))])
 
     def load(self, source: WeightSource) -> DecoderModules:
         return DecoderModules(
@@ -48,8 +50,17 @@ class Architecture:
         )
 
     @property
-    def states(self) -> list[KeysAndValues]:
+    def states(self) -> list[State]:
         return [state for _, block in self.blocks for state in block.states]
+
+    @property
+    def values_per_token(self) -> int:
+        return sum(state.values_per_token for state in self.states if isinstance(state, KeysAndValues))
+
+    @property
+    def slot_bytes(self) -> int:
+        """One sequence's recurrent state at one token. 0 if no block is recurrent."""
+        return sum(state.num_values for state in self.states if isinstance(state, Recurrent)) * torch.float32.itemsize
 
     def working_values(self, native: bool) -> int:
         """For each token: copies of the stream, the features, and the widest layer's own."""

@@ -28,6 +28,10 @@ class Feed(NamedTuple):
     """Of the last so many tokens, the logits are wanted."""
     media_rows: Sequence[tuple[int, Tensor]] = ()
     """Features, each for the tokens from the given index of `token_ids` on."""
+    state_source: int | None = None
+    """The slot with its recurrent state at `start`."""
+    state_targets: Sequence[tuple[int, int]] = ()
+    """Slots for that state, each after the token at the given index of `token_ids`."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -54,11 +58,14 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
     )
     media_rows, groups, modules, starts = [], [], [], [0]
     page_table = np.zeros((len(feeds), max(len(feed.pages) for feed in feeds)), np.int32)
+    state_targets = np.full(sum(len(feed.token_ids) for feed in feeds), -1, np.int32)
     for _, members in groupby(feeds, lambda feed: id(feed.modules)):
         firsts = len(starts) - 1, len(slots), len(output_rows)
         for feed in members:
             count, pages = len(feed.token_ids), feed.pages
             media_rows += [(len(slots) + index, rows) for index, rows in feed.media_rows]
+            for index, slot in feed.state_targets:
+                state_targets[len(slots) + index] = slot
             token_ids += feed.token_ids
             positions += feed.positions
             long_rotary += [feed.long_rotary] * count
@@ -77,5 +84,7 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
         "lengths": np.array([feed.start + len(feed.token_ids) for feed in feeds], np.int32),
         "page_table": page_table,
         "slots": np.array(slots, np.int32),
+        "state_sources": np.array([-1 if feed.state_source is None else feed.state_source for feed in feeds], np.int32),
+        "state_targets": state_targets,
     }
     return Batch(arrays=arrays, groups=groups, modules=modules, media_rows=media_rows)

@@ -1,18 +1,21 @@
 """One step of the language model, for any list of blocks and any mix of adapters."""
 
+from dataclasses import fields
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnizoo.blocks.block import Step
+from omnizoo.blocks.block import KeysAndValues, Step
 from omnizoo.blocks.head import Output
 from omnizoo.kernels import Cache, Kernels, PagedBatch
 from omnizoo.kernels.fusing import fuse
 from omnizoo.model.architecture import Architecture, DecoderModules
 from omnizoo.model.batch import Batch
 from omnizoo.model.rotations import Rotations
+
+_PAGED = [field.name for field in fields(PagedBatch)]
 
 
 class _Layers(list[Tensor]):
@@ -29,12 +32,17 @@ class Decoder:
         self._fused = fuse(kernels, fused[:-1], fused[-1]) if all(fused) else None
         self._fuses_media = all(block.acts_without_media for block in blocks)
 
-    def allocate_cache(self, num_pages: int, dtype: torch.dtype) -> Cache:
-        """A layer for each state of the blocks, in their order. One number names a page in all of them."""
-        allocate, states = self._kernels.allocate_cache, self._states
-        if len(set(states)) == 1:
+    def allocate_cache(self, num_pages: int, dtype: torch.dtype, num_slots: int) -> Cache:
+        """A layer for each state of the blocks, in their order. One number names a page, or a slot, in all of them."""
+        allocate, states, device = self._kernels.allocate_cache, self._states, self._kernels.device
+        if len(set(states)) == 1 and isinstance(states[0], KeysAndValues):
             return allocate(len(states), num_pages, *states[0], dtype)
-        return _Layers(allocate(1, num_pages, *state, dtype)[0] for state in states)
+        return _Layers(
+            allocate(1, num_pages, *state, dtype)[0]
+            if isinstance(state, KeysAndValues)
+            else torch.empty(num_slots, state.num_values, dtype=torch.float32, device=device)
+            for state in states
+        )
 
     def __call__(self, batch: Batch, cache: Cache) -> Output:
         """For the batch's output rows, with the logits in float32. Running a batch again leaves the same in `cache`."""
@@ -43,7 +51,7 @@ class Decoder:
             kernels=self._kernels,
             positions=arrays["positions"],
             rotation=self._rotations(arrays["positions"], arrays["long_rotary"]),
-            batch=PagedBatch(**{name: arrays[name] for name in ("query_starts", "lengths", "page_table", "slots")}),
+            batch=PagedBatch(**{name: arrays[name] for name in _PAGED}),
             media_rows=batch.media_rows,
             output_rows=arrays["output_rows"],
             groups=batch.groups,

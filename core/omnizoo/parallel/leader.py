@@ -146,8 +146,9 @@ class _LeadingDecoder:
     def __init__(self, own: Decoder, team: _Team) -> None:
         self._own, self._team = own, team
 
-    def allocate_cache(self, num_pages: int, dtype: torch.dtype) -> Cache:
-        self._team.allocate(cache := self._own.allocate_cache(num_pages, dtype), (num_pages, dtype))
+    def allocate_cache(self, num_pages: int, dtype: torch.dtype, num_slots: int) -> Cache:
+        sizes = num_pages, dtype, num_slots
+        self._team.allocate(cache := self._own.allocate_cache(*sizes), sizes)
         return cache
 
     def __call__(self, batch: Batch, cache: Cache) -> Output:

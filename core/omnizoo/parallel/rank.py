@@ -73,8 +73,8 @@ class _MarkedWeights:
         self.kernels = source.kernels
         self._source, self._shard, self._marks = source, shard, kernels
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._source.tensor(name, shape)
+    def tensor(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        return self._source.tensor(name, shape, dtype)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         matrix, (name, _) = self._source.matrix(spec), spec.shapes[0]

@@ -4,6 +4,7 @@ from PIL.Image import Image
 
 from omnizoo.blocks.attention import Attention
 from omnizoo.blocks.branch import Norm
+from omnizoo.blocks.delta_net import GatedDeltaNet
 from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
@@ -63,6 +64,7 @@ __all__ = [
     "Features",
     "FrameChoice",
     "FrameUse",
+    "GatedDeltaNet",
     "GatedMLP",
     "Image",
     "ImageModality",

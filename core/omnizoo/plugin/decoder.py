@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from omnizoo.blocks.attention import Attention
-from omnizoo.blocks.block import DecoderBlock
+from omnizoo.blocks.block import DecoderBlock, KeysAndValues
 from omnizoo.blocks.branch import Norm
 from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.kernels import Activation
@@ -73,6 +73,8 @@ class DecoderSpec:
     """Each query head and each key head passes an RMSNorm before it rotates."""
     feature_levels: int = 0
     """Further blocks of `hidden_size` columns in a row of media. The n-th is added to the n-th layer's output."""
+    norm_offset: float = 0.0
+    """The RMSNorms multiply by `norm_offset + weight`."""
     names: DecoderNames = DecoderNames()
     layers: tuple[Layer, ...] | None = None
     """Each layer's blocks, in place of the one kind of layer that the other fields describe. Provisional."""
@@ -87,6 +89,8 @@ class DecoderSpec:
             raise CheckpointError(f"{self.num_layers} layers cannot take {self.feature_levels} levels of features.")
         if len(layers := layers_of(self)) != self.num_layers:
             raise CheckpointError(f"num_layers is {self.num_layers}, but {len(layers)} layers are listed.")
+        if not any(isinstance(state, KeysAndValues) for layer in layers for block in layer for state in block.states):
+            raise CheckpointError("A decoder needs at least one layer of attention, and this one has none.")
         channels = 2 * len(self.rotary.inverse_frequencies)
         for size in {block.head_size for layer in layers for block in layer if isinstance(block, Attention)}:
             if channels > size:
@@ -124,7 +128,7 @@ def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
         return spec.layers
     names = spec.names
     mixer = Attention(
-        norm=Norm(names.attention_norm, spec.norm_eps),
+        norm=Norm(names.attention_norm, spec.norm_eps, spec.norm_offset),
         scale=spec.branch_scale,
         num_heads=spec.num_heads,
         num_kv_heads=spec.num_kv_heads,
@@ -136,7 +140,7 @@ def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
         head_norms=(names.query_norm, names.key_norm) if spec.qk_norm else None,
     )
     feed_forward = GatedMLP(
-        norm=Norm(names.mlp_norm, spec.norm_eps),
+        norm=Norm(names.mlp_norm, spec.norm_eps, spec.norm_offset),
         scale=spec.branch_scale,
         width=spec.mlp_size,
         activation=spec.activation,

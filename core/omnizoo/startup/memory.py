@@ -18,6 +18,7 @@ from omnizoo.prompt.limits import WorstCase
 from omnizoo.quota import capacity_for
 from omnizoo.startup.machine import usable_bytes
 from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, runtime_bytes, speech_bytes
+from omnizoo.startup.slots import SlotCost
 from omnizoo.startup.working_memory import MediaCost, decoder_bytes
 from omnizoo.types import InputError, Kind
 
@@ -52,6 +53,9 @@ class MemoryPlan:
     """Libraries beyond PyTorch, the tokenizer and worker processes. 0 on a GPU."""
     speech_bytes: int = 0
     adapter_bytes: int = 0
+    state_bytes: int = 0
+    """For the states of recurrent layers: two slots for each running sequence, and the rest for snapshots."""
+    state_slots: int = 0
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
@@ -69,6 +73,8 @@ class Sizing:
     session_bytes: int
     warm_kv_tokens: int
     """Old prefixes are kept until the cache has grown to this size."""
+    num_snapshots: int
+    """Likewise, for recurrent states."""
     media_bytes: int
     request_bytes: int
     adapter_bytes: int
@@ -108,8 +114,8 @@ class _Planner:
         self.weight_bytes = self._weight_bytes(args.quantization)
         self.decoder_bytes = sum(decoder_bytes(shard.decoder, args, value_bytes, native) for shard in self.shards)
         self.row_bytes = spec.feature_size * value_bytes
-        states = [state for shard in self.shards for state in shard.decoder.states]
-        self.token_bytes = sum(state.values_per_token for state in states) * precision.kv_cache.itemsize
+        self.token_bytes = sum(shard.decoder.values_per_token for shard in self.shards) * precision.kv_cache.itemsize
+        self.slots = SlotCost(sum(shard.decoder.slot_bytes for shard in self.shards), args, self.on_cpu)
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()
@@ -131,6 +137,7 @@ class _Planner:
         cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
         tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
         one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
+        num_slots = self.slots.num_within(tokens * self.token_bytes // 4)
         return MemoryPlan(
             total_bytes=self.total,
             weight_bytes=self.weight_bytes,
@@ -144,6 +151,8 @@ class _Planner:
             session_bytes=(self.args.session_memory_bytes or one_session) if self.holds_sessions else 0,
             request_bytes=(self.args.request_memory_bytes or 0) if self.on_cpu else 0,
             adapter_bytes=(self.args.lora_memory_bytes or 0) if self.args.enable_lora else 0,
+            state_bytes=num_slots * self.slots.num_bytes,
+            state_slots=num_slots,
         )
 
     def with_reserves(self, least: MemoryPlan) -> MemoryPlan:
@@ -192,6 +201,8 @@ class _Planner:
             "adapter_bytes": _MOST_BUDGET * bool(self.reserves.adapters),
         }
         least = replace(least, **{name: max(getattr(least, name), min(most, share)) for name, most in growing.items()})
+        num_slots = self.slots.num_within(least.state_bytes + _spare(least) // 2)
+        least = replace(least, state_bytes=num_slots * self.slots.num_bytes, state_slots=num_slots)
         args, length, plan = self.args, least.max_model_len, least
         warm_tokens = plan.kv_cache_tokens
         if not args.kv_cache_memory_bytes:
@@ -210,6 +221,7 @@ class _Planner:
             idle_feature_bytes=self.idle_bytes,
             session_bytes=plan.session_bytes if self.holds_sessions else args.session_memory_bytes or GIB,
             warm_kv_tokens=warm_tokens,
+            num_snapshots=self.slots.num_snapshots,
             media_bytes=args.media_memory_bytes
             or max(self._host_budget(plan.media_bytes, MEDIA_BYTES), self._least_media_bytes(length)),
             request_bytes=args.request_memory_bytes or self._host_budget(plan.request_bytes, REQUEST_BYTES),
@@ -286,6 +298,7 @@ def parts_of(plan: MemoryPlan) -> dict[str, int]:
         "encoder cache": plan.encoder_cache_bytes,
         "sessions": plan.session_bytes,
         "decoder working memory": plan.decoder_bytes,
+        "recurrent states": plan.state_bytes,
         "KV cache": plan.kv_cache_bytes,
     }
 

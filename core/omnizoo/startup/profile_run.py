@@ -103,6 +103,6 @@ def _decode_dummy(config: EngineConfig, model: Model) -> None:
     batch = build_batch(feeds)
     arrays = {**batch.arrays, "output_rows": batch.arrays["output_rows"][:num_rows]}
     placed = upload(arrays | costliest_arrays(num_sequences, num_rows, spec.vocab_size), model.kernels.device)
-    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache)
+    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache, num_slots=0)
     _, logits = model.decoder(replace(batch, arrays=placed), cache)
     choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from omnizoo.checkpoint import Files, Shape, TensorFiles
@@ -75,10 +76,10 @@ class AdaptedWeights:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         self.identity = digest.digest()
 
-    def tensor(self, name: str, shape: Shape) -> Tensor:
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         if name in self._stored_names:
-            return self._base.place(self._read(name, shape))
-        return self._base.tensor(name, shape)
+            return self._base.place(self._read(name, shape), dtype)
+        return self._base.tensor(name, shape, dtype)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         if any(name in self._stored_names for name, _ in spec.shapes):

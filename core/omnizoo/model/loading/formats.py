@@ -19,6 +19,8 @@ class Formats:
     def quantization_of(self, spec: MatrixSpec) -> Quantization | None:
         """Four bits are for the decoder's layers, which hold most weights. Errors elsewhere cost more and save less."""
         name, _ = spec.shapes[0]
+        if not spec.quantizable:
+            return None
         if self.quantization == "int4" and not name.startswith(f"{self.decoder.names.layers}."):
             return "int8"
         return self.quantization

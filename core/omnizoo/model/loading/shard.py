@@ -38,6 +38,7 @@ class Shard:
             blocks.append((prefix, own))
             for module, cut in cuts.items():
                 self._cuts |= {f"{prefix}.{module}.{name}": cut for name in _TENSORS_BY_AXIS[cut.axis]}
+                self._cuts[f"{prefix}.{module}"] = cut  # a bare parameter
                 self.summed |= {f"{prefix}.{module}.weight"} if cut.axis else set()
         self.decoder = Architecture(spec, blocks)
         if shared := sorted(self._cuts.keys() & set(encoder_tensors)):

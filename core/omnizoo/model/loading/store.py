@@ -142,7 +142,7 @@ class MetaWeights(BlockRecorder):
     def num_values(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def tensor(self, name: str, shape: Shape) -> Tensor:
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         self.shapes[name] = shape
         return torch.zeros(()).expand(shape)
 
@@ -180,13 +180,13 @@ class WeightStore:
         self.shard = shard
         self.read = partial(shard.read, tensors.read)
         self._formats = formats
-        self._tensors: dict[str, Tensor] = {}
+        self._tensors: dict[tuple[str, torch.dtype | None], Tensor] = {}
         self._matrices: dict[MatrixSpec, Matrix] = {}
 
-    def tensor(self, name: str, shape: Shape) -> Tensor:
-        if name not in self._tensors:
-            self._tensors[name] = self.place(self.read(name, shape))
-        return self._tensors[name]
+    def tensor(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
+        if (name, dtype) not in self._tensors:
+            self._tensors[name, dtype] = self.place(self.read(name, shape), dtype)
+        return self._tensors[name, dtype]
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         spec = _untied(spec, self.ties)
@@ -197,8 +197,8 @@ class WeightStore:
     def update(self, module: str, outputs: int, inputs: int) -> None:
         return None
 
-    def place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.kernels.device, self.kernels.dtype, copy=True)
+    def place(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return tensor.to(self.kernels.device, dtype or self.kernels.dtype, copy=True)
 
     def pack(self, spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Matrix:
         weight = _assemble(spec, read)

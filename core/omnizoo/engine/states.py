@@ -1,0 +1,111 @@
+"""Who holds which slot of recurrent state, and which slots are kept as snapshots. No tensors live here.
+
+A slot is written once: a step reads a sequence's slot and fills a new one. So a failed step can be run again, and a
+snapshot is no copy, but a slot that is still found by its key. Snapshots lie where pages end, under the page's key.
+"""
+
+from collections.abc import Collection
+
+from omnizoo.engine.pages import PagePool
+from omnizoo.engine.sequence import Sequence
+from omnizoo.kernels import PAGE_SIZE
+
+_LEAST_MARKS = 4
+
+
+class _SlotPool(PagePool):
+    def _is_warm(self) -> bool:
+        """Beyond the number of snapshots, each running sequence may have a passing one."""
+        return len(self._idle) >= self._num_warm_pages + self.num_held
+
+
+class StateSlots:
+    """A sequence leaves a snapshot at each of its marks, and a passing one that follows its latest full page.
+
+    The passing one serves after a preemption, and stays when the answer ends.
+    """
+
+    def __init__(self, num_slots: int, num_snapshots: int, message_ends: Collection[int]) -> None:
+        self.pool = _SlotPool(num_slots, num_snapshots)
+        self.max_sequences = num_slots // 2
+        self._most_marks = max(min(num_snapshots, num_slots) // 2, _LEAST_MARKS)
+        self._message_ends = message_ends
+        self._marks: dict[Sequence, set[int]] = {}
+        self._passing: dict[Sequence, bytes] = {}
+
+    def num_resumable(self, keys: list[bytes]) -> int:
+        """How many of these pages lie before the last snapshot among them."""
+        return next((count for count in range(len(keys), 0, -1) if self.pool.find(keys[count - 1 : count])), 0)
+
+    def mark(self, sequence: Sequence, is_growing: bool) -> None:
+        """Find where another prompt may part from this one: after an item, after a message and before the answer."""
+        tokens, start, length = sequence.token_ids, sequence.num_computed, sequence.prompt_length
+        ends = [index + 1 for index in range(start, length) if tokens[index] in self._message_ends]
+        if is_growing and ends:  # the last message goes on, and its last token may change then
+            ends.append(ends[-1] - 2)
+        ends += {span.item: span.stop for span in sequence.spans_within(start, length)}.values()
+        marks = sorted(mark for mark in {_page_start(end) for end in (*ends, length - 1)} if mark > start)
+        self._marks[sequence] = {*marks[:1], *marks[1 - self._most_marks :]}
+
+    def mark_fork(self, sequence: Sequence, position: int) -> None:
+        """It parts from an earlier prompt here, so the next may too."""
+        self._marks[sequence].add(position)
+
+    def resume(self, sequence: Sequence, key: bytes) -> None:
+        """From the snapshot at its `num_computed`."""
+        (slot,) = self.pool.find([key])
+        self.pool.share([slot])
+        self._hold(sequence, slot)
+        if sequence.num_computed in self._marks.get(sequence, ()):
+            self._keep(key)
+
+    def assign(self, stops: dict[Sequence, int]) -> None:
+        """Give a step's sequences the slots to fill. Snapshots get what is left."""
+        for sequence, stop in stops.items():
+            sequence.new_slots[stop] = self.pool.allocate()
+        for sequence, stop in stops.items():
+            if (marks := self._marks.get(sequence)) is not None and (last := _page_start(stop)) > sequence.num_computed:
+                for position in sorted({last, *(mark for mark in marks if sequence.num_computed < mark < last)}):
+                    if position < stop and self.pool.num_available:
+                        sequence.new_slots[position] = self.pool.allocate()
+
+    def commit(self, sequence: Sequence) -> None:
+        """The step has brought it to its `num_computed`."""
+        slots, marks = sequence.new_slots, self._marks.get(sequence)
+        for position, slot in slots.items():
+            if marks is not None and position % PAGE_SIZE == 0:
+                (key,) = sequence.page_keys(position // PAGE_SIZE - 1, position // PAGE_SIZE)
+                self._publish(sequence, slot, key, is_marked=position in marks)
+        self._hold(sequence, slots.pop(sequence.num_computed))
+        self._drop_new_slots(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        self._hold(sequence, None)
+        self._drop_new_slots(sequence)
+        self._marks.pop(sequence, None)
+        self._passing.pop(sequence, None)
+
+    def _publish(self, sequence: Sequence, slot: int, key: bytes, is_marked: bool) -> None:
+        if is_marked:
+            self._keep(key)
+        elif not self.pool.find([key]):
+            if sequence in self._passing:
+                self.pool.forget(self._passing[sequence])
+            self._passing[sequence] = key
+        self.pool.publish(slot, key)
+
+    def _keep(self, key: bytes) -> None:
+        self._passing = {sequence: own for sequence, own in self._passing.items() if own != key}
+
+    def _hold(self, sequence: Sequence, slot: int | None) -> None:
+        if sequence.slot is not None:
+            self.pool.release([sequence.slot])
+        sequence.slot = slot
+
+    def _drop_new_slots(self, sequence: Sequence) -> None:
+        self.pool.release(list(sequence.new_slots.values()))
+        sequence.new_slots.clear()
+
+
+def _page_start(position: int) -> int:
+    return position - position % PAGE_SIZE
