@@ -59,19 +59,13 @@ class GatedDeltaNet(Branch):
         return self.forward({**mixed(modules, [group.tokens for group in step.groups]), "rules": rules}, x, step, cache)
 
     def branch(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
-        inputs, gates, rules, run = (
-            modules["inputs"](x),
-            modules["gates"](x),
-            modules["rules"],
-            step.kernels.gated_delta_rule,
-        )
+        inputs, gates, rules = modules["inputs"](x), modules["gates"](x), modules["rules"]
+        run = step.kernels.gated_delta_rule
         if len(rules) == 1:
             y = run(inputs, gates, rules[0], step.batch, cache[0])
         else:  # an adapter may replace the rule's tensors
-            turns = zip(rules, step.groups, strict=True)
-            y = torch.cat(
-                [run(inputs[g.tokens], gates[g.tokens], rule, step.part(g).batch, cache[0]) for rule, g in turns]
-            )
+            turns = [(rule, g.tokens, step.part(g).batch) for rule, g in zip(rules, step.groups, strict=True)]
+            y = torch.cat([run(inputs[own], gates[own], rule, batch, cache[0]) for rule, own, batch in turns])
         output: Tensor = modules["output"](y)
         return output
 

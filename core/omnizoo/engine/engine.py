@@ -43,14 +43,7 @@ class Engine:
         self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, sizing.idle_feature_bytes)
         self.encode_requests = EncodeRequests(self.media)
         self._encoding = Encoding(config, self.media, model.kernels, wake)
-        self._scheduler = Scheduler(
-            self._pool,
-            self._states,
-            self.media,
-            args.max_num_seqs,
-            args.max_num_batched_tokens,
-            args.enable_prefix_caching,
-        )
+        self._scheduler = Scheduler(self._pool, self._states, self.media, args)
         self._runner = Runner(config, model, self.media)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
