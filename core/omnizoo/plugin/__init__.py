@@ -33,12 +33,13 @@ from omnizoo.plugin.modality import (
 )
 from omnizoo.plugin.options import Options
 from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
+from omnizoo.plugin.reasoning_format import ReasoningFormat
 from omnizoo.plugin.request import Item, Message, Request
 from omnizoo.plugin.resizing import smart_resize
 from omnizoo.plugin.rotary import Rotary
 from omnizoo.plugin.session_format import SessionFormat, SessionState
 from omnizoo.plugin.speaker import Speaker, Speech
-from omnizoo.plugin.tool_format import ToolFormat
+from omnizoo.plugin.tool_format import TaggedParameters, ToolFormat
 from omnizoo.types import Audio, AudioSize, CheckpointError, ImageSize, InputError, Video, VideoSize
 
 __all__ = [
@@ -84,6 +85,7 @@ __all__ = [
     "PluginInfo",
     "PromptFormat",
     "Quantization",
+    "ReasoningFormat",
     "ReferenceKernels",
     "Request",
     "Rotary",
@@ -94,6 +96,7 @@ __all__ = [
     "SessionState",
     "Speaker",
     "Speech",
+    "TaggedParameters",
     "ToolFormat",
     "Video",
     "VideoModality",

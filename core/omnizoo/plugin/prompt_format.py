@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.plugin.options import Options
+from omnizoo.plugin.reasoning_format import ReasoningFormat
 from omnizoo.plugin.request import Item, Message, Request
 from omnizoo.plugin.template import compile_template
 from omnizoo.plugin.tool_format import ToolFormat
@@ -33,6 +34,8 @@ class PromptFormat:
     """Joins a message's parts, where the template takes plain strings."""
     tool_format: ToolFormat | None = None
     """How the model has learnt to call tools. Without one it is told the default format."""
+    reasoning_format: ReasoningFormat | None = None
+    """How the model marks its thoughts, which in chat then come apart from its answer."""
     unit_prefix: str | None = None
     """Opens each unit of a video with `use_audio`: a frame, as an image, and then its second of sound.
 

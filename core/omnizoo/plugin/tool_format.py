@@ -4,6 +4,22 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaggedParameters:
+    """A call that is not JSON: the tool's name, then each argument between tags. A string is bare, all else is JSON.
+
+    In order: `before_name` NAME `after_name`, for each argument `before_key` KEY `after_key` VALUE `after_value`, and
+    `end`. Together they are all the text between the call's opening and its closing, line breaks included.
+    """
+
+    before_name: str = "\n<function="
+    after_name: str = ">\n"
+    before_key: str = "<parameter="
+    after_key: str = ">\n"
+    after_value: str = "\n</parameter>\n"
+    end: str = "</function>\n"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     """A call is three lines: `opening`, `{"name": ..., "arguments": {...}}` and `closing`.
 
@@ -15,3 +31,5 @@ class ToolFormat:
     result_opening: str = "<tool_response>"
     result_closing: str = "</tool_response>"
     arguments_key: str = "arguments"
+    parameters: TaggedParameters | None = None
+    """What stands between `opening` and `closing` instead of the line of JSON."""
