@@ -5,6 +5,7 @@ from PIL.Image import Image
 from omnizoo.blocks.attention import Attention
 from omnizoo.blocks.branch import Norm
 from omnizoo.blocks.delta_net import GatedDeltaNet
+from omnizoo.blocks.experts import Experts
 from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
@@ -61,6 +62,7 @@ __all__ = [
     "DecoderStep",
     "Embedded",
     "Encoder",
+    "Experts",
     "Family",
     "Features",
     "FrameChoice",

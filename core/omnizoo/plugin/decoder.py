@@ -12,6 +12,7 @@ from omnizoo.blocks.branch import Norm
 from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.kernels import Activation
 from omnizoo.layers import activation_named
+from omnizoo.plugin.layer_config import feed_forward_parts, mixers, num_experts
 from omnizoo.plugin.rotary import Rotary
 from omnizoo.types import CheckpointError
 
@@ -75,6 +76,8 @@ class DecoderSpec:
     """Further blocks of `hidden_size` columns in a row of media. The n-th is added to the n-th layer's output."""
     norm_offset: float = 0.0
     """The RMSNorms multiply by `norm_offset + weight`."""
+    output_gate: bool = False
+    """The query projection also yields a gate for each head, whose sigmoid multiplies that head's output."""
     names: DecoderNames = DecoderNames()
     layers: tuple[Layer, ...] | None = None
     """Each layer's blocks, in place of the one kind of layer that the other fields describe. Provisional."""
@@ -106,7 +109,7 @@ class DecoderSpec:
         spec = cls(
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
-            mlp_size=config["intermediate_size"],
+            mlp_size=(config.get("intermediate_size") or 0) if num_experts(config) else config["intermediate_size"],
             num_layers=config["num_hidden_layers"],
             num_heads=num_heads,
             num_kv_heads=config.get("num_key_value_heads") or num_heads,
@@ -122,10 +125,18 @@ class DecoderSpec:
         )
         return replace(spec, **changes)
 
+    def with_layers_from(self, config: Mapping[str, Any]) -> "DecoderSpec":
+        """With the delta nets and experts that the config lists. Set the other fields first: the layers copy them."""
+        attention, mlp = _dense_layer(self)
+        parts = mixers(config, attention, self.num_layers), feed_forward_parts(config, mlp, self.num_layers)
+        return replace(self, layers=tuple(zip(*parts, strict=True)))
+
 
 def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
-    if spec.layers is not None:
-        return spec.layers
+    return (_dense_layer(spec),) * spec.num_layers if spec.layers is None else spec.layers
+
+
+def _dense_layer(spec: DecoderSpec) -> tuple[Attention, GatedMLP]:
     names = spec.names
     mixer = Attention(
         norm=Norm(names.attention_norm, spec.norm_eps, spec.norm_offset),
@@ -138,6 +149,7 @@ def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
         qkv_bias=spec.qkv_bias,
         output_bias=spec.output_bias,
         head_norms=(names.query_norm, names.key_norm) if spec.qk_norm else None,
+        output_gate=spec.output_gate,
     )
     feed_forward = GatedMLP(
         norm=Norm(names.mlp_norm, spec.norm_eps, spec.norm_offset),
@@ -148,4 +160,4 @@ def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
         down=names.down,
         bias=spec.mlp_bias,
     )
-    return ((mixer, feed_forward),) * spec.num_layers
+    return mixer, feed_forward
