@@ -5,6 +5,7 @@ Linux only. Each case runs in a process of its own, and the command fails if one
 
 import argparse
 import ctypes
+import importlib
 import re
 import subprocess
 import sys
@@ -57,7 +58,9 @@ def measure(case: str, folder: Path) -> tuple[int, int]:
     (worst,), (cost,) = config.worst_cases.values(), config.sizing.media_costs.values()
     size = max(worst.layouts, key=lambda size: (max(worst.layouts[size].piece_costs), worst.layouts[size].num_rows))
     llm = LLM(**options, max_model_len=worst.num_rows + 128)
-    params = SamplingParams(max_tokens=1)
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)  # the plan has room for their logits
+    if kind == "audio":
+        importlib.import_module("librosa.filters")  # the plan counts it among the libraries
     llm.chat([{"role": "user", "content": "Hello."}], params)  # starts the threads and pages in the code
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")

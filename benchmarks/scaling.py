@@ -1,13 +1,15 @@
-"""Time and memory at ten times the requests, images, pages, context and appends: python -m benchmarks.scaling
+"""Time and memory at ten times the requests, images, pages, tokens and appends: python -m benchmarks.scaling [JOB]
 
 The model is tiny, so that the engine's own bookkeeping shows. Each job has a process of its own. Attention's work
 grows with the square of the context, so a long prompt is allowed that, while each new token is not.
 """
 
 import multiprocessing
+import os
 import random
 import resource
 import shutil
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -26,7 +28,7 @@ JOBS = {
     "prompt tokens": 800,
     "new tokens": 300,
     "appends": 50,
-    "pages of a PDF": 10,
+    "pages of a PDF": 4,
 }
 _PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 _NOISE = 1.5
@@ -54,7 +56,7 @@ def job(name: str, size: int) -> tuple[list[Any], int]:
         case "prompt tokens":
             return [text(size)], 2
         case "pages of a PDF":
-            return [{"prompt": _PLACEHOLDER, "multi_modal_data": {"image": document(size)}}], 2
+            return [{"role": "user", "content": [{"type": "image", "image": document(size)}]}], 2
         case "appends":
             return [f"Line {index} of it. " for index in range(size)], 2
     return [text(8)], size
@@ -68,18 +70,20 @@ def measure(folder: str, name: str, size: int) -> tuple[float, float]:
 
     torch.set_num_threads(1)
     with LLM(folder, load_format="dummy", device="cpu", hf_overrides={"max_position_embeddings": 32768}) as llm:
-        llm.generate(job(name, 2)[0], SamplingParams(max_tokens=2), use_tqdm=False)
+        # Pages are decoded in workers, whose CPU time is not this process's.
+        ask, clock = (llm.chat, time.perf_counter) if name == "pages of a PDF" else (llm.generate, time.process_time)
+        ask(job(name, 4)[0], SamplingParams(max_tokens=2), use_tqdm=False)
         prompts, length = job(name, size)
         params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
-        peak, start = _peak_mib(), time.process_time()
+        peak, start = _peak_mib(), clock()
         if name == "appends":
             with llm.session() as session:
                 for line in prompts:
                     session.append({"role": "user", "content": line})
                 session.generate(params)
         else:
-            llm.generate(prompts, params, use_tqdm=False)
-        return time.process_time() - start, _peak_mib() - peak
+            ask(prompts, params, use_tqdm=False)
+        return clock() - start, _peak_mib() - peak
 
 
 def _peak_mib() -> float:
@@ -87,6 +91,7 @@ def _peak_mib() -> float:
 
 
 def main() -> int:
+    os.environ.setdefault("OMNIZOO_LOG_LEVEL", "WARNING")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["omnizoo.llm"])
     too_steep = []
@@ -94,6 +99,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         shutil.copytree(PACKS / "qwen2-vl" / "files", folder, dirs_exist_ok=True)
         for name, size in JOBS.items():
+            if not any(word in name for word in sys.argv[1:] or [""]):
+                continue
             small, large = (pool.submit(measure, folder, name, count).result() for count in (size, FACTOR * size))
             slower, larger = large[0] / small[0], large[1] / max(small[1], _LEAST_MIB)
             print(

@@ -53,7 +53,7 @@ class Work:
         finally:
             with self._lock:
                 self._interruptions.remove(interrupt)
-        self.check()
+            self.check()  # in place of whatever error the interruption caused
 
     def wait_for(self, claim: Claim) -> None:
         with self.interrupted_by(claim.granted.cancel):

@@ -146,7 +146,7 @@ class Conversation:
         )
 
     def heard(self, generated: Generated, output: RequestOutput, params: SamplingParams) -> Generated:
-        """The generated after one more output."""
+        """What the caller has been given, once it has this output too."""
         tokenizer = self._front.builder.tokenizer
         for answer in output.outputs:
             before = generated if params.output_kind is RequestOutputKind.DELTA else Generated()

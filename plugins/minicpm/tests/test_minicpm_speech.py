@@ -241,3 +241,9 @@ def test_a_checkpoint_without_speech_files_answers_in_text_only():
 def test_a_model_without_speech_refuses(model):
     with LLM(str(model), hf_overrides={"init_tts": False}) as llm, pytest.raises(InputError, match="cannot speak"):
         llm.chat(HELLO, modalities=BOTH)
+
+
+def test_the_plan_counts_the_speech_weights(llm):
+    tensors = json.loads((PACK / "tensors.json").read_text("utf-8"))["tensors"]
+    stored = 4 * sum(np.prod(tensor["shape"]) for name, tensor in tensors.items() if name.startswith("tts.model."))
+    assert llm.memory_plan.speech_bytes > stored > 0
