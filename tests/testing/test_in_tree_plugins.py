@@ -44,7 +44,7 @@ def test_smolvlm_passes_with_random_weights(tmp_path):
 
 
 def test_a_dummy_that_media_limits_would_refuse_fails_the_check_and_is_planned_within_them(monkeypatch, capsys):
-    monkeypatch.setattr("omnizoo_qwen3_vl.geometry.Sizing.costliest", lambda *_: (825_600, 825_600))
+    monkeypatch.setattr("omnizoo.plugin.grids.geometry.Sizing.costliest", lambda *_: (825_600, 825_600))
     model = str(pack("qwen3-vl").model)
     assert main(["inspect", model, "--memory", "70GiB", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["worst_case"]["image"]["size"] == "16384x16384"

@@ -4,6 +4,7 @@ from omnizoo.layers.activations import activation_named
 from omnizoo.layers.audio import AudioTower, AudioTowerSpec
 from omnizoo.layers.linear import Linear, StackedLinear
 from omnizoo.layers.norms import LayerNorm, RMSNorm
+from omnizoo.layers.rotary_tower import RotaryTower, RotaryTowerSpec
 from omnizoo.layers.spectrogram import LogMel
 from omnizoo.layers.transformer import MLP, Block, BlockNames, BlockSpec, separate_windows
 from omnizoo.layers.vision import CLIP_MEAN, CLIP_NAMES, CLIP_STD, TowerNames, TowerSpec, VisionTower, normalize_pixels
@@ -23,6 +24,8 @@ __all__ = [
     "Linear",
     "LogMel",
     "RMSNorm",
+    "RotaryTower",
+    "RotaryTowerSpec",
     "StackedLinear",
     "TowerNames",
     "TowerSpec",

@@ -17,6 +17,8 @@ from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin
 from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
 from omnizoo.plugin.family import Family
+from omnizoo.plugin.grids.images import GridImages
+from omnizoo.plugin.grids.videos import GridVideos
 from omnizoo.plugin.hooks import KernelRequest, PluginInfo, hookimpl
 from omnizoo.plugin.modality import (
     AnyModality,
@@ -69,6 +71,8 @@ __all__ = [
     "FrameUse",
     "GatedDeltaNet",
     "GatedMLP",
+    "GridImages",
+    "GridVideos",
     "Image",
     "ImageModality",
     "ImageSize",

@@ -1,8 +1,93 @@
-"""Qwen3.5, 3.6 and 3.8."""
+"""Qwen3.5, 3.6 and 3.8: delta nets between layers of gated attention, with pictures and timestamped video."""
 
-from omnizoo.plugin import PluginInfo, hookimpl
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from omnizoo.layers import RotaryTowerSpec
+from omnizoo.plugin import (
+    AnyModality,
+    Checkpoint,
+    CheckpointError,
+    DecoderNames,
+    DecoderSpec,
+    Family,
+    GridImages,
+    GridVideos,
+    PluginInfo,
+    PromptFormat,
+    ReasoningFormat,
+    TaggedParameters,
+    ToolFormat,
+    hookimpl,
+)
+from omnizoo_qwen3_5.encoder import BLOCK_NAMES, VisionEncoder
+
+_SEEING = ("qwen3_5", "qwen3_5_moe")
+_TEXT_ONLY = ("qwen3_5_text", "qwen3_5_moe_text")
+_IMAGE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+_VIDEO = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
+_TEXT_DEFAULTS = {
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "full_attention_interval": 4,
+}
+# The small models have no generation_config.json. Their model card gives these for pictures, without thinking.
+_SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
+
+
+class ThinkingFormat(PromptFormat):
+    part_separator = ""
+    typed_tokens = tuple(f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end"))
+    tool_format = ToolFormat(parameters=TaggedParameters())
+    reasoning_format = ReasoningFormat(opening="<think>", closing="</think>")
 
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 1))
+    return PluginInfo(contract=(1, 1), models=("Qwen3.5", "Qwen3.6", "Qwen3.8"))
+
+
+@hookimpl
+def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
+    if checkpoint.model_type not in (*_SEEING, *_TEXT_ONLY):
+        return None
+    config, sees = checkpoint.config, checkpoint.model_type in _SEEING
+    decoder = _decoder(
+        config["text_config"] if sees else config,
+        body="model.language_model" if sees else "model",
+        tied=bool(config.get("tie_word_embeddings")),
+    )
+    generation = checkpoint.files.json("generation_config.json")
+    return Family(
+        name="Qwen3.5",
+        decoder=decoder,
+        modalities=_modalities(checkpoint, decoder.hidden_size) if sees else [],
+        prompt_format=ThinkingFormat(checkpoint),
+        stop_tokens=("<|im_end|>", "<|endoftext|>"),
+        # A decoder that was taken out of the whole model may be saved under its old names.
+        aliases={} if sees else {"model.language_model": "model"},
+        unused_tensors=("mtp.*",) if sees else ("mtp.*", "model.visual.*"),
+        sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
+    )
+
+
+def _modalities(checkpoint: Checkpoint, output_width: int) -> list[AnyModality]:
+    tower = RotaryTowerSpec.from_config(checkpoint.config["vision_config"], BLOCK_NAMES)
+    encoder = partial(VisionEncoder, tower, output_width)
+    return [
+        GridImages(checkpoint, tower, encoder, markers=_IMAGE),
+        GridVideos(checkpoint, tower, encoder, markers=_VIDEO, time_format="<{:.1f} seconds>"),
+    ]
+
+
+def _decoder(text: Mapping[str, Any], *, body: str, tied: bool) -> DecoderSpec:
+    if not text.get("attn_output_gate", True):
+        raise CheckpointError("attn_output_gate false is not supported: every published model has the gate.")
+    # Whatever the config says, the axes are interleaved, and the chosen experts' weights sum to 1.
+    rope = {**(text.get("rope_parameters") or {}), "mrope_interleaved": True}
+    text = {**_TEXT_DEFAULTS, **text, "rope_parameters": rope, "norm_topk_prob": True}
+    names = DecoderNames.under(body, head="lm_head")
+    spec = DecoderSpec.from_config(text, qk_norm=True, norm_offset=1.0, output_gate=True, tied=tied, names=names)
+    return spec.with_layers_from(text)

@@ -2,20 +2,24 @@
 
 from functools import partial
 
+from omnizoo.layers import RotaryTowerSpec
 from omnizoo.plugin import (
     Checkpoint,
     CheckpointError,
     DecoderNames,
     DecoderSpec,
     Family,
+    GridImages,
+    GridVideos,
     PluginInfo,
     PromptFormat,
     ToolFormat,
     hookimpl,
 )
-from omnizoo_qwen3_vl.encoder import VisionEncoder, VisionSpec
-from omnizoo_qwen3_vl.images import Images
-from omnizoo_qwen3_vl.videos import Videos
+from omnizoo_qwen3_vl.encoder import BLOCK_NAMES, VisionEncoder
+
+_IMAGE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
+_VIDEO = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
 
 
 class Qwen3Format(PromptFormat):
@@ -31,35 +35,39 @@ def omnizoo_plugin() -> PluginInfo:
 
 @hookimpl
 def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
-    if checkpoint.model_type == "qwen3_vl_moe":
-        raise CheckpointError(
-            "This Qwen3-VL is a mixture of experts (qwen3_vl_moe), which is not supported. "
-            "Use a dense one: 2B, 4B, 8B or 32B."
-        )
-    if checkpoint.model_type != "qwen3_vl":
+    if checkpoint.model_type not in ("qwen3_vl", "qwen3_vl_moe"):
         return None
-    vision = VisionSpec.from_config(checkpoint.config["vision_config"])
-    decoder = _decoder(checkpoint, feature_levels=len(vision.tapped_layers))
-    encoder = partial(VisionEncoder, vision, decoder.hidden_size)
+    vision = checkpoint.config["vision_config"]
+    tower = RotaryTowerSpec.from_config(vision, BLOCK_NAMES)
+    tapped_layers = vision.get("deepstack_visual_indexes", (8, 16, 24))
+    decoder = _decoder(checkpoint, feature_levels=len(tapped_layers))
+    encoder = partial(VisionEncoder, tower, tapped_layers, decoder.hidden_size)
     return Family(
         name="Qwen3-VL",
         decoder=decoder,
-        modalities=[Images(checkpoint, vision, encoder), Videos(checkpoint, vision, encoder)],
+        modalities=[
+            GridImages(checkpoint, tower, encoder, markers=_IMAGE),
+            GridVideos(checkpoint, tower, encoder, markers=_VIDEO, time_format="<{:.1f} seconds>"),
+        ],
         prompt_format=Qwen3Format(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
     )
 
 
 def _decoder(checkpoint: Checkpoint, feature_levels: int) -> DecoderSpec:
-    text = checkpoint.config["text_config"]
+    text, is_mixture = checkpoint.config["text_config"], checkpoint.model_type == "qwen3_vl_moe"
     rope = {"mrope_section": [24, 20, 20], **(text.get("rope_scaling") or {}), **(text.get("rope_parameters") or {})}
     if len(rope["mrope_section"]) != 3:
         raise CheckpointError("The config's rotary settings need an mrope_section of three numbers.")
+    # A mixture's re-saved text_config says that the head is tied when it is not.
+    tying_levels = [checkpoint.config] if is_mixture else [checkpoint.config, text]
     # The model interleaves its axes whether or not the config says so.
-    return DecoderSpec.from_config(
+    spec = DecoderSpec.from_config(
         {"head_dim": 128, "rope_theta": 500_000.0, **text, "rope_parameters": rope | {"mrope_interleaved": True}},
         qk_norm=True,
         feature_levels=feature_levels,
-        tied=any(level.get("tie_word_embeddings") for level in (checkpoint.config, text)),
+        tied=any(level.get("tie_word_embeddings") for level in tying_levels),
         names=DecoderNames.under("model.language_model", head="lm_head"),
     )
+    # The chosen experts' weights always sum to 1, whatever the config says.
+    return spec.with_layers_from(text | {"norm_topk_prob": True}) if is_mixture else spec

@@ -16,7 +16,7 @@ import conformance
 from conformance import BACK_ENDS, TOLERANCE, pack
 from conformance.record_qwen3_vl import IMAGE, VIDEO, their_inputs
 from omnizoo import LLM, LoRARequest, SamplingParams
-from omnizoo.plugin import CheckpointError, InputError
+from omnizoo.plugin import InputError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True)
 SETTINGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4}
@@ -161,11 +161,6 @@ def test_adapter_beside_the_base(folder, llm, model, mixed, tmp_path):
     outputs = llm.generate([MIXED, MIXED], GREEDY, lora_request=[LoRARequest("tuned", 1, str(tmp_path)), None])
     assert_matches(outputs[0], adapted, mixed)
     assert_matches(outputs[1], model, mixed)
-
-
-def test_mixture_of_experts_is_refused(folder):
-    with pytest.raises(CheckpointError, match="mixture of experts"):
-        LLM(folder, hf_overrides={"model_type": "qwen3_vl_moe"})
 
 
 def test_a_long_file_in_chat_is_thinned_and_keeps_its_times(folder, llm, tmp_path):

@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 from typing import Any
 
-from omnizoo.plugin import Budget, Embedded, Image, ImageModality, ImageSize, Limit, Piece, Rows
-from omnizoo_qwen3_vl.geometry import AreaOptions, Sizing
-from omnizoo_qwen3_vl.grids import GridLayout, Grids
+from PIL.Image import Image
+
+from omnizoo.plugin.grids.geometry import AreaOptions, Sizing
+from omnizoo.plugin.grids.steps import GridLayout, Grids
+from omnizoo.plugin.modality import Budget, Embedded, ImageModality, Limit, Piece, Rows
+from omnizoo.types import ImageSize
 
 
-class Images(Grids, ImageModality[AreaOptions, GridLayout]):
+class GridImages(Grids, ImageModality[AreaOptions, GridLayout]):
+    """A picture keeps its shape, and is resized to whole tokens within bounds on its area."""
+
     kind = "image"
     defaults = AreaOptions()
 
@@ -29,4 +34,4 @@ class Images(Grids, ImageModality[AreaOptions, GridLayout]):
         return self._embedded(data)
 
     def _sizing(self, options: AreaOptions) -> Sizing:
-        return Sizing(unit=self.vision.token_side, least=options.min_pixels, most=options.max_pixels)
+        return Sizing(unit=self.tower.token_side, least=options.min_pixels, most=options.max_pixels)

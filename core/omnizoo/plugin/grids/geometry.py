@@ -5,7 +5,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omnizoo.plugin import InputError, Limit, Options, option, smart_resize
+from omnizoo.fields import option
+from omnizoo.plugin.modality import Limit
+from omnizoo.plugin.options import Options
+from omnizoo.plugin.resizing import smart_resize
+from omnizoo.types import InputError
 
 MAX_ASPECT = 200
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}

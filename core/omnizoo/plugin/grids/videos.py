@@ -1,6 +1,6 @@
-"""Video: each pair of frames is a grid of tokens, after its time in words."""
+"""Video: each time step, usually a pair of frames, is a grid of tokens, after its time in words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,25 +9,14 @@ import torch
 from numpy.typing import NDArray
 from PIL.Image import fromarray
 
-from omnizoo.plugin import (
-    Budget,
-    Clip,
-    Embedded,
-    FrameChoice,
-    FrameUse,
-    InputError,
-    Limit,
-    Piece,
-    Rows,
-    SampledSize,
-    Video,
-    VideoModality,
-    VideoSize,
-    option,
-    thin_frames,
-)
-from omnizoo_qwen3_vl.geometry import AreaOptions, Sizing
-from omnizoo_qwen3_vl.grids import GridLayout, Grids
+from omnizoo.checkpoint import Checkpoint
+from omnizoo.fields import option
+from omnizoo.layers import RotaryTowerSpec, Weights
+from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize, thin_frames
+from omnizoo.plugin.grids.geometry import AreaOptions, Sizing
+from omnizoo.plugin.grids.steps import GridLayout, Grids
+from omnizoo.plugin.modality import Budget, Embedded, Encoder, Limit, Piece, Rows, VideoModality
+from omnizoo.types import InputError, Video, VideoSize
 
 _ASSUMED_FPS = 24
 
@@ -44,9 +33,24 @@ class VideoOptions(AreaOptions):
     cap_pixels_per_frame: bool = option(False, "Keep each frame within 768 tokens, however few there are.")
 
 
-class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
+class GridVideos(Grids, VideoModality[VideoOptions, GridLayout]):
+    """All frames share one bound on their area. Each time step is placed like a picture."""
+
     kind = "video"
     defaults = VideoOptions(min_pixels=4096, max_pixels=25165824)
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tower: RotaryTowerSpec,
+        encoder: Callable[[Weights], Encoder],
+        *,
+        markers: tuple[str, str, str],
+        time_format: str,
+    ) -> None:
+        """Before each step's markers stands its mean time in seconds, as `time_format.format` writes it."""
+        super().__init__(checkpoint, tower, encoder, markers=markers)
+        self.time_format = time_format
 
     def choose_frames(self, clip: Clip, options: VideoOptions) -> FrameChoice:
         if options.num_frames and options.fps:
@@ -56,12 +60,12 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
         return FrameChoice(count=options.num_frames or bounded)
 
     def frame_use(self, layout: GridLayout) -> FrameUse:
-        count, unit = layout.steps * self.vision.frames_per_step, self.vision.token_side
+        count, unit = layout.steps * self.tower.frames_per_step, self.tower.token_side
         return FrameUse(count=count, width=layout.across * unit, height=layout.down * unit, resample=self.resample)
 
     def layout(self, size: VideoSize, options: VideoOptions, budget: Budget) -> GridLayout:
         sizing = self._sizing(size.num_frames, options)
-        steps = sizing.frames // self.vision.frames_per_step
+        steps = sizing.frames // self.tower.frames_per_step
         layout = self._within(budget, size, steps, *sizing.grid(size.height, size.width))
         times = np.array(size.timestamps or np.arange(size.num_frames) / (options.fps or _ASSUMED_FPS))
         by_step = times[self._frames_by_step(size.num_frames, layout)]
@@ -69,7 +73,7 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
         return replace(layout, seconds=tuple(seconds.tolist()), warnings=(*layout.warnings, *_remarks(size, options)))
 
     def replace(self, layout: GridLayout, index: int) -> list[str | Rows]:
-        return [part for time in layout.seconds for part in (f"<{time:.1f} seconds>", *self._step(layout))]
+        return [part for time in layout.seconds for part in (self.time_format.format(time), *self._step(layout))]
 
     def preprocess(self, item: Video, layout: GridLayout) -> Iterator[Piece]:
         for step in self._frames_by_step(len(item.frames), layout):
@@ -77,7 +81,7 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
 
     def dummy(self, limit: Limit, options: VideoOptions) -> list[VideoSize]:
         """Frames share one area, so a short video has the largest piece, and any length may have the most rows."""
-        step = self.vision.frames_per_step
+        step = self.tower.frames_per_step
         longest = limit.num_frames or step
         sizes = []
         for count in (min(step, longest), longest):
@@ -107,16 +111,16 @@ class Videos(Grids, VideoModality[VideoOptions, GridLayout]):
         return super().to_embeddings(items) | {"timestamps": times}
 
     def _sizing(self, count: int, options: VideoOptions) -> Sizing:
-        unit, most = self.vision.token_side, options.max_pixels
+        unit, most = self.tower.token_side, options.max_pixels
         if options.cap_pixels_per_frame:
             cap = self.processor.get("max_video_tokens", 768) * unit**2
             most = count * max(min(cap, most // count), int(options.min_pixels * 1.05), 1)
         return Sizing(
-            unit=unit, least=options.min_pixels, most=most, frames=count + -count % self.vision.frames_per_step
+            unit=unit, least=options.min_pixels, most=most, frames=count + -count % self.tower.frames_per_step
         )
 
     def _frames_by_step(self, given: int, layout: GridLayout) -> NDArray[np.int64]:
-        return np.reshape(thin_frames(given, layout.steps * self.vision.frames_per_step), (layout.steps, -1))
+        return np.reshape(thin_frames(given, layout.steps * self.tower.frames_per_step), (layout.steps, -1))
 
 
 def _remarks(size: VideoSize, options: VideoOptions) -> Iterator[str]:
