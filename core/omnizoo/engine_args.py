@@ -85,6 +85,8 @@ class EngineArgs(Checked):
     media_io_kwargs: dict[str, Any] | None = option(None, "How each kind of file is decoded, such as a video's fps.")
     media_limits: dict[str, Any] | None = option(None, "Bounds on files' bytes, pixels, duration and decoding time.")
     chat_template: str | None = option(None, "A Jinja template, or its file, instead of the checkpoint's.")
+    default_chat_template_kwargs: dict[str, Any] | None = option(None, "Template variables under those of each chat.")
+    reasoning_parser: str | None = option(None, "Tell thoughts from answers in this format, by vLLM's name for it.")
     generation_config: Literal["auto", "vllm"] = option("auto", "vllm ignores the checkpoint's sampling defaults.")
     max_logprobs: int = option(20, "Most logprobs that a request may ask for; -1 is no limit.", minimum=-1)
     enable_lora: bool = option(False, "Allow requests to name a LoRA adapter.")
