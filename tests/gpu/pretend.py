@@ -88,7 +88,33 @@ class _Kernels(ReferenceKernels):
         assert all(t.is_cuda and t.is_contiguous() and t.dtype == torch.int32 for t in vars(batch).values())
         if self.gpu.is_hollow:
             return queries.new_empty(queries.shape).flatten(1)
+        with self._as_one_launch():
+            return self._attend_without_padding(queries, keys, values, batch, cache)
+
+    def gated_delta_rule(self, x, gates, rule, batch, states):
+        assert all(t.is_cuda for t in (x, gates, states, *vars(rule).values()) if isinstance(t, Tensor))
+        if self.gpu.is_hollow:
+            return x.new_empty(len(x), x.shape[1] - rule.num_channels)
+        with self._as_one_launch():
+            sources, targets = set(batch.state_sources.tolist()), set(batch.state_targets.tolist())
+            assert sources & targets <= {-1}, "programs run at once, so none may write a slot that another reads"
+            assert (batch.state_targets[batch.slots < 0] == -1).all(), "padding must write no state"
+            return super().gated_delta_rule(x, gates, rule, batch, states)
+
+    def mix_experts(self, x, scores, experts):
+        if self.gpu.is_hollow:
+            return x.new_empty(x.shape)
+        with self._as_one_launch():
+            return super().mix_experts(x, scores, experts)
+
+    @contextmanager
+    def _as_one_launch(self):
+        """The reference reads values back where a kernel would not."""
         traffic = self.gpu.traffic.copy()
+        yield
+        self.gpu.traffic = traffic
+
+    def _attend_without_padding(self, queries, keys, values, batch, cache):
         count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
         assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
         real = replace(
@@ -100,7 +126,6 @@ class _Kernels(ReferenceKernels):
         result = queries.new_zeros(queries.shape).flatten(1)
         if tokens:
             result[:tokens] = super().paged_attention(queries[:tokens], keys[:tokens], values[:tokens], real, cache)
-        self.gpu.traffic = traffic
         return result
 
 

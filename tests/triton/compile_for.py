@@ -5,13 +5,14 @@ The tensors have shapes and no values, so reading one back to the host fails. Pr
 
 import json
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from omnizoo.kernels import PagedBatch, Rotation, Window
+from omnizoo.kernels import DeltaRule, ExpertWeights, PagedBatch, Rotation, Window
 from omnizoo.kernels.fusing import FusedAttention, FusedGatedMLP, FusedHead, Projection
 from omnizoo.kernels.triton import TritonKernels
 
@@ -44,12 +45,16 @@ def rotation(tokens, pairs, style):
     return Rotation(cos=(angles := empty(tokens, pairs, dtype=torch.float32)), sin=angles, style=style)
 
 
-def decode(size, tokens, sequences, style="neox", is_fused=True):
-    cache = kernels.allocate_cache(1, 1 << 20, 2, size, kernels.dtype)
-    batch = PagedBatch(
-        query_starts=indices(sequences + 1), lengths=indices(sequences),
-        page_table=indices(sequences, tokens), slots=indices(tokens),
+def paged_batch(tokens, sequences):
+    return PagedBatch(
+        query_starts=indices(sequences + 1), lengths=indices(sequences), page_table=indices(sequences, tokens),
+        slots=indices(tokens), state_sources=indices(sequences), state_targets=indices(tokens),
     )  # fmt: skip
+
+
+def decode(size, tokens, sequences, style="neox", is_fused=True):
+    cache, batch = kernels.allocate_cache(1, 1 << 20, 2, size, kernels.dtype), paged_batch(tokens, sequences)
+    is_gated = size == 256  # as published, and only a quarter of such a head rotates
     if not is_fused:
         kernels.paged_attention(*empty(tokens, 16, size).split([12, 2, 2], 1), batch, cache[0])
         return
@@ -59,13 +64,13 @@ def decode(size, tokens, sequences, style="neox", is_fused=True):
 
     norm = {"norm": empty(1536), "norm_eps": 1e-6}
     mixer = FusedAttention(
-        **norm, qkv=projection(16 * size, 1536), output=projection(1536, 12 * size),
-        num_heads=12, num_kv_heads=2, head_size=size,
+        **norm, qkv=projection((16 + 12 * is_gated) * size, 1536), output=projection(1536, 12 * size),
+        num_heads=12, num_kv_heads=2, head_size=size, output_gate=is_gated,
         head_norms=(empty(size), empty(size)) if style == "neox" else None,
     )  # fmt: skip
     mlp = FusedGatedMLP(**norm, gate_up=projection(2 * 8960, 1536), down=projection(1536, 8960), activation="silu")
     decoder = kernels.fuse_blocks([mixer, mlp], FusedHead(**norm, output=projection(1000, 1536)))
-    angles = rotation(tokens, size // 2, style)
+    angles = rotation(tokens, size // (8 if is_gated else 2), style)
     decoder(empty(tokens, 1536), angles, batch, cache, indices(sequences))
 
 
@@ -81,6 +86,25 @@ def multiply(quantization, tokens, outputs=1536, activation=None):
     kernels.gather(matrix, empty(tokens, dtype=torch.int64))
 
 
+def recur(tokens, sequences, key_size=128, value_size=128):
+    floats = partial(empty, dtype=torch.float32)
+    channels = 32 * (key_size + value_size)
+    rule = DeltaRule(
+        num_key_heads=16, num_value_heads=32, key_size=key_size, value_size=value_size, convolution=floats(4, channels),
+        decay_rates=floats(32), decay_biases=floats(32), norm=floats(value_size), norm_eps=1e-6,
+    )  # fmt: skip
+    x, states = empty(tokens, channels + 32 * value_size), floats(1 << 12, rule.state_size)
+    kernels.gated_delta_rule(x, empty(tokens, 64), rule, paged_batch(tokens, sequences), states)
+
+
+def mix(quantization, tokens, hidden=2048, width=512):
+    gate_up, down = (kernels.pack(empty(*shape), quantization) for shape in [(2 * width, hidden), (hidden, width)])
+    experts = ExpertWeights(
+        gate_up=[gate_up] * 256, down=[down] * 256, activation="silu", num_taken=8, renormalizes=True
+    )
+    kernels.sigmoid_gate(kernels.mix_experts(empty(tokens, hidden), empty(tokens, 256), experts), empty(tokens, 1))
+
+
 def run_everything(sizes, is_quick, one, few, many):
     """With three lengths, which select different tiles."""
     for size in sizes:
@@ -92,7 +116,16 @@ def run_everything(sizes, is_quick, one, few, many):
             decode(size, one, one, is_fused=False)
             encode(size, few, "interleaved")
     multiply("int4", one)
+    recur(many, one, 16, 16)
+    mix(None, few)
     if not is_quick:
+        for tokens in (one, many):
+            recur(tokens, one)
+            recur(tokens, one, 24, 5)
+        mix(None, few, 41, 19)
+        for quantization in (None, "int8", "int4"):
+            for tokens in (1, few, 2 * many):
+                mix(quantization, tokens)
         kernels.layer_norm(empty(many, 1152), empty(1152), empty(1152), 1e-6)
         for activation in ("gelu", "gelu_tanh", "quick_gelu", "relu"):
             kernels.linear(empty(many, 1152), kernels.pack(empty(4304, 1152)), None, activation, empty(many, 4304))

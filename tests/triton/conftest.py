@@ -1,9 +1,12 @@
 """The kernels run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
+
+from omnizoo.kernels import DeltaRule
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,6 +42,18 @@ class Trial:
         extent = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         memory = torch.full((max(extent, 0),), torch.nan, dtype=self.dtype, device=DEVICE)
         return memory.as_strided(x.shape, x.stride()).copy_(x)
+
+    def placed(self, record):
+        """With its tensors on the device, in the types that they have."""
+        return replace(record, **{name: x.to(DEVICE) for name, x in vars(record).items() if torch.is_tensor(x)})
+
+    def delta_rule(self, key_heads, heads, key_size, value_size, taps):
+        return DeltaRule(
+            num_key_heads=key_heads, num_value_heads=heads, key_size=key_size, value_size=value_size,
+            convolution=self.random(taps, 2 * key_heads * key_size + heads * value_size) / 2,
+            decay_rates=self.random(heads).exp() / 8, decay_biases=self.random(heads),
+            norm=1 + self.random(value_size) / 4, norm_eps=1e-4,
+        )  # fmt: skip
 
     def check(self, got, wanted):
         assert got.dtype == self.dtype

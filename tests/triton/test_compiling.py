@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-HEAD_SIZES = "64 72 80 96 112 128"
+HEAD_SIZES = "64 72 80 96 112 128 256"
 JOBS = [(90, "bfloat16", "quick", "80")]
 if os.environ.get("OMNIZOO_TEST_TRITON") == "all":
-    JOBS = [(80, "bfloat16", "all", HEAD_SIZES), (90, "bfloat16", "all", HEAD_SIZES), (90, "float32", "all", "128")]
+    JOBS = [(capability, "bfloat16", "all", HEAD_SIZES) for capability in SHARED_BYTES]
+    JOBS += [(capability, "float32", "all", "128 256") for capability in SHARED_BYTES]
 
 
 def run_uninterpreted(*arguments):
@@ -25,7 +26,8 @@ def test_kernels_compile_once_and_fit(capability, dtype, extent, sizes):
     done = run_uninterpreted(Path(__file__).with_name("compile_for.py"), str(capability), dtype, extent, *sizes.split())
     assert done.returncode == 0, done.stderr
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {"_attend_in_windows", "_decode", "_multiply"} <= {variant["name"] for variant in variants}
+    names = {variant["name"] for variant in variants}
+    assert {"_attend_in_windows", "_decode", "_multiply", "_multiply_pairs", "_scan_chunks"} <= names
     for variant in variants:
         assert variant["shared"] <= SHARED_BYTES[capability], variant
         assert not variant["uses_tf32"], variant

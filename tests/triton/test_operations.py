@@ -24,6 +24,12 @@ def test_activations(trial, activation):
     assert trial.kernels.activation(trial.put(extremes), activation).tolist() == [[0, 1024]]
 
 
+@pytest.mark.parametrize("gates", [1, 1100])
+def test_sigmoid_gates(trial, gates):
+    x, gate = trial.random(3, 1200)[:, :1100], trial.random(3, gates + 5)[:, :gates] * 4
+    trial.check(trial.kernels.sigmoid_gate(trial.put(x), trial.put(gate)), trial.reference.sigmoid_gate(x, gate))
+
+
 def test_an_unknown_activation_is_refused(trial):
     with pytest.raises(ValueError, match="choose from gelu"):
         trial.kernels.activation(trial.put(trial.random(1, 4)), "swish")

@@ -5,11 +5,21 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from omnizoo.kernels.fusing import FusedAttention, FusedBlock, FusedGatedMLP, FusedHead, Projection
-from omnizoo.kernels.interface import Cache, Kernels, PagedBatch, Rotation
+from omnizoo.kernels.fusing import (
+    FusedAttention,
+    FusedBlock,
+    FusedDeltaNet,
+    FusedExperts,
+    FusedGatedMLP,
+    FusedHead,
+    Projection,
+    SharedExpert,
+)
+from omnizoo.kernels.interface import Activation, Cache, Kernels, PagedBatch, Rotation
+from omnizoo.kernels.triton.experts import mix_experts
 from omnizoo.kernels.triton.heads import rotate_and_write
 from omnizoo.kernels.triton.paged import attend_to_cache
-from omnizoo.kernels.triton.rows import add_and_normalize
+from omnizoo.kernels.triton.rows import add_and_normalize, sigmoid_gate
 from omnizoo.kernels.triton.tiling import Tiling
 
 
@@ -29,18 +39,40 @@ class TritonDecoder:
         for block, reader in zip(self.blocks, readers[1:], strict=True):
             if isinstance(block, FusedAttention):
                 y = self._attend(block, y, rotation, batch, next(layers))
+            elif isinstance(block, FusedDeltaNet):
+                y = self._recur(block, y, batch, next(layers))
+            elif isinstance(block, FusedExperts):
+                y = self._mix(block, y)
             else:
                 assert isinstance(block, FusedGatedMLP)
-                gated = self.kernels.gated_activation(self._project(y, block.gate_up), block.activation)
-                y = self._project(gated, block.down)
+                y = self._feed_forward(block, y, block.activation)
             x, y = add_and_normalize(self.tiling, x, y, block.scale, reader.norm, reader.norm_eps)
         hidden = y.index_select(0, output_rows)
         return hidden, self._project(hidden, self.head.output)
 
     def _attend(self, block: FusedAttention, x: Tensor, rotation: Rotation, batch: PagedBatch, pages: Tensor) -> Tensor:
         qkv = self._project(x, block.qkv).unflatten(1, (-1, block.head_size))
-        queries = rotate_and_write(self.tiling, qkv, rotation, batch.slots, pages, block.head_norms, block.norm_eps)
-        return self._project(attend_to_cache(self.tiling, queries, batch, pages), block.output)
+        queries = rotate_and_write(
+            self.tiling, qkv, rotation, batch.slots, pages, block.head_norms, block.norm_eps, block.output_gate
+        )
+        y = attend_to_cache(self.tiling, queries, batch, pages)
+        if block.output_gate:
+            y = sigmoid_gate(self.tiling, y, qkv[:, 1 : 2 * block.num_heads : 2])
+        return self._project(y, block.output)
+
+    def _recur(self, block: FusedDeltaNet, x: Tensor, batch: PagedBatch, states: Tensor) -> Tensor:
+        inputs, gates = self._project(x, block.inputs), self._project(x, block.gates)
+        return self._project(self.kernels.gated_delta_rule(inputs, gates, block.rule, batch, states), block.output)
+
+    def _mix(self, block: FusedExperts, x: Tensor) -> Tensor:
+        shared = None
+        if block.shared is not None:
+            shared = self._feed_forward(block.shared, x, block.experts.activation)
+            shared = self.kernels.sigmoid_gate(shared, self._project(x, block.shared.gate))
+        return mix_experts(self.tiling, x, self._project(x, block.router), block.experts, shared)
+
+    def _feed_forward(self, mlp: FusedGatedMLP | SharedExpert, x: Tensor, activation: Activation) -> Tensor:
+        return self._project(self.kernels.gated_activation(self._project(x, mlp.gate_up), activation), mlp.down)
 
     def _project(self, x: Tensor, projection: Projection) -> Tensor:
         return self.kernels.linear(x, projection.matrix, projection.bias)

@@ -47,19 +47,22 @@ def rotate_and_write(
     cache: Tensor,
     norms: tuple[Tensor, Tensor] | None = None,
     eps: float = 0.0,
+    is_gated: bool = False,
 ) -> Tensor:
     """Both in one launch, for contiguous `[tokens, heads + 2 * kv_heads, head_size]`. Returns the queries.
 
-    `norms` are the weights of RMS norms that query heads and key heads pass first.
+    `norms` are the weights of RMS norms that query heads and key heads pass first. If it `is_gated`, each query head
+    is followed by one more, which is passed over.
     """
-    tokens, all_heads, size = qkv.shape
+    tokens, stored_heads, size = qkv.shape
     kv_heads = cache.shape[2]
-    queries = qkv.new_empty(tokens, all_heads - 2 * kv_heads, size)
+    queries = qkv.new_empty(tokens, (stored_heads - 2 * kv_heads) // (1 + is_gated), size)
+    all_heads = queries.shape[1] + 2 * kv_heads
     rows = tiling.rows(tokens * all_heads, power_of_two(size))
     launch(
         _rotate_and_write, (count_tiles(tokens * all_heads, rows),),
         qkv, rotation.cos.contiguous(), rotation.sin.contiguous(), slots, queries, cache, tokens, cache.stride(0),
-        *(norms or (qkv, qkv)), eps, IS_NORMED=norms is not None,
+        *(norms or (qkv, qkv)), eps, IS_NORMED=norms is not None, IS_GATED=is_gated,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, SIZE=size, PAIRS=rotation.cos.shape[1],
         IS_NEOX=rotation.style == "neox", ROWS=rows, COLUMNS=power_of_two(size),
     )  # fmt: skip
@@ -118,7 +121,7 @@ def _write(
 @jit("cosines", "sines", "slots", "tokens")
 def _rotate_and_write(
     qkv, cosines, sines, slots, queries, cache, tokens, values_offset,
-    query_norm, key_norm, eps, IS_NORMED: tl.constexpr,
+    query_norm, key_norm, eps, IS_NORMED: tl.constexpr, IS_GATED: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, IS_NEOX: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -140,6 +143,8 @@ def _rotate_and_write(
     cos = tl.load(cosines + token * PAIRS + pair, turns, 1.0)
     sin = tl.load(sines + token * PAIRS + pair, turns, 0.0)
     source = qkv + row.to(tl.int64) * SIZE
+    if IS_GATED:
+        source += (token * HEADS + tl.minimum(head, HEADS)) * SIZE
     x = tl.load(source + channel, exists, 0.0).to(tl.float32)
     other = tl.load(source + partner, turns, 0.0).to(tl.float32)
     if IS_NORMED:

@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnizoo.kernels.fusing import FusedBlock, FusedHead
+from omnizoo.kernels.fusing import FusedBlock, FusedExperts, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
+    DeltaRule,
+    ExpertWeights,
     FusedDecoder,
     Kernels,
     Matrix,
@@ -21,9 +23,11 @@ from omnizoo.kernels.interface import (
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.kernels.triton import heads, quantized
 from omnizoo.kernels.triton.decoder import TritonDecoder
+from omnizoo.kernels.triton.delta_net import run_delta_rule
+from omnizoo.kernels.triton.experts import addresses, mix_experts
 from omnizoo.kernels.triton.launching import IS_INTERPRETED
 from omnizoo.kernels.triton.paged import attend_to_cache
-from omnizoo.kernels.triton.rows import activate, normalize
+from omnizoo.kernels.triton.rows import activate, normalize, sigmoid_gate
 from omnizoo.kernels.triton.tiling import InterpreterTiling, Tiling
 from omnizoo.kernels.triton.windows import attend_in_windows
 from omnizoo.types import InputError
@@ -36,7 +40,14 @@ class TritonKernels(Kernels):
     """
 
     name = "triton"
-    fusable = MappingProxyType({"attention": ("scale", "head_norms"), "gated_mlp": ("scale",)})
+    fusable = MappingProxyType(
+        {
+            "attention": ("scale", "head_norms", "output_gate"),
+            "delta_net": ("scale",),
+            "gated_mlp": ("scale",),
+            "experts": ("scale", "shared"),
+        }
+    )
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype, tiling: Tiling | None = None) -> None:
         self.device = torch.device(device)
@@ -52,7 +63,9 @@ class TritonKernels(Kernels):
         self._dense = ReferenceKernels(self.device, dtype)
 
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
-        return self._dense.pack(weight) if quantization is None else quantized.pack(weight, quantization, self.device)
+        if quantization is None:
+            return self._dense.pack(weight.contiguous())  # an expert is read by its address alone
+        return quantized.pack(weight, quantization, self.device)
 
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
         if isinstance(matrix, quantized.QuantizedMatrix):
@@ -99,5 +112,17 @@ class TritonKernels(Kernels):
         heads.write_cache(self._tiling, keys, values, batch.slots, cache)
         return attend_to_cache(self._tiling, queries, batch, cache)
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return sigmoid_gate(self._tiling, x, gate.expand_as(x)[:, :, None])
+
+    def gated_delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, batch: PagedBatch, states: Tensor) -> Tensor:
+        return run_delta_rule(self._tiling, x, gates, rule, batch, states)
+
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: ExpertWeights) -> Tensor:
+        return mix_experts(self._tiling, x, scores, experts)
+
     def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:
+        for block in blocks:
+            if isinstance(block, FusedExperts):
+                addresses(block.experts)
         return TritonDecoder(self, self._tiling, blocks, head)

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from omnizoo.kernels.interface import PagedBatch
 from omnizoo.kernels.triton.heads import adjacent_heads
-from omnizoo.kernels.triton.launching import jit, launch, loop
+from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.segments import count_segment_tiles, find_segment
 from omnizoo.kernels.triton.softmax import attend, head_parts
 from omnizoo.kernels.triton.tiling import Tiling, power_of_two
 
 _MAX_SPLITS = 64
-_SEARCH_WIDTH = tl.constexpr(128)
 
 
 def attend_to_cache(tiling: Tiling, queries: Tensor, batch: PagedBatch, cache: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def attend_to_cache(tiling: Tiling, queries: Tensor, batch: PagedBatch, cache: T
     constants = {"GROUP": group, "KV_HEADS": kv_heads, "ROWS": tile.rows, "KEYS": tile.columns, **head_parts(size)}
     constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
     if not is_decode:
-        grid = (tokens * group // tile.rows + sequences, kv_heads)
+        grid = (count_segment_tiles(tokens * group, sequences, tile.rows), kv_heads)
         launch(_prefill, grid, *shared, batch.query_starts, result, sequences, *strides, **constants)
         return result
 
@@ -60,15 +60,7 @@ def _prefill(
 ):  # fmt: skip
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     kv_head = tl.program_id(1)
-    # Sequence s begins at tile `query_starts[s] * GROUP // ROWS + s`, which leaves room for a partial tile each.
-    sequence = tl.full((), -1, tl.int32)
-    for block in loop(0, sequences, _SEARCH_WIDTH):
-        candidate = block + tl.arange(0, _SEARCH_WIDTH)
-        first_tile = tl.load(query_starts + candidate, candidate < sequences, 0) * GROUP // ROWS + candidate
-        sequence += tl.sum(((candidate < sequences) & (first_tile <= tile)).to(tl.int32), 0)
-    first_token = tl.load(query_starts + sequence)
-    fed = tl.load(query_starts + sequence + 1) - first_token
-    first_row = (tile - first_token * GROUP // ROWS - sequence) * ROWS
+    sequence, first_token, fed, first_row = find_segment(query_starts, sequences, tile, ROWS, GROUP)
     if first_row < fed * GROUP:
         cached = tl.load(lengths + sequence) - fed
         row = first_row + tl.arange(0, ROWS)

@@ -73,18 +73,25 @@ def multiply(
     if x.shape[1] != matrix.num_inputs:
         raise ValueError(f"the matrix takes {matrix.num_inputs} inputs, not {x.shape[1]}")
     count, outputs, padded = len(x), matrix.num_outputs, _padded(matrix.num_inputs)
-    spread, result = x.new_empty(count, padded), x.new_empty(count, outputs)
-    rows = dot_side(tiling.rows(count, ROTATION_BLOCK))
-    launch(
-        _spread, (count_tiles(count, rows), padded // ROTATION_BLOCK),
-        x, spread, count, x.stride(0), WIDTH=matrix.num_inputs, PADDED=padded, ROWS=rows,
-    )  # fmt: skip
+    x, result = spread(tiling, x), x.new_empty(count, outputs)
     tile = tiling.product(count, outputs, padded, x.dtype)
     launch(
         _multiply, (count_tiles(count, tile.rows), count_tiles(outputs, tile.columns)),
-        spread, matrix.data, matrix.steps, matrix.scales, bias, None if residual is None else residual.contiguous(),
+        x, matrix.data, matrix.steps, matrix.scales, bias, None if residual is None else residual.contiguous(),
         result, count, OUTPUTS=outputs, PADDED=padded, ACTIVATION=activation,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+    return result
+
+
+def spread(tiling: Tiling, x: Tensor) -> Tensor:
+    """Rows padded and rotated, as the weights' are."""
+    (count, width), padded = x.shape, _padded(x.shape[1])
+    result = x.new_empty(count, padded)
+    rows = dot_side(tiling.rows(count, ROTATION_BLOCK))
+    launch(
+        _spread, (count_tiles(count, rows), padded // ROTATION_BLOCK),
+        x, result, count, x.stride(0), WIDTH=width, PADDED=padded, ROWS=rows,
     )  # fmt: skip
     return result
 
@@ -106,8 +113,8 @@ def _rotated(x):
 
 
 @jit()
-def _whole_numbers(data, steps, row, is_row, start, PADDED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
-    """The int8 weights of the given rows, from input `start` on."""
+def load_weights(data, steps, row, is_row, start, PADDED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    """The given rows from input `start` on, as they are stored. With `steps` they are int4, and become int8."""
     if steps is None:
         column = start + tl.arange(0, DEPTH)[None, :]
         weights = tl.load(data + row[:, None] * PADDED + column, is_row[:, None] & (column < PADDED), 0)
@@ -136,7 +143,7 @@ def _gather(data, steps, scales, rows, result, count, WIDTH: tl.constexpr, PADDE
     exists = index < count
     row = tl.load(rows + index, exists, 0).to(tl.int64)
     start = tl.program_id(1) * _BLOCK
-    weights = _whole_numbers(data, steps, row, exists, start, PADDED, ROWS, _BLOCK).to(result.dtype.element_ty)
+    weights = load_weights(data, steps, row, exists, start, PADDED, ROWS, _BLOCK).to(result.dtype.element_ty)
     y = _rotated(weights) * tl.load(scales + row)[:, None]
     column = start + tl.arange(0, _BLOCK)[None, :]
     tl.store(result + index[:, None] * WIDTH + column, y, exists[:, None] & (column < WIDTH))
@@ -155,7 +162,7 @@ def _multiply(
     for start in range(0, PADDED, DEPTH):
         column = start + tl.arange(0, DEPTH)[None, :]
         x = tl.load(inputs + token * PADDED + column, (token < count) & (column < PADDED), 0.0)
-        weights = _whole_numbers(data, steps, output, is_output, start, PADDED, COLUMNS, DEPTH)
+        weights = load_weights(data, steps, output, is_output, start, PADDED, COLUMNS, DEPTH)
         y = tl.dot(x, tl.trans(weights.to(x.dtype)), y, input_precision="ieee")
     y *= tl.load(scales + output, is_output, 0.0)[None, :]
     if bias is not None:

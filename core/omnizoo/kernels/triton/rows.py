@@ -40,6 +40,20 @@ def activate(
     return result
 
 
+def sigmoid_gate(tiling: Tiling, x: Tensor, gate: Tensor) -> Tensor:
+    """The gate is `[tokens, heads, head_size]`, so that its heads may lie apart, or all in one place."""
+    count, width = x.shape
+    result = x.new_empty(count, width)
+    columns = min(power_of_two(width), 1024)
+    rows = tiling.rows(count, columns)
+    launch(
+        _sigmoid_gate, (count_tiles(count, rows), count_tiles(width, columns)),
+        x, gate, result, count, x.stride(0), gate.stride(0),
+        HEAD_STRIDE=gate.stride(1), SIZE=gate.shape[2], WIDTH=width, ROWS=rows, COLUMNS=columns,
+    )  # fmt: skip
+    return result
+
+
 def check_activation(activation: Activation) -> None:
     if activation not in get_args(Activation):
         raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(get_args(Activation))}")
@@ -121,3 +135,16 @@ def _activate(
     if residual is not None:
         y += tl.load(residual + row * WIDTH + column, exists, 0.0).to(tl.float32)
     tl.store(result + row * WIDTH + column, y, exists)
+
+
+@jit("count")
+def _sigmoid_gate(
+    inputs, gates, result, count, stride, gate_stride,
+    HEAD_STRIDE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    exists = (row < count) & (column < WIDTH)
+    x = tl.load(inputs + row * stride + column, exists, 0.0).to(tl.float32)
+    gate = tl.load(gates + row * gate_stride + column // SIZE * HEAD_STRIDE + column % SIZE, exists, 0.0)
+    tl.store(result + row * WIDTH + column, x / (1.0 + tl.exp(-gate.to(tl.float32))), exists)

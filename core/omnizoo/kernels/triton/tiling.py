@@ -8,7 +8,7 @@ import torch
 class Tile(NamedTuple):
     rows: int
     columns: int
-    """Keys per turn of attention's loop, or a product's outputs."""
+    """Keys per turn of attention's loop, a product's outputs, or the values of a delta net's head."""
     depth: int = 0
     """A product's inputs per turn."""
     warps: int = 4
@@ -57,6 +57,16 @@ class Tiling:
             return Tile(16, 64, 128, stages=4) if outputs >= 8192 else Tile(16, 16, 256, warps=2, stages=5)
         return Tile(64, 32, 128, stages=4) if tokens <= 128 else Tile(128, 128, 64, warps=8, stages=3)
 
+    def experts(self, pairs: int, experts: int, outputs: int, inputs: int, itemsize: int) -> Tile:
+        """`itemsize` is the larger of the tokens' and the weights'."""
+        if itemsize > 2:
+            return Tile(16, 32, 32)
+        return Tile(16, 32, 128, stages=4) if pairs <= 16 * experts else Tile(64, 64, 64, stages=3)
+
+    def delta_rule(self, tokens: int, value_size: int, dtype: torch.dtype) -> Tile:
+        """The rows are a chunk, whose system is inverted in float32 at a cost that grows with their cube."""
+        return Tile(16, 16, stages=1) if dtype.itemsize > 2 else Tile(32, dot_side(value_size, 32))
+
 
 class InterpreterTiling(Tiling):
     """The interpreter pays for each operation of each program, and compiles nothing: tiles are large, and fit."""
@@ -77,3 +87,9 @@ class InterpreterTiling(Tiling):
 
     def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:
         return Tile(dot_side(tokens, 512), dot_side(outputs, 1024), dot_side(inputs, 256))
+
+    def experts(self, pairs: int, experts: int, outputs: int, inputs: int, itemsize: int) -> Tile:
+        return Tile(dot_side(pairs + 1, 512), dot_side(outputs, 1024), dot_side(inputs, 256))
+
+    def delta_rule(self, tokens: int, value_size: int, dtype: torch.dtype) -> Tile:
+        return Tile(dot_side(tokens + 1, 128), dot_side(value_size))
