@@ -17,6 +17,7 @@ from omnizoo_minicpm.omni.session import session_format
 from omnizoo_minicpm.omni.speech import speech
 from omnizoo_minicpm.pictures import Videos
 from omnizoo_minicpm.resampler import VisionEncoder, VisionSpec
+from omnizoo_minicpm.v4.family import NAME, family_of_v4
 from omnizoo_minicpm.variants import VARIANTS, Variant, variant_of
 
 # The authors keep these in their code, not in generation_config.json.
@@ -25,14 +26,14 @@ _SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 100, "repetition_penalty
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 1), models=tuple(variant.name for variant in VARIANTS.values()))
+    return PluginInfo(contract=(1, 1), models=(*(variant.name for variant in VARIANTS.values()), NAME))
 
 
 @hookimpl
 def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
     config = checkpoint.config
     if (variant := variant_of(config)) is None:
-        return None
+        return family_of_v4(checkpoint)
     names = DecoderNames.under("llm.model", head="llm.lm_head")
     modalities: list[AnyModality] = []
     unused = list(variant.unused_tensors)

@@ -5,12 +5,16 @@ Pairs are (width, height) or (columns, rows). The order of the floating-point op
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from omnizoo.plugin import Limit
 
 Pair = tuple[int, int]
+# What `most_in_all` tries: the highest counts of slices, and for each so many lengths of a side.
+_COUNTS_TRIED, _SIDES_TRIED = 64, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +77,44 @@ class Slicer:
                 widest = (widths / heights).argmax()
                 best = max(best, (max(int(widths[widest]), 1), int(heights[widest])), key=patches)
         return best
+
+    def most_in_all(self, limit: Limit, max_slices: int) -> Pair:
+        """A small size within the limit whose crops have the most patches together.
+
+        That follows the shape in many small steps, so shapes are sampled. A narrow step that is missed costs a picture
+        of that shape a slice, with a warning.
+        """
+        area = self.resolution**2
+        reach = area * max_slices
+        max_width, max_height = (min(side or reach, reach) for side in (limit.width, limit.height))
+        top = min(math.ceil(max_width * max_height / area), max_slices)
+        widths, heights = (
+            np.unique(np.geomspace(1, side, _SIDES_TRIED).round().astype(np.int64)) for side in (max_width, max_height)
+        )
+        found = []
+        for count in range(max(top - _COUNTS_TRIED, 0) + 1, top + 1):
+            # The largest pictures that ask for this count, from the narrowest to the widest.
+            width = np.concatenate([widths, np.minimum(count * area // heights, max_width)])
+            height = np.concatenate([np.minimum(count * area // widths, max_height), heights])
+            asks = width * height > (count - 1) * area
+            width, height = width[asks], height[asks]
+            total = self._patches(width, height)
+            if count > 1:
+                grids = np.array(_grids_near(count, max_slices))
+                errors = np.abs(np.log(width / height)[:, None] - np.log(grids[:, 0] / grids[:, 1]))
+                columns, rows = grids[errors.argmin(axis=1)].T
+                total += columns * rows * self._patches(width / columns, height / rows)
+            best = np.lexsort((width * height, -total))[0]
+            found.append((total[best], -count, (int(width[best]), int(height[best]))))
+        return max(found)[-1]
+
+    def _patches(self, width: NDArray[Any], height: NDArray[Any]) -> NDArray[Any]:
+        """The patches of `crop`, up to `max_patches`, for many cells at once."""
+        ratio = width.round().clip(min=1) / height.round().clip(min=1)
+        down = np.floor(self.resolution / np.sqrt(ratio))
+        sides = (np.stack([np.floor(down * ratio), down]) / self.patch_size).round().clip(min=1)
+        patches: NDArray[Any] = sides.prod(axis=0).clip(max=self.max_patches)
+        return patches
 
 
 def shrink(crop: Pair, max_patches: int) -> Pair:

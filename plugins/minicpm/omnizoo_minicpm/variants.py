@@ -75,5 +75,7 @@ def variant_of(config: Config) -> Variant | None:
     version = str(config.get("version") or ("2.0" if "vision_encoder" in config else "2.5"))
     if (model_type, version) not in VARIANTS:
         served = ", ".join(variant.name for variant in VARIANTS.values())
-        raise CheckpointError(f"Version {config.get('version')} of {model_type} is not supported. Supported: {served}.")
+        raise CheckpointError(
+            f"Version {config.get('version')} of {model_type} is not supported. Supported: {served}, MiniCPM-V 4.6."
+        )
     return VARIANTS[model_type, version]

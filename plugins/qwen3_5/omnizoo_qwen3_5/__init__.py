@@ -85,6 +85,8 @@ def _modalities(checkpoint: Checkpoint, output_width: int) -> list[AnyModality]:
 def _decoder(text: Mapping[str, Any], *, body: str, tied: bool) -> DecoderSpec:
     if not text.get("attn_output_gate", True):
         raise CheckpointError("attn_output_gate false is not supported: every published model has the gate.")
+    if (gate := text.get("output_gate_type")) not in (None, "silu", "swish"):
+        raise CheckpointError(f"output_gate_type {gate!r} is not supported: the delta nets' gate is silu.")
     # Whatever the config says, the axes are interleaved, and the chosen experts' weights sum to 1.
     rope = {**(text.get("rope_parameters") or {}), "mrope_interleaved": True}
     text = {**_TEXT_DEFAULTS, **text, "rope_parameters": rope, "norm_topk_prob": True}
