@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self, cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -18,10 +18,6 @@ from omnizoo.types import CheckpointError
 
 class UnsummedCut(Cut):
     """A cut by inputs whose products stay each rank's own, because the block adds up the ranks' results itself."""
-
-
-class _RankKernels(Protocol):
-    def sum_over_ranks_(self, x: Tensor) -> Tensor: ...
 
 
 class _Routed:
@@ -101,12 +97,19 @@ class Experts(Branch):
         if self.shared_width:
             shared = modules["down"](step.kernels.gated_activation(modules["gate_up"](x), self.activation))
             y += step.kernels.sigmoid_gate(shared, modules["gate"](x))
+        if sum_over_ranks := getattr(step.kernels, "sum_over_ranks_", None):  # see `UnsummedCut`
+            y = sum_over_ranks(y)
         return y
 
     def working_values(self, native: bool) -> int:
         return 3 * self.num_experts + 4 * (self.num_taken * self.width + self.shared_width)
 
-    def shard(self, rank: int, size: int) -> tuple["Experts", Mapping[str, Cut]]:
+    @property
+    def stream_copies(self) -> int:
+        """A row is gathered for each expert that it takes, and each gives one back."""
+        return 2 * self.num_taken + 2
+
+    def shard(self, rank: int, size: int) -> tuple[Self, Mapping[str, Cut]]:
         """Every rank has some channels of every expert, so the work is even whichever experts are taken."""
         channels, shared = (share_of(width, rank, size) for width in (self.width, self.shared_width))
         sections = {f"experts.{index}": (self.width, channels) for index in range(self.num_experts)}

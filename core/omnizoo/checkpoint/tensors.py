@@ -48,7 +48,7 @@ class TensorFiles:
                 return cls([files.path(shard) for shard in shards])
         return None
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, index: tuple[int | slice, ...] = ()) -> Tensor:
         """A view of the mapped file. Files are mapped anew, so that pages leave memory once their views are gone."""
         path = self._homes[name]
         pickled = path.suffix != ".safetensors"
@@ -56,6 +56,7 @@ class TensorFiles:
             self.close()
             self._readers[path] = _unpickle(path).__getitem__ if pickled else safe_open(path, "pt").get_tensor
         tensor = self._readers[path](name)
+        tensor = tensor[index] if index else tensor
         self._mapped_bytes += tensor.nbytes
         if self._mapped_bytes > (_REMAP_PICKLED_BYTES if pickled else _REMAP_BYTES):
             self.close()

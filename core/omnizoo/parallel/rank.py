@@ -62,6 +62,10 @@ class RankKernels:
         y = y if activation is None else self.own.activation(y, activation)
         return y if residual is None else y.add_(residual)
 
+    def sum_over_ranks_(self, x: Tensor) -> Tensor:
+        """For a block that adds up several cut products first, so as to sum once."""
+        return self._collectives.sum_(x.contiguous())
+
     def fuse_decoder(self, weights: object) -> None:
         return None
 

@@ -13,7 +13,7 @@ from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.kernels import Activation
 from omnizoo.layers import activation_named
 from omnizoo.plugin.layer_config import feed_forward_parts, mixers, num_experts
-from omnizoo.plugin.rotary import Rotary
+from omnizoo.plugin.rotary import Rotary, context_length_of
 from omnizoo.types import CheckpointError
 
 Layer: TypeAlias = tuple[DecoderBlock[Tensor], ...]
@@ -102,7 +102,7 @@ class DecoderSpec:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **changes: Any) -> "DecoderSpec":
         """Read an ordinary transformers text config. `changes` sets the fields that it does not describe."""
-        num_heads, context_length = config["num_attention_heads"], config["max_position_embeddings"]
+        num_heads, context_length = config["num_attention_heads"], context_length_of(config)
         head_size = config.get("head_dim") or config["hidden_size"] // num_heads
         if config.get("use_sliding_window") and (config.get("sliding_window") or context_length) < context_length:
             raise CheckpointError("The config sets use_sliding_window, and sliding windows are not supported.")

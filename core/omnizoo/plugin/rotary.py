@@ -44,26 +44,43 @@ class Rotary:
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_size: int) -> "Rotary":
         """Read a transformers text config, old (`rope_scaling`) or new (`rope_parameters`)."""
-        rope = {**config, **(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+        rope, kind = _settings(config)
         channels = int(head_size * rope.get("partial_rotary_factor", 1.0))
         periods = _periods(channels, rope.get("rope_theta", 10000.0))
-        kind = rope.get("rope_type") or rope.get("type") or "default"
-        if kind in ("su", "longrope"):
+        if kind == "longrope":
             rotary = _two_tables(periods, rope)
+        elif kind == "yarn":
+            rotary = _yarn(periods, rope)
         elif kind == "llama3":
             rotary = cls(inverse_frequencies=tuple(_slow_ones_slowed(periods, rope).tolist()))
-        elif kind in ("default", "mrope", "linear"):
+        elif kind in ("default", "linear"):
             factor = rope["factor"] if kind == "linear" else 1.0
             rotary = cls(inverse_frequencies=tuple((1 / periods / factor).tolist()))
         else:
             raise CheckpointError(
                 f"Rotary scaling of type {kind!r} is not supported. Supported: default, mrope, linear, llama3, "
-                "longrope. To run within the unscaled context, remove it from the config with hf_overrides."
+                "longrope, yarn. To run within the unscaled context, remove it from the config with hf_overrides."
             )
         if sections := rope.get("mrope_section"):
             axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
             rotary = replace(rotary, axes=_in_turns(sections, len(periods)) if rope.get("mrope_interleaved") else axes)
         return rotary
+
+
+def context_length_of(config: Mapping[str, Any]) -> int:
+    """YaRN is often switched on without a word on `max_position_embeddings`, so its own reach counts too."""
+    rope, kind = _settings(config)
+    stated: int = config["max_position_embeddings"]
+    return max(stated, int(math.prod(_yarn_stretch(rope)))) if kind == "yarn" else stated
+
+
+def _settings(config: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """With the kind of scaling. One that a user adds in the old form is not hidden by a plain table in the new."""
+    old, new = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    rope, kinds = {**config, **old, **new}, (part.get("rope_type") or part.get("type") for part in (new, old, config))
+    kind = next((kind for kind in kinds if kind not in (None, "default", "mrope")), "default")
+    # Two tables have gone by both of these names.
+    return rope, "longrope" if kind in ("su", "yarn") and "short_factor" in rope else kind
 
 
 def _in_turns(sections: list[int], num_pairs: int) -> tuple[int, ...]:
@@ -85,6 +102,30 @@ def _slow_ones_slowed(periods: Tensor, rope: Mapping[str, Any]) -> Tensor:
     kept = ((turns - few) / (many - few)).clamp(0, 1)
     frequencies: Tensor = torch.lerp(1 / periods / rope["factor"], 1 / periods, kept)
     return frequencies
+
+
+def _yarn_stretch(rope: Mapping[str, Any]) -> tuple[int, float]:
+    """The original context, and the factor."""
+    original = rope.get("original_max_position_embeddings") or rope["max_position_embeddings"]
+    return original, rope.get("factor") or rope["max_position_embeddings"] / original
+
+
+def _yarn(periods: Tensor, rope: Mapping[str, Any]) -> Rotary:
+    """Slow frequencies are slowed here too, but the ramp is over the pairs' numbers, and attention is sharpened."""
+    (original, factor), pairs = _yarn_stretch(rope), len(periods)
+    # The pairs that turn so many times in the original context.
+    first, last = (
+        pairs * math.log(original / (2 * math.pi * turns), rope.get("rope_theta", 10000.0))
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+    frequencies = torch.lerp(1 / periods, 1 / (factor * periods), slowed)
+    growth, above, below = 0.1 * math.log(max(factor, 1)), rope.get("mscale"), rope.get("mscale_all_dim")
+    amplitude = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return Rotary(inverse_frequencies=tuple(frequencies.tolist()), amplitude=rope.get("attention_factor") or amplitude)
 
 
 def _two_tables(periods: Tensor, rope: Mapping[str, Any]) -> Rotary:

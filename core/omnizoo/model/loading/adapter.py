@@ -14,6 +14,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Files, Shape, TensorFiles
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
+from omnizoo.model.loading.fused_experts import FusedLayout, Part
 from omnizoo.model.loading.store import WeightStore, canonical_name, list_names, without_matches
 from omnizoo.types import InputError
 
@@ -26,7 +27,6 @@ _UNSUPPORTED_SETTINGS = (
     "kasa_config",
     "layer_replication",
     "lora_bias",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_dora",
@@ -39,10 +39,12 @@ _KNOWN_SETTINGS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "init_lora_weights", "qalora_group_size", "megatron_core", "megatron_config", "runtime_config"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
-    *("monteclora_config", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    *("monteclora_config", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "target_parameters"),
 }
 # Other initialisations, such as PiSSA, also change the base weights, which the adapter's files do not hold.
 _SAFE_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Of `target_parameters`: a module's own matrix, and fused experts.
+_TARGETABLE = ("weight", "gate_up_proj", "down_proj")
 # PEFT's wrappers and adapter name show in raw state dicts, and beside biases and whole modules.
 _WRAPPERS = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)|\.modules_to_save\.default(?=\.)|(?<=_[AB])\.default")
 
@@ -63,10 +65,12 @@ class AdaptedWeights:
         self._config = files.json("adapter_config.json")
         self._files = tensors
         self._stored_names = {canonical_name(_WRAPPERS.sub("", name), aliases): name for name in tensors.shapes}
-        self._unread = set(self._stored_names)
-        self.num_bytes = _FLOAT_BYTES * sum(map(math.prod, tensors.shapes.values()))
-        """At most, once it is loaded."""
         self._check_config()
+        self._parts: dict[str, Part] = {}
+        self._separate_experts(aliases)
+        self._unread = set(self._stored_names)
+        self.num_bytes = _FLOAT_BYTES * sum(math.prod(self._shape(name)) for name in self._stored_names)
+        """At most, once it is loaded."""
         unknown = [key for key, value in self._config.items() if value and key not in _KNOWN_SETTINGS]
         notes = [*notes, *(f"its setting {key} is unknown here, and is not applied." for key in unknown)]
         self.warnings = tuple(f"{self.label}: {note}" for note in notes)
@@ -91,11 +95,11 @@ class AdaptedWeights:
         for down_name, up_name in (("lora_A.weight", "lora_B.weight"), ("lora_embedding_A", "lora_embedding_B")):
             down_name, up_name = f"{module}.{down_name}", f"{module}.{up_name}"
             if down_name in self._stored_names and up_name in self._stored_names:
-                rank = self._files.shapes[self._stored_names[down_name]][0]
-                down = self._read(down_name, (rank, inputs), flatten=True)
+                rank = self._shape(down_name)[0]
+                down = self._read(down_name, (rank, inputs), flatten=True).contiguous()
                 up = self._read(up_name, (outputs, rank), flatten=True).float() * self._scale(down_name, rank)
                 down = down if down_name.endswith("weight") else down.T.contiguous()
-                return LowRankUpdate(down=self.kernels.pack(down), up=self.kernels.pack(up))
+                return LowRankUpdate(down=self.kernels.pack(down), up=self.kernels.pack(up.contiguous()))
         return None
 
     def check_all_applied(self, idle_modules: set[str], unused: tuple[str, ...]) -> None:
@@ -107,6 +111,35 @@ class AdaptedWeights:
                 "Check that it was trained for this model, or merge it into the weights."
             )
 
+    def _separate_experts(self, aliases: Mapping[str, str]) -> None:
+        """Put each expert's own tensors in place of fused ones. What does not fit stays, to be refused as unread."""
+        shapes, names = self._files.shapes, self._stored_names
+        pairs: dict[str, dict[str, tuple[Shape, Shape]]] = {}
+        # The updates of one module's two parameters differ only by a wrapper, so `names` has lost one of them.
+        for a in shapes if self._config.get("target_parameters") else ():
+            prefix, is_a, _ = a.partition(".lora_A.weight")
+            if is_a and (b := f"{prefix}.lora_B.weight") in shapes:
+                module = canonical_name(_WRAPPERS.sub("", a), aliases).removesuffix(is_a)
+                pairs.setdefault(module, {})[prefix] = shapes[a], shapes[b]
+        for layout in FusedLayout.all_in(self._base.shard.whole):
+            whole = {name: self._shape(name) for name in layout.shapes(False) if name in names}
+            if whole == layout.shapes(transposed := layout.is_transposed(whole)):
+                parts = {name: part._replace(source=names[part.source]) for name, part in layout.weights(transposed)}
+                self._replace(whole, parts)
+            if layout.module in pairs:
+                parts = dict(layout.low_rank_factors(pairs[layout.module], self.label))
+                self._replace([f"{layout.module}.lora_{factor}.weight" for factor in "AB"], parts)
+
+    def _replace(self, fused: Iterable[str], parts: Mapping[str, Part]) -> None:
+        if self._stored_names.keys().isdisjoint(parts):
+            for name in fused:
+                del self._stored_names[name]
+            self._stored_names |= {name: part.source for name, part in parts.items()}
+            self._parts |= parts
+
+    def _shape(self, name: str) -> Shape:
+        return self._parts[name].shape if name in self._parts else self._files.shapes[self._stored_names[name]]
+
     def _read_or_base(self, name: str, shape: Shape) -> Tensor:
         return self._read(name, shape) if name in self._stored_names else self._base.read(name, shape)
 
@@ -115,7 +148,7 @@ class AdaptedWeights:
 
     def _read_whole(self, name: str, shape: Shape, *, flatten: bool) -> Tensor:
         stored = self._stored_names[name]
-        tensor = self._files.read(stored)
+        tensor = self._parts[name].read(self._files, stored) if name in self._parts else self._files.read(stored)
         tensor = tensor.flatten(1) if flatten and tensor.ndim > 2 else tensor
         if tensor.shape != shape or self._files.dtypes[stored] is None:
             raise InputError(
@@ -128,9 +161,13 @@ class AdaptedWeights:
 
     def _scale(self, down_name: str, rank: int) -> float:
         # The patterns were written against the module's name in the file, not against ours.
-        module = _WRAPPERS.sub("", self._stored_names[down_name]).rpartition(".lora_")[0]
+        target = _WRAPPERS.sub("", self._stored_names[down_name]).rpartition(".lora_")[0]
+        if down_name in self._parts:
+            target += ".down_proj" if down_name.endswith(".down_proj.lora_A.weight") else ".gate_up_proj"
+        elif any(f".{target}.weight".endswith(f".{name}") for name in self._config.get("target_parameters") or ()):
+            target += ".weight"
         patterns: dict[str, Any] = self._config.get("alpha_pattern") or {}
-        matching = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+        matching = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", target))
         alpha: float = next(matching, self._config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 
@@ -140,6 +177,8 @@ class AdaptedWeights:
     def _check_config(self) -> None:
         config = self._config
         settings = [name for name in _UNSUPPORTED_SETTINGS if config.get(name)]
+        if any(name.rpartition(".")[2] not in _TARGETABLE for name in config.get("target_parameters") or ()):
+            settings.append("target_parameters")
         if config.get("peft_type", "LORA") != "LORA":
             settings.append("peft_type")
         if str(config.get("init_lora_weights")).lower() not in _SAFE_INITS:

@@ -11,6 +11,7 @@ from omnizoo.kernels import packed_bytes
 from omnizoo.layers import Weights
 from omnizoo.model.architecture import Architecture
 from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.fused_experts import FusedLayout
 from omnizoo.model.loading.shard import Shard
 from omnizoo.model.loading.store import MetaWeights, RandomTensors, StoredTensors, Tensors
 from omnizoo.plugin import Family
@@ -24,19 +25,22 @@ class Blueprint:
         self.family = family
         self.checkpoint = checkpoint
         self.is_dummy = dummy
+        self.architecture = Architecture.of(family)
         self.tensors: Tensors = (
-            RandomTensors(stored_dtype(checkpoint)) if dummy else StoredTensors(checkpoint.tensors, family.aliases)
+            RandomTensors(stored_dtype(checkpoint))
+            if dummy
+            else StoredTensors(checkpoint.tensors, family.aliases, FusedLayout.all_in(self.architecture))
         )
         head, embedding = f"{family.decoder.names.head}.weight", f"{family.decoder.names.embedding}.weight"
         self.ties = {head: embedding} if family.decoder.tied and not self.tensors.has(head) else {}
         self.decoder = MetaWeights(self.ties)
-        self.architecture = Architecture.of(family)
         self.architecture.load(self.decoder)
         self.encoders: dict[Kind, MetaWeights] = {}
         for modality in family.modalities:
             self.encoders[modality.kind] = MetaWeights(self.ties)
             modality.encoder(Weights(self.encoders[modality.kind]))
         self.shapes = {n: s for part in (self.decoder, *self.encoders.values()) for n, s in part.shapes.items()}
+        """As they are asked for: experts one by one, however they are stored."""
         if isinstance(self.tensors, StoredTensors):
             self.tensors.check(self.shapes, family.unused_tensors, checkpoint.files.name)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.blocks.block import Cut, share_of
+from omnizoo.blocks.experts import UnsummedCut
 from omnizoo.checkpoint import Shape
 from omnizoo.model.architecture import Architecture
 from omnizoo.types import InputError
@@ -22,6 +23,7 @@ class Shard:
     ) -> None:
         spec = whole.spec
         self.rank, self.size, self.tokens = rank, size, share_of(spec.vocab_size, rank, size)
+        self.whole = whole
         self.decoder = whole
         """What this rank runs."""
         self.summed: set[str] = set()
@@ -39,7 +41,8 @@ class Shard:
             for module, cut in cuts.items():
                 self._cuts |= {f"{prefix}.{module}.{name}": cut for name in _TENSORS_BY_AXIS[cut.axis]}
                 self._cuts[f"{prefix}.{module}"] = cut  # a bare parameter
-                self.summed |= {f"{prefix}.{module}.weight"} if cut.axis else set()
+                if cut.axis and not isinstance(cut, UnsummedCut):
+                    self.summed.add(f"{prefix}.{module}.weight")
         self.decoder = Architecture(spec, blocks)
         if shared := sorted(self._cuts.keys() & set(encoder_tensors)):
             raise InputError(f"An encoder needs the whole of {shared[0]}, so tensor_parallel_size must be 1.")

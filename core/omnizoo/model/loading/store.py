@@ -5,7 +5,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Protocol
 
 import torch
@@ -16,6 +16,7 @@ from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers.weights import BlockRecorder, BlockSize, MatrixSpec
 from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.fused_experts import FusedLayout, Part
 from omnizoo.model.loading.shard import Shard
 from omnizoo.types import CheckpointError
 
@@ -45,7 +46,14 @@ def _assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Tensor:
 
 
 def _untied(spec: MatrixSpec, ties: Mapping[str, str]) -> MatrixSpec:
+    if not any(name in ties for name, _ in spec.shapes):
+        return spec
     return replace(spec, shapes=tuple((ties.get(name, name), shape) for name, shape in spec.shapes))
+
+
+@lru_cache(maxsize=16)  # a mixture has tens of thousands of matrices, in two shapes
+def _zeros(*shape: int) -> Tensor:
+    return torch.zeros(()).expand(shape)
 
 
 class Tensors(Protocol):
@@ -62,25 +70,36 @@ class Tensors(Protocol):
 
 
 class StoredTensors:
-    def __init__(self, files: TensorFiles, aliases: Mapping[str, str]) -> None:
+    def __init__(self, files: TensorFiles, aliases: Mapping[str, str], experts: Iterable[FusedLayout] = ()) -> None:
         self._files = files
         self._stored_names = {canonical_name(name, aliases): name for name in files.shapes}
+        self._fused: dict[str, Shape] = {}
+        """The shapes that fused experts should have, in the layers that store theirs so."""
+        self._parts: dict[str, Part] = {}
+        for layout in experts:
+            names = layout.shapes(False).keys() & self._stored_names.keys()
+            if stored := {name: files.shapes[self._stored_names[name]] for name in names}:
+                transposed = layout.is_transposed(stored)
+                self._fused |= layout.shapes(transposed)
+                self._parts.update(layout.weights(transposed))
 
     def has(self, name: str) -> bool:
-        return name in self._stored_names
+        return name in self._stored_names or name in self._parts
 
     def dtype(self, name: str) -> torch.dtype:
-        dtype = self._files.dtypes[self._stored_names[name]]
+        dtype = self._files.dtypes[self._stored_name(name)]
         return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        return self._files.read(self._stored_names[name]).to(self.dtype(name))
+        stored, part = self._stored_name(name), self._parts.get(name)
+        return (part.read(self._files, stored) if part else self._files.read(stored)).to(self.dtype(name))
 
     def close(self) -> None:
         self._files.close()
 
     def check(self, wanted: Mapping[str, Shape], unused: Iterable[str], model: str) -> None:
         """Raise one error that names the missing, unexpected and misshapen tensors."""
+        wanted = {name: shape for name, shape in wanted.items() if name not in self._parts} | self._fused
         present = {name: self._stored_names[name] for name in wanted if self.has(name)}
         shapes, dtypes = self._files.shapes, self._files.dtypes
         faults = {
@@ -100,6 +119,9 @@ class StoredTensors:
             advice = "Check that the weights are complete and belong to this config.json."
             raise CheckpointError("\n".join([f"The tensors of {model} do not fit its config.", *lines, advice]))
 
+    def _stored_name(self, name: str) -> str:
+        return self._stored_names[self._parts[name].source if name in self._parts else name]
+
 
 class RandomTensors:
     """Repeatable noise, scaled so that activations stay near 1."""
@@ -108,7 +130,7 @@ class RandomTensors:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._pool = torch.randn(self._POOL_SIZE, generator=torch.Generator().manual_seed(0))
+        self._pool = torch.randn(self._POOL_SIZE, generator=torch.Generator().manual_seed(0)).repeat(2)
 
     def has(self, name: str) -> bool:
         return False
@@ -119,7 +141,7 @@ class RandomTensors:
     def read(self, name: str, shape: Shape) -> Tensor:
         count = math.prod(shape)
         offset = zlib.crc32(name.encode()) % self._POOL_SIZE
-        noise = self._pool[(torch.arange(min(count, self._POOL_SIZE)) + offset) % self._POOL_SIZE]
+        noise = self._pool[offset : offset + min(count, self._POOL_SIZE)]
         noise = noise * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else noise * 0.02 + name.endswith("weight")
         return noise.to(self._dtype).repeat(math.ceil(count / len(noise)))[:count].view(shape)
 
@@ -154,7 +176,7 @@ class MetaWeights(BlockRecorder):
             outputs, inputs = inputs, outputs
         if spec.rows:
             outputs = spec.rows[1] - spec.rows[0]
-        matrix = Matrix(data=torch.zeros(()).expand(outputs, inputs), num_outputs=outputs, num_inputs=inputs)
+        matrix = Matrix(data=_zeros(outputs, inputs), num_outputs=outputs, num_inputs=inputs)
         self.matrices[spec] = matrix
         self.parts.append(matrix)
         return matrix
