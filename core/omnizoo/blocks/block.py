@@ -110,6 +110,11 @@ class DecoderBlock(ABC, Generic[T]):
         """For each token, beside copies of the stream. `native` kernels apply an activation without temporaries."""
         return 0
 
+    @property
+    def stream_copies(self) -> int:
+        """Further rows as wide as the stream that it holds for each token."""
+        return 0
+
     def shard(self, rank: int, size: int) -> tuple[Self, Mapping[str, Cut]]:
         """A rank's part of the block, and the cut of each module by name. Without cuts, every rank runs it whole."""
         return self, {}

@@ -66,5 +66,5 @@ class Architecture:
         """For each token: copies of the stream, the features, and the widest layer's own."""
         by_layer: Counter[str] = Counter()
         for prefix, block in self.blocks:
-            by_layer[prefix] += block.working_values(native)
+            by_layer[prefix] += block.working_values(native) + block.stream_copies * self.spec.hidden_size
         return 3 * self.spec.hidden_size + self.spec.feature_size + max(by_layer.values())

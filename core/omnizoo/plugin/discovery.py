@@ -106,7 +106,7 @@ class Plugins:
         hint = hints.get(str(checkpoint.model_type))
         if hint and "needs_key" in hint and hint["needs_key"] not in checkpoint.config:
             hint = None
-        if hint:
+        if hint and not any(found.name == hint["plugin"] and not found.fault and not plugin for found in self.found):
             lines.append(
                 f"It is {hint['model']}, served by omnizoo-{hint['plugin'].replace('_', '-')}. "
                 f"Install that from a checkout of omnizoo: pip install ./plugins/{hint['plugin']}"

@@ -12,6 +12,7 @@ from omnizoo.prompt.inputs import MessageInput, PromptInput
 from omnizoo.prompt.items import ItemsByInput, MediaItem
 from omnizoo.prompt.placeholders import split_text
 from omnizoo.prompt.tokenizer import without_marks
+from omnizoo.types import InputError
 
 Encoded = Mapping[MediaItem, MediaItem]
 """For each new item, the same with its features in place of its source."""
@@ -22,6 +23,7 @@ class Generated:
     """As much of an answer as the caller has been given."""
 
     text: str = ""
+    reasoning: str = ""
     token_ids: Sequence[int] = ()
     complete: bool = False
 
@@ -80,7 +82,8 @@ class ChatContext(Context):
         return context._built()  # the prompt has other items in their place, joined or renumbered
 
     def answered(self, generated: Generated) -> Self:
-        messages = [*self.given.messages, MessageInput(role="assistant", parts=[generated.text], fields={})]
+        fields = dict.fromkeys(("reasoning", "reasoning_content"), generated.reasoning) if generated.reasoning else {}
+        messages = [*self.given.messages, MessageInput(role="assistant", parts=[generated.text], fields=fields)]
         return replace(self, given=replace(self.given, messages=messages), turn_is_open=False, is_built=False)
 
     def prompt(self) -> Prompt:
@@ -90,7 +93,14 @@ class ChatContext(Context):
         return replace(self, latest=self._assembled(), is_built=True)
 
     def _assembled(self) -> Assembly:
-        return self.builder.assemble(self.given, self.items, None, self.latest)
+        try:
+            return self.builder.assemble(self.given, self.items, None, self.latest)
+        except InputError:
+            if any(message.role == "user" for message in self.given.messages):
+                raise
+        # Some templates refuse a chat without a question, which here is still to come.
+        asked = replace(self.given, messages=[*self.given.messages, MessageInput(role="user", parts=[""], fields={})])
+        return self.builder.assemble(asked, self.items, None, self.latest)
 
 
 @dataclass(frozen=True, kw_only=True)

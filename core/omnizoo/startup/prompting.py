@@ -16,7 +16,15 @@ def prompt_builder(config: EngineConfig) -> PromptBuilder:
     family, template = config.family, _read_template(config.args.chat_template)
     _ = family.prompt_format.checkpoint_template  # downloaded now, so that chat works offline later
     tokenizer = PromptTokenizer(family.prompt_format, _stop_tokens(config), [m.placeholder for m in family.modalities])
-    return PromptBuilder(family, tokenizer, config.items, template, config.plan.max_model_len)
+    return PromptBuilder(
+        family,
+        tokenizer,
+        config.items,
+        template,
+        config.plan.max_model_len,
+        reasoning_parser=config.args.reasoning_parser,
+        template_defaults=config.args.default_chat_template_kwargs,
+    )
 
 
 def default_params(config: EngineConfig) -> SamplingParams:
