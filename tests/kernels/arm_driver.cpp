@@ -1,7 +1,5 @@
-// Runs products and attention for test_arm.py, which cannot load a library of another architecture.
-//
-// Reads the sizes, bfloat16 weights and float32 rows from stdin. Writes the products, the gathered weights, and the
-// attention of the rows to themselves as one head.
+// Runs the kernels for test_arm.py, which cannot load a library of another architecture.
+// Its argument names a job, which reads from stdin and writes to stdout.
 #include <numeric>
 
 #include "library.cpp"
@@ -18,7 +16,41 @@ static void write_values(Status status, const std::vector<float>& values) {
   std::fwrite(values.data(), sizeof(float), values.size(), stdout);
 }
 
-int main() {
+// One new sequence through one head. Reads the sizes, then the inputs, the gates and the rule's tensors.
+static void run_delta_rule() {
+  const std::vector<Index> sizes = read_values<Index>(4);
+  const Index num_tokens = sizes[0], key_size = sizes[1], value_size = sizes[2], num_taps = sizes[3];
+  const Index num_channels = 2 * key_size + value_size, width = num_channels + value_size;
+  std::vector<float> x = read_values<float>(num_tokens * width), gates = read_values<float>(num_tokens * 2);
+  const std::vector<float> taps = read_values<float>(num_taps * num_channels), own = read_values<float>(3 + value_size);
+  const DeltaRule rule{1, 1, key_size, value_size, num_taps, taps.data(), &own[0], &own[1], &own[3], own[2]};
+  const std::vector<int32_t> starts{0, int32_t(num_tokens)}, none(num_tokens, -1);
+  const PagedBatch batch{starts.data(), nullptr, nullptr, nullptr, 1, num_tokens, 0, none.data(), none.data()};
+  std::vector<float> y(num_tokens * value_size);
+  write_values(omnizoo_gated_delta_rule(2, {x.data(), width}, {gates.data(), 2}, rule, batch, {}, y.data()), y);
+}
+
+// Two experts for each row. Reads the sizes, then the rows, the scores, and all float32 gate_up and down matrices.
+static void run_experts() {
+  const std::vector<Index> sizes = read_values<Index>(4);
+  const Index num_rows = sizes[0], count = sizes[1], size = sizes[2], width = sizes[3];
+  std::vector<float> x = read_values<float>(num_rows * size), scores = read_values<float>(num_rows * count);
+  std::list<std::vector<float>> panels;
+  std::vector<Projection> all;
+  for (Index index = 0; index < 2 * count; ++index) {
+    const Index outputs = index < count ? 2 * width : size, inputs = index < count ? size : width;
+    float* data = panels.emplace_back(round_up(outputs, kPanelWidth) * inputs).data();
+    all.push_back({{data, Format::kFloat32, outputs, inputs, Encoding::kWidened, inputs * kWordRowBytes}, nullptr});
+    write_values(omnizoo_pack(2, read_values<float>(outputs * inputs).data(), inputs, all.back().matrix), {});
+  }
+  const Experts experts{&all[0], &all[count], count, 2, Activation::kSilu, true};
+  std::vector<float> y(x.size());
+  write_values(omnizoo_mix_experts(2, {x.data(), size}, num_rows, {scores.data(), count}, experts, y.data()), y);
+}
+
+// Reads the sizes, bfloat16 weights and float32 rows. Writes the products, the gathered weights, and the attention of
+// the rows to themselves as one head.
+static void run_products() {
   const std::vector<Index> sizes = read_values<Index>(5);
   const Index num_rows = sizes[0], num_outputs = sizes[1], num_inputs = sizes[2], panel_bytes = sizes[4];
   const std::vector<BFloat16> weights = read_values<BFloat16>(num_outputs * num_inputs);
@@ -36,4 +68,10 @@ int main() {
   write_values(omnizoo_gather(2, matrix, rows.data(), num_outputs, gathered.data()), gathered);
   const Window window{0, num_rows, 0, num_rows};
   write_values(omnizoo_attention(2, {1, 1, num_inputs, false}, x, x, x, &window, 1, attended.data()), attended);
+}
+
+int main(int, char** arguments) {
+  if (std::strcmp(arguments[1], "products") == 0) run_products();
+  if (std::strcmp(arguments[1], "delta_rule") == 0) run_delta_rule();
+  if (std::strcmp(arguments[1], "experts") == 0) run_experts();
 }

@@ -1,11 +1,12 @@
 """Random inputs for the kernel tests."""
 
+from dataclasses import replace
 from itertools import accumulate
 from typing import get_args
 
 import torch
 
-from omnizoo.kernels import PAGE_SIZE, Activation, PagedBatch, Rotation
+from omnizoo.kernels import PAGE_SIZE, Activation, DeltaRule, ExpertWeights, PagedBatch, Rotation
 from omnizoo.kernels.fusing import DecoderWeights, FusedAttention, FusedGatedMLP, FusedHead, LayerWeights, Projection
 
 ACTIVATIONS = get_args(Activation)
@@ -30,6 +31,38 @@ def random_weight(num_outputs, num_inputs, dtype=torch.bfloat16):
 def random_rotation(num_tokens, num_pairs, style="neox"):
     angles = 7 * torch.rand(num_tokens, num_pairs)
     return Rotation(cos=angles.cos(), sin=angles.sin(), style=style)
+
+
+def random_rule(num_key_heads=2, num_value_heads=4, key_size=32, value_size=16, num_taps=4):
+    return DeltaRule(
+        num_key_heads=num_key_heads,
+        num_value_heads=num_value_heads,
+        key_size=key_size,
+        value_size=value_size,
+        convolution=torch.randn(num_taps, 2 * num_key_heads * key_size + num_value_heads * value_size),
+        decay_rates=torch.rand(num_value_heads) / 2,
+        decay_biases=torch.randn(num_value_heads),
+        norm=torch.rand(value_size) + 0.5,
+        norm_eps=1e-3,
+    )
+
+
+def random_rule_inputs(rule, num_tokens):
+    width = rule.num_channels + rule.num_value_heads * rule.value_size
+    return strided(num_tokens, width), strided(num_tokens, 2 * rule.num_value_heads)
+
+
+def random_experts(kernels, count=7, hidden_size=52, width=19, dtype=torch.bfloat16, quantization=None, **options):
+    """With the same weights for every back end."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(2)
+        gate_up, down = (
+            [kernels.pack(random_weight(*shape, dtype), quantization) for _ in range(count)]
+            for shape in [(2 * width, hidden_size), (hidden_size, width)]
+        )
+    return ExpertWeights(
+        gate_up=gate_up, down=down, **{"activation": "silu", "num_taken": 3, "renormalizes": True, **options}
+    )
 
 
 def int32(values):
@@ -61,6 +94,26 @@ class Sequences:
             page_table=self.page_table[fed],
             slots=int32(slots),
         )
+
+
+class RecurrentSequences(Sequences):
+    """Each also takes turns between two slots of state."""
+
+    def __init__(self, num_sequences, max_length):
+        super().__init__(num_sequences, max_length)
+        self.sources = [-1] * num_sequences
+
+    def new_states(self, rule):
+        return torch.full((2 * len(self.sources), rule.state_size), torch.nan)
+
+    def feed(self, counts):
+        sources, targets = [], []
+        for sequence, count in enumerate(counts):
+            if count:
+                sources.append(self.sources[sequence])
+                self.sources[sequence] = 2 * sequence + (sources[-1] == 2 * sequence)
+                targets += [-1] * (count - 1) + [self.sources[sequence]]
+        return replace(super().feed(counts), state_sources=int32(sources), state_targets=int32(targets))
 
 
 def random_decoder(

@@ -10,7 +10,7 @@ import torch
 from omnizoo.kernels import Window, packed_bytes
 from omnizoo.kernels.cpu import native
 
-from .helpers import assert_close, random_weight
+from .helpers import RecurrentSequences, assert_close, random_experts, random_rule, random_rule_inputs, random_weight
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("OMNIZOO_TEST_ARM"), reason="needs OMNIZOO_TEST_ARM=1, qemu-user and g++-aarch64-linux-gnu"
@@ -30,14 +30,18 @@ def command(request, tmp_path_factory):
     return ["qemu-aarch64", "-cpu", cpu, program]
 
 
+def run(command, job, *tensors):
+    request = b"".join(part.contiguous().view(torch.uint8).numpy().tobytes() for part in tensors)
+    reply = subprocess.run([*command, job], input=request, stdout=subprocess.PIPE, check=True).stdout
+    return torch.frombuffer(bytearray(reply), dtype=torch.float32)
+
+
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 @pytest.mark.parametrize(("num_rows", "num_outputs", "num_inputs"), [(1, 33, 1100), (5, 7, 17), (35, 40, 72)])
 def test_neon_matches_reference(command, reference, num_rows, num_outputs, num_inputs, quantization):
     weight, x = random_weight(num_outputs, num_inputs), torch.randn(num_rows, num_inputs) / 2
     panel_bytes = packed_bytes(native.PANEL_WIDTH, num_inputs, weight.dtype, quantization)
     sizes = torch.tensor([num_rows, *weight.shape, native.ENCODINGS[quantization or "widened"], panel_bytes])
-    request = b"".join(part.view(torch.uint8).numpy().tobytes() for part in (sizes, weight, x))
-    reply = subprocess.run(command, input=request, stdout=subprocess.PIPE, check=True).stdout
 
     matrix, head = reference.pack(weight, quantization), x[:, None]
     expected = [
@@ -45,5 +49,20 @@ def test_neon_matches_reference(command, reference, num_rows, num_outputs, num_i
         reference.gather(matrix, torch.arange(num_outputs)),
         reference.attention(head, head, head, [Window(0, num_rows, 0, num_rows)]),
     ]
-    actual = torch.frombuffer(bytearray(reply), dtype=torch.float32)
-    assert_close(actual, torch.cat([part.flatten() for part in expected]))
+    assert_close(run(command, "products", sizes, weight, x), torch.cat([part.flatten() for part in expected]))
+
+
+def test_neon_delta_rule_matches_reference(command, reference):
+    rule, sequences = random_rule(1, 1, 19, 47, 4), RecurrentSequences(1, 9)
+    inputs, eps = random_rule_inputs(rule, 9), torch.tensor([rule.norm_eps])
+    tensors = (rule.convolution, rule.decay_rates, rule.decay_biases, eps, rule.norm)
+    expected = reference.gated_delta_rule(*inputs, rule, sequences.feed([9]), sequences.new_states(rule))
+    assert_close(run(command, "delta_rule", torch.tensor([9, 19, 47, 4]), *inputs, *tensors), expected.flatten())
+
+
+def test_neon_experts_match_reference(command, reference):
+    experts = random_experts(reference, 5, 37, 19, torch.float32, num_taken=2)
+    x, scores = torch.randn(9, 37), torch.randn(9, 5)
+    weights = [reference.gather(each, torch.arange(each.num_outputs)) for each in (*experts.gate_up, *experts.down)]
+    actual = run(command, "experts", torch.tensor([9, 5, 37, 19]), x, scores, *weights)
+    assert_close(actual, reference.mix_experts(x, scores, experts).flatten())

@@ -7,7 +7,18 @@ import torch
 
 from omnizoo.kernels import Window
 
-from .helpers import Sequences, fused, int32, random_decoder, random_rotation, random_weight
+from .helpers import (
+    RecurrentSequences,
+    Sequences,
+    fused,
+    int32,
+    random_decoder,
+    random_experts,
+    random_rotation,
+    random_rule,
+    random_rule_inputs,
+    random_weight,
+)
 
 
 def test_wrong_types(kernels, reference):
@@ -33,6 +44,8 @@ def test_wrong_shapes_and_values(kernels):
         "matrix must have shape": lambda: kernels.linear(x, replace(matrix, num_outputs=500)),
         "unknown activation 'swish'.*silu": lambda: kernels.activation(x, "swish"),
         "equal width": lambda: kernels.gated_activation(x[:, 1:], "silu"),
+        "width of 1 or 8": lambda: kernels.sigmoid_gate(x, x[:, :2]),
+        "gate must have shape": lambda: kernels.sigmoid_gate(x, x[:1]),
         "weight must have shape": lambda: kernels.rms_norm(x, torch.ones(7), 1e-5),
         "must not be empty": lambda: kernels.pack(torch.empty(4, 0)),
         "inside the matrix": lambda: kernels.gather(matrix, torch.tensor([0, 5])),
@@ -74,6 +87,52 @@ def test_a_wrong_batch_leaves_the_cache_alone(kernels, field, values):
     with pytest.raises(ValueError, match=field):
         decoder(torch.randn(3, 52), random_rotation(3, 10), batch, cache, int32([2]))
     assert cache.isnan().all()
+
+
+def test_a_wrong_delta_rule_leaves_the_states_alone(kernels):
+    rule, sequences = random_rule(), RecurrentSequences(2, 16)
+    (x, gates), batch, states = random_rule_inputs(rule, 3), sequences.feed([2, 1]), sequences.new_states(rule)
+    right = {"x": x, "gates": gates, "rule": rule, "batch": batch, "states": states}
+    mistakes = [
+        ("x must have shape", "x", x[:, 1:]),
+        ("gates must have shape", "gates", gates[1:]),
+        ("cannot share", "rule", replace(rule, num_key_heads=3)),
+        ("convolution must have shape", "rule", replace(rule, key_size=8)),
+        ("at least one tap", "rule", replace(rule, convolution=rule.convolution[:0])),
+        ("decay_rates must have shape", "rule", replace(rule, decay_rates=torch.ones(2))),
+        ("states must have shape", "states", states[:, 1:]),
+        ("states must be contiguous", "states", states[::2]),
+        ("needs state_sources", "batch", replace(batch, state_sources=None)),
+        ("query_starts must not decrease", "batch", replace(batch, query_starts=int32([0, 4, 3]))),
+        ("state_sources must be slots", "batch", replace(batch, state_sources=int32([-1, 4]))),
+        ("state_sources must be slots", "batch", replace(batch, state_sources=int32([-2, -1]))),
+        ("state_targets must have shape", "batch", replace(batch, state_targets=int32([0, 1]))),
+        ("state_targets must be slots", "batch", replace(batch, state_targets=int32([-1, 0, 4]))),
+        ("state_targets must differ", "batch", replace(batch, state_targets=int32([-1, 1, 1]))),
+        ("state_targets must differ", "batch", replace(batch, state_sources=int32([2, -1]))),
+    ]
+    for message, name, value in mistakes:
+        with pytest.raises(ValueError, match=message):
+            kernels.gated_delta_rule(**right | {name: value})
+    assert states.isnan().all()
+
+
+def test_wrong_experts(kernels):
+    experts, x, scores = random_experts(kernels), torch.randn(2, 52), torch.randn(2, 7)
+    right, others = {"x": x, "scores": scores, "experts": experts}, experts.down[1:]
+    mistakes = [
+        ("x must have shape", "x", x[:, 1:]),
+        ("scores must have shape", "scores", scores[:, 1:]),
+        ("cannot take 8 of 7", "experts", replace(experts, num_taken=8)),
+        ("cannot take 0 of 7", "experts", replace(experts, num_taken=0)),
+        ("cannot take 3 of 0", "experts", replace(experts, gate_up=[], down=[])),
+        ("but 6 in down", "experts", replace(experts, down=others)),
+        (r"down\[6\] must have shape", "experts", replace(experts, down=[*others, kernels.pack(torch.ones(52, 20))])),
+        ("the same type", "experts", replace(experts, down=[*others, kernels.pack(torch.ones(52, 19))])),
+    ]
+    for message, name, value in mistakes:
+        with pytest.raises(ValueError, match=message):
+            kernels.mix_experts(**right | {name: value})
 
 
 def test_wrong_decoder_arguments(kernels):

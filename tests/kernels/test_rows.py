@@ -27,6 +27,13 @@ def test_activations_of_extreme_values(kernels, reference, activation):
     torch.testing.assert_close(kernels.activation(x, activation), reference.activation(x, activation), equal_nan=True)
 
 
+def test_sigmoid_gate_matches_reference(kernels, reference):
+    for num_rows, width in SHAPES:
+        for gate in (strided(num_rows, width).mul_(30), strided(num_rows, 1)):
+            x = strided(num_rows, width)
+            assert_close(kernels.sigmoid_gate(x, gate), reference.sigmoid_gate(x, gate))
+
+
 @pytest.mark.parametrize(("num_rows", "width"), SHAPES)
 def test_norms_match_reference(kernels, reference, num_rows, width):
     x, weight, bias = strided(num_rows, width), torch.randn(width), torch.randn(width)

@@ -1,6 +1,7 @@
 """Checks what callers pass, and describes it to native code, which trusts every shape and address that it is given."""
 
 from collections.abc import Collection, Sequence
+from ctypes import Array
 from dataclasses import dataclass
 from typing import get_args
 
@@ -8,7 +9,17 @@ import torch
 from torch import Tensor
 
 from omnizoo.kernels.cpu import native
-from omnizoo.kernels.interface import PAGE_SIZE, Activation, Matrix, PagedBatch, RotaryStyle, Rotation, Window
+from omnizoo.kernels.interface import (
+    PAGE_SIZE,
+    Activation,
+    DeltaRule,
+    ExpertWeights,
+    Matrix,
+    PagedBatch,
+    RotaryStyle,
+    Rotation,
+    Window,
+)
 from omnizoo.kernels.quantization import packed_bytes
 
 Shape = tuple[int | str, ...]
@@ -48,6 +59,12 @@ def check(name: str, tensor: Tensor, shape: Shape, dtypes: Collection[torch.dtyp
         size != wanted and not isinstance(wanted, str) for size, wanted in zip(sizes, shape, strict=True)
     ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], but has {list(sizes)}")
+
+
+def check_matrix(name: str, matrix: Matrix, num_outputs: int, num_inputs: int) -> None:
+    shape = [matrix.num_outputs, matrix.num_inputs]
+    if shape != [num_outputs, num_inputs]:
+        raise ValueError(f"{name} must have shape {[num_outputs, num_inputs]}, but has {shape}")
 
 
 def has_contiguous_rows(tensor: Tensor) -> bool:
@@ -142,13 +159,75 @@ class Arguments:
         query_starts = self.address("query_starts", batch.query_starts, (num_sequences + 1,), torch.int32)
         lengths = self.address("lengths", batch.lengths, (num_sequences,), torch.int32)
         slots = self.address("slots", batch.slots, (num_tokens,), torch.int32)
-        return native.PagedBatch(query_starts, lengths, page_table, slots, num_sequences, num_tokens, table_width)
+        described = native.PagedBatch(query_starts, lengths, page_table, slots, num_sequences, num_tokens, table_width)
+        if batch.state_sources is not None and batch.state_targets is not None:
+            described.state_sources = self.address("state_sources", batch.state_sources, (num_sequences,), torch.int32)
+            described.state_targets = self.address("state_targets", batch.state_targets, (num_tokens,), torch.int32)
+        return described
 
     def cache(self, cache: Tensor, heads: native.Heads) -> native.KvCache:
         check("cache", cache, (2, "pages", heads.num_kv_heads, PAGE_SIZE * heads.head_size), native.FORMATS)
         if not cache.is_contiguous():
             raise ValueError("cache must be contiguous, as `allocate_cache` makes it")
         return native.KvCache(self._hold(cache), native.FORMATS[cache.dtype], cache.shape[-3])
+
+    def rule(self, name: str, rule: DeltaRule) -> native.DeltaRule:
+        sizes = key_heads, heads, key_size, size = (
+            rule.num_key_heads,
+            rule.num_value_heads,
+            rule.key_size,
+            rule.value_size,
+        )
+        if min(sizes) < 1 or heads % key_heads:
+            raise ValueError(
+                f"{heads} value heads of size {size} cannot share {key_heads} key heads of size {key_size}"
+            )
+        convolution = self.address(f"{name}.convolution", rule.convolution, ("taps", rule.num_channels))
+        if not len(rule.convolution):
+            raise ValueError(f"{name}.convolution must have at least one tap")
+        return native.DeltaRule(
+            *sizes,
+            len(rule.convolution),
+            convolution,
+            self.address(f"{name}.decay_rates", rule.decay_rates, (heads,)),
+            self.address(f"{name}.decay_biases", rule.decay_biases, (heads,)),
+            self.address(f"{name}.norm", rule.norm, (size,)),
+            rule.norm_eps,
+        )
+
+    def states(self, states: Tensor, rule: DeltaRule) -> native.StateSlots:
+        check("states", states, ("slots", rule.state_size))
+        if not states.is_contiguous():
+            raise ValueError("states must be contiguous")
+        return native.StateSlots(native.Rows(self._hold(states), states.shape[1]), len(states))
+
+    def experts(self, name: str, experts: ExpertWeights, hidden_size: int) -> native.Experts:
+        count = len(experts.gate_up)
+        if len(experts.down) != count:
+            raise ValueError(f"{name} has {count} matrices in gate_up, but {len(experts.down)} in down")
+        if not 1 <= experts.num_taken <= count:
+            raise ValueError(f"a token cannot take {experts.num_taken} of {count} experts")
+        width = experts.down[0].num_inputs
+        return native.Experts(
+            self._alike(f"{name}.gate_up", experts.gate_up, 2 * width, hidden_size),
+            self._alike(f"{name}.down", experts.down, hidden_size, width),
+            count,
+            experts.num_taken,
+            activation_code(experts.activation),
+            experts.renormalizes,
+        )
+
+    def _alike(self, name: str, matrices: Sequence[Matrix], *shape: int) -> "Array[native.Projection]":
+        described = (native.Projection * len(matrices))()
+        for index, matrix in enumerate(matrices):
+            check_matrix(f"{name}[{index}]", matrix, *shape)
+            described[index] = self.projection(f"{name}[{index}]", matrix, None)
+            if (described[index].matrix.encoding, matrix.data.dtype) != (
+                described[0].matrix.encoding,
+                matrices[0].data.dtype,
+            ):
+                raise ValueError(f"{name}[{index}] must have the same type and quantisation as {name}[0]")
+        return described
 
     def _hold(self, tensor: Tensor) -> int:
         self._tensors.append(tensor)

@@ -1,14 +1,22 @@
 """A whole decoder step as one native call. Each kind of block mirrors its header in `csrc`."""
 
 from collections.abc import Iterator, Sequence
-from ctypes import Structure, addressof, c_float, c_int64, c_void_p
+from ctypes import POINTER, Structure, addressof, c_bool, c_float, c_int64, c_void_p, pointer
 
 import torch
 from torch import Tensor
 
 from omnizoo.kernels.cpu import native
-from omnizoo.kernels.cpu.arguments import Arguments, activation_code, describe_heads, new_output
-from omnizoo.kernels.fusing import FusedAttention, FusedBlock, FusedGatedMLP, FusedHead, Projection
+from omnizoo.kernels.cpu.arguments import Arguments, activation_code, check_matrix, describe_heads, new_output
+from omnizoo.kernels.fusing import (
+    FusedAttention,
+    FusedBlock,
+    FusedDeltaNet,
+    FusedExperts,
+    FusedGatedMLP,
+    FusedHead,
+    Projection,
+)
 from omnizoo.kernels.interface import Cache, PagedBatch, Rotation
 
 
@@ -25,6 +33,7 @@ class _Attention(Structure):
         ("query_norm", c_void_p),
         ("key_norm", c_void_p),
         ("cache", native.KvCache),
+        ("has_output_gate", c_bool),
     )
 
 
@@ -37,7 +46,31 @@ class _GatedMlp(Structure):
     )
 
 
-_KINDS = (_Attention, _GatedMlp)
+class _DeltaNet(Structure):
+    _fields_ = (
+        ("branch", _Branch),
+        ("inputs", native.Projection),
+        ("gates", native.Projection),
+        ("output", native.Projection),
+        ("rule", native.DeltaRule),
+        ("states", native.StateSlots),
+    )
+
+
+class _SharedExpert(Structure):
+    _fields_ = (("gate_up", native.Projection), ("down", native.Projection), ("gate", native.Projection))
+
+
+class _Experts(Structure):
+    _fields_ = (
+        ("branch", _Branch),
+        ("router", native.Projection),
+        ("experts", native.Experts),
+        ("shared", POINTER(_SharedExpert)),
+    )
+
+
+_KINDS = (_Attention, _GatedMlp, _DeltaNet, _Experts)
 
 
 class CpuDecoder:
@@ -81,8 +114,9 @@ class _Description:
         self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, cache: Cache, is_approximate: bool
     ) -> None:
         head_sizes = [block.head_size for block in blocks if isinstance(block, FusedAttention)]
-        if len(cache) != len(head_sizes):
-            raise ValueError(f"cache must have {len(head_sizes)} layers, but has {len(cache)}")
+        num_layers = sum(isinstance(block, FusedAttention | FusedDeltaNet) for block in blocks)
+        if len(cache) != num_layers:
+            raise ValueError(f"cache must have {num_layers} layers, but has {len(cache)}")
         self.cache, self.least_head_size = cache, min(head_sizes, default=1 << 30)
         self._held, self._is_approximate = Arguments(library), is_approximate
         self._hidden_size = size = head.output.matrix.num_inputs
@@ -98,23 +132,58 @@ class _Description:
         )
 
     def _block(self, name: str, block: FusedBlock, layers: Iterator[Tensor]) -> Structure:
-        held, size = self._held, self._hidden_size
-        branch = _Branch(held.address(f"{name}.norm", block.norm, (size,)), block.norm_eps, block.scale)
+        branch = _Branch(
+            self._held.address(f"{name}.norm", block.norm, (self._hidden_size,)), block.norm_eps, block.scale
+        )
         if isinstance(block, FusedAttention):
-            heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size, self._is_approximate)
-            queries, keys = block.num_heads * block.head_size, block.num_kv_heads * block.head_size
-            norms = [held.address(f"{name}.head_norms", norm, (block.head_size,)) for norm in block.head_norms or ()]
-            qkv = self._projection(f"{name}.qkv", block.qkv, queries + 2 * keys, size)
-            output = self._projection(f"{name}.output", block.output, size, queries)
-            return _Attention(branch, qkv, output, heads, *norms or (None, None), held.cache(next(layers), heads))
+            return self._attention(name, block, branch, next(layers))
+        if isinstance(block, FusedDeltaNet):
+            return self._delta_net(name, block, branch, next(layers))
+        if isinstance(block, FusedExperts):
+            return self._experts(name, block, branch)
         assert isinstance(block, FusedGatedMLP)
-        width = block.down.matrix.num_inputs
-        gate_up = self._projection(f"{name}.gate_up", block.gate_up, 2 * width, size)
-        down = self._projection(f"{name}.down", block.down, size, width)
-        return _GatedMlp(branch, gate_up, down, activation_code(block.activation))
+        return _GatedMlp(branch, *self._mlp(name, block.gate_up, block.down), activation_code(block.activation))
+
+    def _attention(self, name: str, block: FusedAttention, branch: _Branch, cache: Tensor) -> _Attention:
+        held, size = self._held, self._hidden_size
+        heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size, self._is_approximate)
+        queries, keys = block.num_heads * block.head_size, block.num_kv_heads * block.head_size
+        norms = [held.address(f"{name}.head_norms", norm, (block.head_size,)) for norm in block.head_norms or ()]
+        qkv = self._projection(f"{name}.qkv", block.qkv, queries * (1 + block.output_gate) + 2 * keys, size)
+        output = self._projection(f"{name}.output", block.output, size, queries)
+        return _Attention(
+            branch, qkv, output, heads, *norms or (None, None), held.cache(cache, heads), block.output_gate
+        )
+
+    def _delta_net(self, name: str, block: FusedDeltaNet, branch: _Branch, states: Tensor) -> _DeltaNet:
+        rule, size = block.rule, self._hidden_size
+        width = rule.num_value_heads * rule.value_size
+        return _DeltaNet(
+            branch=branch,
+            rule=self._held.rule(f"{name}.rule", rule),
+            inputs=self._projection(f"{name}.inputs", block.inputs, rule.num_channels + width, size),
+            gates=self._projection(f"{name}.gates", block.gates, 2 * rule.num_value_heads, size),
+            output=self._projection(f"{name}.output", block.output, size, width),
+            states=self._held.states(states, rule),
+        )
+
+    def _experts(self, name: str, block: FusedExperts, branch: _Branch) -> _Experts:
+        size = self._hidden_size
+        experts = self._held.experts(f"{name}.experts", block.experts, size)
+        router = self._projection(f"{name}.router", block.router, experts.num_experts, size)
+        if (shared := block.shared) is None:
+            return _Experts(branch, router, experts)
+        gate = self._projection(f"{name}.shared.gate", shared.gate, 1, size)
+        mlp = self._mlp(f"{name}.shared", shared.gate_up, shared.down)
+        return _Experts(branch, router, experts, pointer(_SharedExpert(*mlp, gate)))
+
+    def _mlp(self, name: str, gate_up: Projection, down: Projection) -> tuple[native.Projection, native.Projection]:
+        size, width = self._hidden_size, down.matrix.num_inputs
+        return (
+            self._projection(f"{name}.gate_up", gate_up, 2 * width, size),
+            self._projection(f"{name}.down", down, size, width),
+        )
 
     def _projection(self, name: str, projection: Projection, num_outputs: int, num_inputs: int) -> native.Projection:
-        shape = [projection.matrix.num_outputs, projection.matrix.num_inputs]
-        if shape != [num_outputs, num_inputs]:
-            raise ValueError(f"{name} must have shape {[num_outputs, num_inputs]}, but has {shape}")
+        check_matrix(name, projection.matrix, num_outputs, num_inputs)
         return self._held.projection(name, projection.matrix, projection.bias)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from types import MappingProxyType
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from omnizoo.kernels.cpu.decoder import CpuDecoder
 from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
+    DeltaRule,
+    ExpertWeights,
     FusedDecoder,
     Kernels,
     Matrix,
@@ -44,12 +47,21 @@ class CpuKernels(Kernels):
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
-    fusable = MappingProxyType({"attention": ("scale", "head_norms"), "gated_mlp": ("scale",)})
+    fusable = MappingProxyType(
+        {
+            "attention": ("scale", "head_norms", "output_gate"),
+            "delta_net": ("scale",),
+            "experts": ("scale", "shared"),
+            "gated_mlp": ("scale",),
+        }
+    )
 
     def __init__(self, is_approximate: bool = False) -> None:
         self.is_approximate = is_approximate
         self.instruction_set = _choose_instruction_set()
         self._library = native.load_library(self.instruction_set)
+        # Checking hundreds of matrices would take longer than a call does.
+        self._experts: WeakKeyDictionary[ExpertWeights, tuple[native.Experts, Arguments]] = WeakKeyDictionary()
 
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
         check("weight", weight, ("outputs", "inputs"), native.FORMATS)
@@ -165,6 +177,39 @@ class CpuKernels(Kernels):
         self._library.paged_attention(
             heads, *inputs, arguments.batch(batch, num_tokens), arguments.cache(cache, heads), output.data_ptr()
         )
+        return output
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        arguments = Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", "width"))
+        gates = arguments.rows("gate", gate, (x.shape[0], "width"))
+        if gate.shape[1] not in (1, x.shape[1]):
+            raise ValueError(f"gate must have a width of 1 or {x.shape[1]}, but has {gate.shape[1]}")
+        output = new_output(*x.shape)
+        self._library.sigmoid_gate(rows, *output.shape, gates, gate.shape[1], output.data_ptr())
+        return output
+
+    def gated_delta_rule(self, x: Tensor, gates: Tensor, rule: DeltaRule, batch: PagedBatch, states: Tensor) -> Tensor:
+        arguments = Arguments(self._library)
+        described, width = arguments.rule("rule", rule), rule.num_value_heads * rule.value_size
+        rows = arguments.rows("x", x, ("tokens", rule.num_channels + width))
+        num_tokens = x.shape[0]
+        gate_rows = arguments.rows("gates", gates, (num_tokens, 2 * rule.num_value_heads))
+        paged, slots = arguments.batch(batch, num_tokens), arguments.states(states, rule)
+        output = new_output(num_tokens, width)
+        self._library.gated_delta_rule(rows, gate_rows, described, paged, slots, output.data_ptr())
+        return output
+
+    def mix_experts(self, x: Tensor, scores: Tensor, experts: ExpertWeights) -> Tensor:
+        if (known := self._experts.get(experts)) is None:
+            held = Arguments(self._library)
+            hidden_size = experts.gate_up[0].num_inputs if experts.gate_up else 0
+            known = self._experts[experts] = held.experts("experts", experts, hidden_size), held
+        arguments = Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", experts.gate_up[0].num_inputs))
+        score_rows = arguments.rows("scores", scores, (x.shape[0], known[0].num_experts))
+        output = new_output(*x.shape)
+        self._library.mix_experts(rows, x.shape[0], score_rows, known[0], output.data_ptr())
         return output
 
     def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:

@@ -62,6 +62,38 @@ class PagedBatch(Structure):
         ("num_sequences", c_int64),
         ("num_tokens", c_int64),
         ("table_width", c_int64),
+        ("state_sources", c_void_p),
+        ("state_targets", c_void_p),
+    )
+
+
+class DeltaRule(Structure):
+    _fields_ = (
+        ("num_key_heads", c_int64),
+        ("num_value_heads", c_int64),
+        ("key_size", c_int64),
+        ("value_size", c_int64),
+        ("num_taps", c_int64),
+        ("convolution", c_void_p),
+        ("decay_rates", c_void_p),
+        ("decay_biases", c_void_p),
+        ("norm", c_void_p),
+        ("norm_eps", c_float),
+    )
+
+
+class StateSlots(Structure):
+    _fields_ = (("slots", Rows), ("num_slots", c_int64))
+
+
+class Experts(Structure):
+    _fields_ = (
+        ("gate_up", POINTER(Projection)),
+        ("down", POINTER(Projection)),
+        ("num_experts", c_int64),
+        ("num_taken", c_int64),
+        ("activation", c_int64),
+        ("renormalizes", c_bool),
     )
 
 
@@ -98,11 +130,14 @@ class Library:
         self.linear = bind("linear", Rows, index, Projection, index, Rows, address)
         self.activation = bind("activation", Rows, index, index, index, address)
         self.gated_activation = bind("gated_activation", Rows, index, index, index, address)
+        self.sigmoid_gate = bind("sigmoid_gate", Rows, index, index, Rows, index, address)
         self.rms_norm = bind("rms_norm", Rows, index, index, address, c_float, address)
         self.layer_norm = bind("layer_norm", Rows, index, index, address, address, c_float, address)
         self.rotate = bind("rotate", Rows, index, index, index, Rotation)
         self.attention = bind("attention", Heads, Rows, Rows, Rows, address, index, address)
         self.paged_attention = bind("paged_attention", Heads, Rows, Rows, Rows, PagedBatch, KvCache, address)
+        self.gated_delta_rule = bind("gated_delta_rule", Rows, Rows, DeltaRule, PagedBatch, StateSlots, address)
+        self.mix_experts = bind("mix_experts", Rows, index, Rows, Experts, address)
         self.decode = bind("decode", Decoder, Rows, Rotation, PagedBatch, DecoderOutputs)
 
     def cpu_runs(self, instruction_set: str) -> bool:

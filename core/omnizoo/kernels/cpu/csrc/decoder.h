@@ -2,12 +2,14 @@
 #pragma once
 
 #include "attention_block.h"
+#include "delta_net_block.h"
+#include "experts_block.h"
 #include "mlp_block.h"
 
 namespace omnizoo {
 
 struct Block {
-  enum Kind : Index { kAttention, kGatedMlp } kind;  // numbered as in decoder.py
+  enum Kind : Index { kAttention, kGatedMlp, kDeltaNet, kExperts } kind;  // numbered as in decoder.py
   const void* block;
 };
 
@@ -24,6 +26,8 @@ struct Decoder {
       switch (each->kind) {
         case Block::kAttention: visit(*static_cast<const AttentionBlock*>(each->block)); break;
         case Block::kGatedMlp: visit(*static_cast<const GatedMlpBlock*>(each->block)); break;
+        case Block::kDeltaNet: visit(*static_cast<const DeltaNetBlock*>(each->block)); break;
+        case Block::kExperts: visit(*static_cast<const ExpertsBlock*>(each->block)); break;
       }
     }
   }

@@ -4,9 +4,8 @@
 // way round that a panel needs.
 #pragma once
 
-#include <stdexcept>
-
 #include "attention.h"
+#include "batch.h"
 #include "pages.h"
 
 namespace omnizoo {
@@ -18,35 +17,15 @@ struct KvCache {
   Index num_pages;
 };
 
-struct PagedBatch {
-  const int32_t* query_starts;
-  const int32_t* lengths;
-  const int32_t* page_table;
-  const int32_t* slots;
-  Index num_sequences;
-  Index num_tokens;
-  Index table_width;
-};
-
-inline void require(bool condition, const char* message) {
-  if (!condition) throw std::invalid_argument(message);
-}
-
-inline bool all_below(const int32_t* indices, Index count, Index limit) {
-  return std::all_of(indices, indices + count, [&](int32_t index) { return index >= 0 && index < limit; });
-}
-
-// Checks every index that will be followed. Done here, it costs a step far less than it would in Python.
+// Checks every index that will be followed.
 inline std::vector<Span> checked_spans(const PagedBatch& batch, const KvCache& cache) {
-  require(batch.query_starts[0] == 0 && batch.query_starts[batch.num_sequences] == batch.num_tokens,
-          "query_starts must begin at 0 and end at the number of tokens");
+  check_query_starts(batch);
   require(all_below(batch.slots, batch.num_tokens, cache.num_pages * kPageSize), "slots must lie inside the cache");
   std::vector<Span> spans;
   for (Index sequence = 0; sequence < batch.num_sequences; ++sequence) {
     const Index start = batch.query_starts[sequence];
     const Span span{start, batch.query_starts[sequence + 1] - start, batch.lengths[sequence]};
     const Index num_pages = ceil_div(span.num_keys, kPageSize);
-    require(span.num_tokens >= 0, "query_starts must not decrease");
     require(span.num_keys >= span.num_tokens, "lengths must include the tokens being fed");
     require(num_pages <= batch.table_width, "page_table must have a page for every token of every sequence");
     require(all_below(batch.page_table + sequence * batch.table_width, num_pages, cache.num_pages),

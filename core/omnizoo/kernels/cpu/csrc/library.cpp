@@ -109,6 +109,14 @@ EXPORT Status omnizoo_gated_activation(Index num_threads, const Rows& x, Index n
   return map_rows(num_threads, num_rows, width, output, [&](Index row) { return gated(x[row], width, activation); });
 }
 
+EXPORT Status omnizoo_sigmoid_gate(Index num_threads, const Rows& x, Index num_rows, Index width, const Rows& gate,
+                                   Index gate_width, float* output) {
+  const auto by_row = [&](Index row) { return sigmoid_gated(x[row], gate[row][0]); };
+  const auto by_value = [&](Index row) { return sigmoid_gated(x[row], gate[row]); };
+  return gate_width == 1 ? map_rows(num_threads, num_rows, width, output, by_row)
+                         : map_rows(num_threads, num_rows, width, output, by_value);
+}
+
 EXPORT Status omnizoo_rms_norm(Index num_threads, const Rows& x, Index num_rows, Index width, const float* weight,
                                float eps, float* output) {
   const auto normed = [&](Index row) { return rms_normed(x[row], width, weight, eps); };
@@ -154,6 +162,27 @@ EXPORT Status omnizoo_paged_attention(Index num_threads, const Heads& heads, con
         layer.write(token, kv_head, keys[token] + kv_head * heads.head_size, values[token] + kv_head * heads.head_size);
       });
       attention.run(worker, queries, layer, {output, heads.num_heads * heads.head_size});
+    });
+  });
+}
+
+EXPORT Status omnizoo_gated_delta_rule(Index num_threads, const Rows& x, const Rows& gates, const DeltaRule& rule,
+                                       const PagedBatch& batch, const StateSlots& states, float* output) {
+  return guarded([&] {
+    const Recurrence recurrence(num_threads, rule, batch, states);
+    const Index width = DeltaLayer::scratch_width(rule);
+    const Scratch scratch(batch.num_tokens * width);
+    const DeltaLayer layer{rule, batch, states.slots, x, gates, {scratch.data(), width}};
+    run_team(num_threads, [&](Worker& worker) { recurrence.run(worker, layer, {output, rule.value_width()}); });
+  });
+}
+
+EXPORT Status omnizoo_mix_experts(Index num_threads, const Rows& x, Index num_rows, const Rows& scores,
+                                  const Experts& experts, float* output) {
+  return guarded([&] {
+    const Mixture mixture(num_threads, num_rows, experts);
+    run_team(num_threads, [&](Worker& worker) {
+      mixture.run(worker, PlainInput{x}, scores, experts, {output, experts.hidden_size()});
     });
   });
 }

@@ -27,9 +27,24 @@ struct PlainInput {
   auto operator()(Index row) const { return values_of(rows[row]); }
 };
 
+// Consecutive rows that one of several projections multiplies.
+struct Band {
+  Index first_row, num_rows, projection;
+};
+
+// One or more bands that follow each other from row 0.
+struct Bands {
+  const Band *begin, *end;
+
+  Index num_rows() const { return end[-1].first_row + end[-1].num_rows; }
+};
+
 // Runs any number of linear layers, one after another, within the sizes that it was made for.
 class Linear {
  public:
+  // A patch is one item of work. Its sums and one block of its rows fit in the second-level cache.
+  static constexpr Index kPatchRows = 144, kPatchPanels = 8;
+
   Linear(Index num_threads, Index max_rows, Index max_inputs)
       : slab_rows_(std::clamp<Index>(kSlabFloats / StagedRows::size(1, max_inputs), kPatchRows, kMaxSlabRows)),
         sums_per_worker_(std::min(max_rows, kPatchRows) * kPatchPanels * kPanelWidth),
@@ -44,20 +59,27 @@ class Linear {
   void run(Worker& worker, Index num_rows, Input input, const Projection& projection, const Epilogue& epilogue) const {
     const Partition slabs(num_rows, slab_rows_);
     for (Index slab = 0; slab < slabs.num_parts; ++slab) {
-      const Index first_row = slabs.start(slab);
-      const StagedRows staged{staged_.data(), slabs.size(slab)};
-      worker.for_each(staged.num_rows, [&](Index row) {
-        stage(worker, staged, row, projection.matrix, input(first_row + row));
-      });
-      multiply(worker, {staged, first_row, projection, epilogue});
+      const Partition parts(slabs.size(slab), kPatchRows);
+      Band bands[ceil_div(kMaxSlabRows, kPatchRows)];
+      for (Index part = 0; part < parts.num_parts; ++part) bands[part] = {parts.start(part), parts.size(part), 0};
+      run(worker, {bands, bands + parts.num_parts}, input, &projection, epilogue, slabs.start(slab));
     }
+  }
+
+  // One slab, which always has room for kPatchRows rows. The projections are all of one shape and format.
+  template <class Input>
+  void run(Worker& worker, Bands bands, Input input, const Projection* projections, const Epilogue& epilogue,
+           Index first_row = 0) const {
+    const StagedRows staged{staged_.data(), bands.num_rows()};
+    worker.for_each(staged.num_rows, [&](Index row) {
+      stage(worker, staged, row, projections->matrix, input(first_row + row));
+    });
+    multiply(worker, {staged, first_row, epilogue}, bands, projections);
   }
 
  private:
   // A slab is the rows that are staged at once, which bounds the working memory.
   static constexpr Index kSlabFloats = 1 << 20, kMaxSlabRows = 1024;
-  // A patch is one item of work. Its sums and one block of its rows fit in the second-level cache.
-  static constexpr Index kPatchRows = 144, kPatchPanels = 8;
   // With no more rows than this, memory is the limit, and a patch is a single panel read from front to back.
   static constexpr Index kStreamingRows = 32;
   static constexpr Index kStreamingLookahead = 16 << 10;  // bytes
@@ -66,11 +88,11 @@ class Linear {
   struct Slab {
     StagedRows rows;
     Index first_row;
-    const Projection& projection;
     const Epilogue& epilogue;
   };
 
   struct Patch {
+    const Projection& projection;
     Index first_row, num_rows, first_panel, num_panels;
   };
 
@@ -90,18 +112,19 @@ class Linear {
     staged.write(row, matrix.num_inputs, values);
   }
 
-  void multiply(Worker& worker, const Slab& slab) const {
-    const Matrix& matrix = slab.projection.matrix;
-    const Partition bands(slab.rows.num_rows, kPatchRows);
-    const Index fair_panels = bands.num_parts * matrix.num_panels() / (kPatchesPerWorker * worker.team_size());
-    const bool is_streaming = slab.rows.num_rows <= kStreamingRows;
+  void multiply(Worker& worker, const Slab& slab, Bands bands, const Projection* projections) const {
+    const Matrix& matrix = projections->matrix;
+    const Index num_bands = bands.end - bands.begin;
+    const Index fair_panels = num_bands * matrix.num_panels() / (kPatchesPerWorker * worker.team_size());
+    const bool is_streaming = std::all_of(bands.begin, bands.end, [](Band b) { return b.num_rows <= kStreamingRows; });
     const Partition groups(matrix.num_panels(), is_streaming ? 1 : std::clamp<Index>(fair_panels, 1, kPatchPanels));
     float* sums = sums_.data() + worker.id() * sums_per_worker_;
 
     with_encoding(matrix, [&](auto codec) {
-      worker.for_each(bands.num_parts * groups.num_parts, [&](Index item) {
-        const Index band = item / groups.num_parts, group = item % groups.num_parts;
-        const Patch patch{bands.start(band), bands.size(band), groups.start(group), groups.size(group)};
+      worker.for_each(num_bands * groups.num_parts, [&](Index item) {
+        const Band band = bands.begin[item / groups.num_parts];
+        const Index group = item % groups.num_parts, first_panel = groups.start(group);
+        const Patch patch{projections[band.projection], band.first_row, band.num_rows, first_panel, groups.size(group)};
         multiply_patch<decltype(codec)>(slab, patch, sums);
       });
     });
@@ -109,7 +132,7 @@ class Linear {
 
   template <class Codec>
   void multiply_patch(const Slab& slab, const Patch& patch, float* patch_sums) const {
-    const Matrix& matrix = slab.projection.matrix;
+    const Matrix& matrix = patch.projection.matrix;
     const Partition tiles(patch.num_rows, kTileRows);
     const Index lookahead_step = ceil_div(Codec::kBytesPerWord, tiles.num_parts);
     const Index num_words = Codec::num_words(matrix.num_inputs);
@@ -137,7 +160,7 @@ class Linear {
           if constexpr (Codec::kIsQuantized) {
             scale_sums(sums, row, num_rows, reinterpret_cast<const float*>(block_of(panel, num_words)));
           }
-          finish_tile(slab, row, num_rows, column, sums);
+          finish_tile(slab, patch.projection, row, num_rows, column, sums);
         }
       }
     }
@@ -165,10 +188,11 @@ class Linear {
     }
   }
 
-  static void finish_tile(const Slab& slab, Index first_row, Index num_rows, Index first_column, Rows sums) {
+  static void finish_tile(const Slab& slab, const Projection& projection, Index first_row, Index num_rows,
+                          Index first_column, Rows sums) {
     const Epilogue epilogue = slab.epilogue;
-    const float* bias = slab.projection.bias;
-    const Index width = std::min(kPanelWidth, slab.projection.matrix.num_outputs - first_column);
+    const float* bias = projection.bias;
+    const Index width = std::min(kPanelWidth, projection.matrix.num_outputs - first_column);
     for_vectors(width, [&](Index start, Index count) {
       const Index column = first_column + start;
       const Floats offset = bias ? load(bias + column, count) : Floats{};

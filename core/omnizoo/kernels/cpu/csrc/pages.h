@@ -27,7 +27,7 @@ struct PagedBlock {
   // reading values prefetches the upcoming keys, which keeps memory evenly busy.
   void score(const StagedRows& queries, Index first_row, Index num_rows, Index num_keys, Rows scores) const {
     for_row_groups(num_rows, [&](Index row, auto group_size) {
-      for_strips(round_up(num_keys, kLanes), [&](Index key, auto num_vectors, Index) {
+      for_strips<kMaxVectors>(round_up(num_keys, kLanes), [&](Index key, auto num_vectors, Index) {
         constexpr Index kVectors = decltype(num_vectors)::value;
         for (Index channel = 0; channel < head_size; channel += kBlockDepth) {
           const Stored *keys[kVectors], *values[kVectors];
@@ -51,7 +51,7 @@ struct PagedBlock {
 
   void sum_values(Rows weights, Index num_rows, Index num_keys, Rows results) const {
     for_row_groups(num_rows, [&](Index row, auto group_size) {
-      for_strips(head_size, [&](Index channel, auto num_vectors, Index count) {
+      for_strips<kMaxVectors>(head_size, [&](Index channel, auto num_vectors, Index count) {
         constexpr Index kVectors = decltype(num_vectors)::value;
         Sums<decltype(group_size)::value, kVectors> sums;
         for (Index key = 0; key < num_keys; key += kPageSize) {
@@ -108,15 +108,6 @@ struct PagedBlock {
       }
     }
   };
-
-  // Calls `visit(start, num_vectors, count)` for the widest strips that fit. Only a lone vector has `count` < kLanes.
-  template <Index NumVectors = kMaxVectors, class Visit>
-  static ALWAYS_INLINE void for_strips(Index width, Visit visit, Index start = 0) {
-    for (; width - start >= (NumVectors == 1 ? 1 : NumVectors * kLanes); start += NumVectors * kLanes) {
-      visit(start, std::integral_constant<Index, NumVectors>{}, std::min(kLanes, width - start));
-    }
-    if constexpr (NumVectors > 1) for_strips<NumVectors / 2>(width, visit, start);
-  }
 
   // Calls `visit(first_row, size)` with the size as a constant.
   template <class Visit>

@@ -27,10 +27,15 @@ ALWAYS_INLINE void write_row(Stored* to, Index width, LazyRow row) {
 }
 
 template <class LazyRow>
-ALWAYS_INLINE float mean_of(Index width, LazyRow row) {
+ALWAYS_INLINE float sum_of(Index width, LazyRow row) {
   Floats sums{};
   for_vectors(width, [&](Index start, Index count) { sums += first_lanes(count) ? row(start, count) : Floats{}; });
-  return sum_of_lanes(sums) / float(width);
+  return sum_of_lanes(sums);
+}
+
+template <class LazyRow>
+ALWAYS_INLINE float mean_of(Index width, LazyRow row) {
+  return sum_of(width, row) / float(width);
 }
 
 template <class LazyRow>
@@ -48,6 +53,15 @@ inline auto scaled(const float* x, float scale) {
   return [=](Index start, Index count) { return load(x + start, count) * scale; };
 }
 
+inline auto multiplied(const float* x, const float* y) {
+  return [=](Index start, Index count) { return load(x + start, count) * load(y + start, count); };
+}
+
+template <class LazyRow>
+inline auto added(const float* x, LazyRow row) {
+  return [=](Index start, Index count) { return load(x + start, count) + row(start, count); };
+}
+
 inline auto activated(const float* x, Activation activation) {
   return [=](Index start, Index count) { return activate(activation, load(x + start, count)); };
 }
@@ -58,6 +72,12 @@ inline auto gated(const float* x, Index width, Activation activation) {
     return activate(activation, load(x + start, count)) * load(x + width + start, count);
   };
 }
+
+inline auto sigmoid_gated(const float* x, const float* gate) {
+  return [=](Index start, Index count) { return load(x + start, count) * sigmoid(load(gate + start, count)); };
+}
+
+inline auto sigmoid_gated(const float* x, float gate) { return scaled(x, sigmoid(splat(gate))[0]); }
 
 inline auto rms_normed(const float* x, Index width, const float* weight, float eps) {
   const float scale = inverse_rms(width, eps, values_of(x));

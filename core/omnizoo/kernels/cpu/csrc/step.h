@@ -1,10 +1,11 @@
-// What the blocks of one decoder step share: the residual stream, working memory, and the plans of attention.
+// What the blocks of one decoder step share: the residual stream, working memory, and their plans.
 #pragma once
 
 #include <list>
 
+#include "delta_rule.h"
 #include "kv_cache.h"
-#include "linear.h"
+#include "mixture.h"
 
 namespace omnizoo {
 
@@ -40,20 +41,30 @@ class Step {
 
   Epilogue add_to_stream(const Branch& branch) const { return {stream, Activation::kNone, stream, branch.scale}; }
 
-  // Blocks of one shape share a plan. Call it before the team starts, since it may throw.
+  // Blocks of one shape share a plan. Make it before the team starts, since that may throw.
   void plan_attention(const Heads& heads, const KvCache& cache) {
-    if (!attention_for(heads, cache)) plans_.emplace_back(num_threads_, heads, cache, batch);
+    if (!attention_for(heads, cache)) attentions_.emplace_back(num_threads_, heads, cache, batch);
   }
 
   const Attention* attention_for(const Heads& heads, const KvCache& cache) const {
-    for (const Plan& plan : plans_) {
-      const bool has_heads = plan.heads.num_heads == heads.num_heads && plan.heads.num_kv_heads == heads.num_kv_heads;
-      if (has_heads && plan.heads.head_size == heads.head_size && plan.num_pages == cache.num_pages) {
-        return &plan.attention;
-      }
-    }
-    return nullptr;
+    const AttentionPlan* plan = fitting(attentions_, heads, cache);
+    return plan ? &plan->attention : nullptr;
   }
+
+  void plan_recurrence(const DeltaRule& rule, const StateSlots& states) {
+    if (!recurrence_for(rule, states)) recurrences_.emplace_back(num_threads_, rule, batch, states);
+  }
+
+  const Recurrence* recurrence_for(const DeltaRule& rule, const StateSlots& states) const {
+    return fitting(recurrences_, rule, states);
+  }
+
+  void plan_mixture(const Experts& experts) {
+    if (Mixture* mixture = fitting(mixtures_, experts)) return mixture->add_layer(experts);
+    mixtures_.emplace_back(num_threads_, batch.num_tokens, experts);
+  }
+
+  const Mixture* mixture_for(const Experts& experts) const { return fitting(mixtures_, experts); }
 
   const Rotation& rotation;
   const PagedBatch& batch;
@@ -64,19 +75,34 @@ class Step {
   const Rows scratch;
 
  private:
-  struct Plan {
-    Plan(Index num_threads, const Heads& heads, const KvCache& cache, const PagedBatch& batch)
+  struct AttentionPlan {
+    AttentionPlan(Index num_threads, const Heads& heads, const KvCache& cache, const PagedBatch& batch)
         : heads(heads),
           num_pages(cache.num_pages),
           attention(num_threads, heads, checked_spans(batch, cache), /*is_causal=*/true) {}
+
+    bool fits(const Heads& other, const KvCache& cache) const {
+      const bool has_heads = heads.num_heads == other.num_heads && heads.num_kv_heads == other.num_kv_heads;
+      return has_heads && heads.head_size == other.head_size && num_pages == cache.num_pages;
+    }
 
     Heads heads;
     Index num_pages;
     Attention attention;
   };
 
+  template <class Plans, class... Shape>
+  static auto fitting(Plans& plans, const Shape&... shape) -> decltype(&plans.front()) {
+    for (auto& plan : plans) {
+      if (plan.fits(shape...)) return &plan;
+    }
+    return nullptr;
+  }
+
   const Index num_threads_;
-  std::list<Plan> plans_;
+  std::list<AttentionPlan> attentions_;
+  std::list<Recurrence> recurrences_;
+  std::list<Mixture> mixtures_;
 };
 
 }  // namespace omnizoo

@@ -93,6 +93,15 @@ ALWAYS_INLINE void for_vectors(Index width, Visit visit) {
   if (start < width) visit(start, (width - start) & (kLanes - 1));
 }
 
+// Calls `visit(start, num_vectors, count)` for the widest strips that fit. Only a lone vector has `count` < kLanes.
+template <Index NumVectors, class Visit>
+ALWAYS_INLINE void for_strips(Index width, Visit visit, Index start = 0) {
+  for (; width - start >= (NumVectors == 1 ? 1 : NumVectors * kLanes); start += NumVectors * kLanes) {
+    visit(start, std::integral_constant<Index, NumVectors>{}, std::min(kLanes, width - start));
+  }
+  if constexpr (NumVectors > 1) for_strips<NumVectors / 2>(width, visit, start);
+}
+
 // Picks lanes of `a` (numbered from 0) and `b` (numbered from kLanes).
 template <size_t... Pick>
 ALWAYS_INLINE Floats shuffle(Floats a, Floats b) {
