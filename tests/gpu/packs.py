@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conformance import pack
-from engine.support import QWEN, assert_same, greedy
+from engine.support import assert_same, greedy
 from families.conftest import TINY_PACKS
 from families.support import cheapest_with_each_kind
 from omnizoo.engine import graphs, runner
@@ -47,16 +47,17 @@ def take_the_path_of_graphs(patch):
     patch.setattr(runner, "graph_sizes", lambda config, kernels: [1, 2, 4, 6])
 
 
-def test_a_shrinking_batch_samples_as_on_the_cpu(monkeypatch):
+@pytest.mark.parametrize("name", ["qwen2-vl", "qwen3.5-moe"])
+def test_a_shrinking_batch_samples_as_on_the_cpu(name, monkeypatch):
     prompts = [{"prompt_token_ids": list(range(n, 9 * n + 9))} for n in range(6)]
     params = [
         greedy(2 + n, temperature=n % 3, top_p=1 - n // 3 / 5, top_k=20 * (n % 2), seed=n, repetition_penalty=1.2)
         for n in range(6)
     ]
-    wanted = QWEN.llm(device="cpu", kernels="reference").generate(prompts, params, use_tqdm=False)
+    wanted = pack(name).llm(device="cpu", kernels="reference").generate(prompts, params, use_tqdm=False)
     if not torch.cuda.is_available():
         take_the_path_of_graphs(monkeypatch)
     for got, expected in zip(
-        engine("qwen2-vl", max_model_len=256).generate(prompts, params, use_tqdm=False), wanted, strict=True
+        engine(name, max_model_len=256).generate(prompts, params, use_tqdm=False), wanted, strict=True
     ):
         assert_same(got, expected)

@@ -31,6 +31,9 @@ class Trial:
             self.tiling.busy_programs = 24  # still splits, without hundreds of programs to interpret
         self.kernels = TritonKernels(DEVICE, dtype, self.tiling)
         self.reference = ReferenceKernels()
+        self.reseed()
+
+    def reseed(self):
         self._generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape):
@@ -64,3 +67,9 @@ class Trial:
 @pytest.fixture(params=["float32", "float16", "bfloat16"] if DEVICE == "cuda" else ["float32", "float16"])
 def trial(request):
     return Trial(getattr(torch, request.param))
+
+
+@pytest.fixture
+def exact():
+    """In float32 alone, for what does not depend on the type."""
+    return Trial(torch.float32)

@@ -48,24 +48,24 @@ def check_steps(trial, rule, steps, inputs=random_inputs, states=None, slots=SLO
         trial.check(ours.nan_to_num().to(trial.dtype), theirs.nan_to_num())
 
 
-@pytest.mark.parametrize(
-    "sizes", [(1, 2, 32, 16, 4), (2, 2, 5, 35, 2), (1, 1, 16, 16, 1)], ids=["shared keys", "odd", "one tap"]
-)
-def test_snapshots_then_a_mixed_step_then_decoding(trial, sizes):
+def test_snapshots_then_a_mixed_step_then_decoding(trial):
     steps = [
         [(None, 35, {0: 0, 31: 1, 34: 2})],
         [(0, 2, {1: 3}), (1, 1, {0: 4})],  # both shorter than the convolution
         [(3, 1, {0: 5}), (None, 1, {})],  # the second is a graph's padding
     ]
-    check_steps(trial, trial.delta_rule(*sizes), steps)
+    check_steps(trial, trial.delta_rule(1, 1, 32, 16, 4), steps)
 
 
-def test_the_published_sizes(trial):
-    check_steps(trial, trial.delta_rule(1, 1, 128, 128, 4), [[(None, 5, {4: 1})], [(1, 1, {0: 0})]])
+@pytest.mark.parametrize(
+    "sizes", [(2, 4, 5, 3, 2), (1, 1, 16, 19, 1), (1, 1, 128, 128, 4)], ids=["shared keys", "one tap", "published"]
+)
+def test_any_sizes(exact, sizes):
+    check_steps(exact, exact.delta_rule(*sizes), [[(None, 3, {2: 1})], [(1, 1, {0: 0})]])
 
 
-def test_a_profile_run_has_no_slots(trial):
-    check_steps(trial, trial.delta_rule(1, 1, 16, 16, 4), [[(None, 3, {})], [(None, 1, {})]], slots=0)
+def test_a_profile_run_has_no_slots(exact):
+    check_steps(exact, exact.delta_rule(1, 1, 16, 16, 4), [[(None, 3, {})], [(None, 1, {})]], slots=0)
 
 
 def test_one_token_repeated_and_never_forgotten(trial):
@@ -77,26 +77,26 @@ def test_one_token_repeated_and_never_forgotten(trial):
     check_steps(trial, trial.delta_rule(1, 1, 16, 16, 4), [[(None, 40, {39: 0})]], repeated)
 
 
-def test_slow_decays_after_a_very_fast_one(trial):
+def test_slow_decays_after_a_very_fast_one(exact):
     def forgetting(trial, rule, tokens):
         x, gates = random_inputs(trial, rule, tokens)
         gates[:, 1], gates[2, 1] = -10, 96
         return x, gates
 
-    rule = replace(trial.delta_rule(1, 1, 16, 16, 4), decay_rates=torch.tensor([100.0]))
-    check_steps(trial, rule, [[(None, 15, {14: 0})]], forgetting)
+    rule = replace(exact.delta_rule(1, 1, 16, 16, 4), decay_rates=torch.tensor([100.0]))
+    check_steps(exact, rule, [[(None, 15, {14: 0})]], forgetting)
 
 
-def test_slots_beyond_32_bits(trial):
-    rule = trial.delta_rule(1, 1, 16, 16, 4)
+def test_slots_beyond_32_bits(exact):
+    rule = exact.delta_rule(1, 1, 16, 16, 4)
     shape = (2**31 // rule.state_size + 1 + SLOTS, rule.state_size)
     size = torch.Size(shape).numel() * 4
     try:
-        if trial.device == "cuda":
+        if exact.device == "cuda":
             states = torch.empty(shape, device="cuda")
         else:  # only the slots that are touched take memory
             states = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.float32).view(shape)
     except (OSError, torch.OutOfMemoryError):
         pytest.skip(f"no room for {size >> 30} GiB of states")
     states[-SLOTS:] = torch.nan
-    check_steps(trial, rule, [[(None, 1, {0: 0})], [(0, 2, {1: 1})], [(1, 1, {0: 2})]], states=states)
+    check_steps(exact, rule, [[(None, 1, {0: 0})], [(0, 2, {1: 1})], [(1, 1, {0: 2})]], states=states)

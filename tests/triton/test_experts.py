@@ -36,9 +36,7 @@ def check(trial, experts, x, scores):
     trial.check(got, trial.reference.mix_experts(x, scores, experts[1]))
 
 
-@pytest.mark.parametrize(
-    ("quantization", "tokens", "hidden"), [(None, 1, 41), (None, 9, 41), ("int8", 40, 24), ("int4", 1, 130)]
-)
+@pytest.mark.parametrize(("quantization", "tokens", "hidden"), [(None, 9, 41), ("int8", 25, 24), ("int4", 1, 130)])
 def test_experts_of_any_size_and_format(trial, quantization, tokens, hidden):
     experts = both_experts(trial, random_weights(trial, 3, hidden, 19), quantization)
     check(trial, experts, trial.random(tokens, hidden + 3)[:, :hidden], trial.random(tokens, 4)[:, :3])
@@ -51,30 +49,30 @@ def test_weights_of_another_type_and_shares_that_are_not_scaled(trial):
 
 
 @pytest.mark.parametrize(("count", "tokens"), [(4, 17), (130, 2)], ids=["sorted", "a tile each"])
-def test_ties_go_to_the_first_and_no_other_expert_is_read(trial, count, tokens):
-    weights, scores = random_weights(trial, count, 16, 8), torch.zeros(tokens, count)
+def test_ties_go_to_the_first_and_no_other_expert_is_read(exact, count, tokens):
+    weights, scores = random_weights(exact, count, 16, 8), torch.zeros(tokens, count)
     scores[:, -1] = 1
     for weight in weights:
         weight[1:-1] = torch.nan
-    check(trial, both_experts(trial, weights), trial.random(tokens, 16), scores)
+    check(exact, both_experts(exact, weights), exact.random(tokens, 16), scores)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
-def test_a_row_of_nan_changes_no_other(trial):
-    ours, theirs = both_experts(trial, random_weights(trial, 3, 16, 8))
-    x, scores = trial.random(3, 16), trial.random(3, 3)
+def test_a_row_of_nan_changes_no_other(exact):
+    ours, theirs = both_experts(exact, random_weights(exact, 3, 16, 8))
+    x, scores = exact.random(3, 16), exact.random(3, 3)
     x[0], scores[0] = torch.nan, torch.nan
-    got = trial.kernels.mix_experts(trial.put(x), trial.put(scores), ours)
+    got = exact.kernels.mix_experts(exact.put(x), exact.put(scores), ours)
     assert got[0].isnan().all()
-    trial.check(got[1:], trial.reference.mix_experts(x[1:], scores[1:], theirs))
+    exact.check(got[1:], exact.reference.mix_experts(x[1:], scores[1:], theirs))
 
 
-def test_addresses_are_uploaded_once_and_keep_no_weights_alive(trial):
+def test_addresses_are_uploaded_once_and_keep_no_weights_alive(exact):
     from omnizoo.kernels.triton.experts import addresses
 
-    experts, _ = both_experts(trial, random_weights(trial, 2, 16, 8))
+    experts, _ = both_experts(exact, random_weights(exact, 2, 16, 8))
     assert addresses(experts) is addresses(experts)
-    mixed = replace(experts, down=[experts.down[0], trial.kernels.pack(trial.random(16, 8), "int8")])
+    mixed = replace(experts, down=[experts.down[0], exact.kernels.pack(exact.random(16, 8), "int8")])
     with pytest.raises(ValueError, match="one shape, type and quantization"):
         addresses(mixed)
     held = weakref.ref(experts.down[1].data), weakref.ref(addresses(experts)[0])
