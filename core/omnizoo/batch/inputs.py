@@ -34,8 +34,7 @@ class BatchFile:
 
     def __iter__(self) -> Iterator[Job]:
         with closing(DiskDict()) as first_places:
-            for place, text in self._lines():
-                job = _read_line(text, place)
+            for place, job in self._jobs():
                 while first := first_places.get(job.key):
                     error = job.error or f"Line {place} repeats the custom_id of line {first}. Give it its own."
                     job = replace(job, source=f"{job.source} (line {place})", error=error)
@@ -45,13 +44,19 @@ class BatchFile:
     def describe_skipped(self) -> str | None:
         return None
 
-    def _lines(self) -> Iterator[tuple[str, str]]:
+    def _jobs(self) -> Iterator[tuple[str, Job]]:
         for index, path in enumerate(self._paths, 1):
             with open_lines(path) as lines:
-                for number, line in enumerate(lines, 1):
+                for number in itertools.count(1):
+                    if not (line := lines.readline()):
+                        break
+                    place = f"{number} of input {index}" if index > 1 else str(number)
                     # Files that were joined have a byte order mark in the middle.
-                    if text := line.removeprefix("\ufeff").strip():
-                        yield f"{number} of input {index}" if index > 1 else str(number), text
+                    line = line.removeprefix("\ufeff").strip()
+                    job = _read_line(line, place) if line else None
+                    del line  # one emoji makes it four bytes for each character
+                    if job:
+                        yield place, job
 
 
 def _batch_path(name: str) -> Path:
