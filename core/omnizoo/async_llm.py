@@ -68,6 +68,8 @@ class AsyncLLM(BaseLLM):
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
+        enable_thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         modalities: Sequence[str] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -81,6 +83,8 @@ class AsyncLLM(BaseLLM):
             chat_template_kwargs,
             tool_choice,
             parallel_tool_calls,
+            enable_thinking,
+            reasoning_effort,
         )
         read = partial(read_chat, messages, settings, mm_processor_kwargs, media_io_kwargs, cache_salt)
         return self._stream(
@@ -106,10 +110,14 @@ class AsyncLLM(BaseLLM):
         return audio_of(output)
 
     def session(
-        self, mm_processor_kwargs: Mapping[str, Any] | None = None, lora_request: LoRARequest | None = None
+        self,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncSession:
         """A conversation whose parts are encoded and prefilled as they are appended."""
-        return AsyncSession(self._front, mm_processor_kwargs, lora_request)
+        return AsyncSession(self._front, mm_processor_kwargs, lora_request, chat_template_kwargs)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Their streams end with the finish reason `abort`. Ids that are not running are passed over."""

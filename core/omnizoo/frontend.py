@@ -35,6 +35,7 @@ from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
 from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.detokenizer import Detokenizer
+from omnizoo.sampling.reasoning import Thoughts, ThoughtTags
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
@@ -60,6 +61,8 @@ class Frontend:
         settle_thread_count()
         config = configure(args)
         self.builder, self.default_params = prompt_builder(config), default_params(config)
+        form = self.builder.reasoning_format
+        self._thought_tags = ThoughtTags(form, self.builder.tokenizer) if form else None
         self.model = model = load_model(config)
         try:
             with made_current(model.kernels.device):
@@ -175,17 +178,21 @@ class Frontend:
         writers: Sequence[Constraint | Detokenizer] = constraints or [
             Detokenizer(tokenizer, prompt, params.skip_special_tokens) for _ in range(params.n)
         ]
+        if params.thinking_token_budget is not None and prompt.thinking is None:
+            cause = "only chat tells thoughts apart" if self._thought_tags else "this model has no format for thoughts"
+            warnings.append(f"thinking_token_budget has no effect: {cause}.")
         room = max_model_len - len(prompt.token_ids)
         hidden = tokenizer.hidden if params.stop and params.skip_special_tokens else {}
         named = {token: text for token, text in hidden.items() if any(text in stop for stop in params.stop or ())}
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         bad_words = [ids for word in words if (ids := tokenizer.encode(word))]
+        think = partial(self._thoughts, prompt, params)
         request = Request(
             request_id=request_id,
             prompt=prompt,
             params=params,
             completions=[
-                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room)
+                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room, think(writer))
                 for i, writer in enumerate(writers)
             ],
             variant=variant,
@@ -255,6 +262,17 @@ class Frontend:
                 features = Features(rows=rows.result().to("cpu", copy=True))
                 by_kind.setdefault(item.modality.kind, []).append(Embedded(layout=item.layout, features=features))
         return {kind: self.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
+
+    def _thoughts(self, prompt: Prompt, params: SamplingParams, writer: Constraint | Detokenizer) -> Thoughts | None:
+        if not (self._thought_tags and prompt.thinking) or prompt.thinking.opening == "past":
+            return None
+        return Thoughts(
+            self._thought_tags,
+            Detokenizer(self.builder.tokenizer, prompt, params.skip_special_tokens),
+            is_open=prompt.thinking.opening == "written",
+            budget=0 if prompt.thinking.is_unwanted else params.thinking_token_budget,
+            before_grammar=isinstance(writer, Constraint) and not writer.in_free_text,
+        )
 
     def _constraints(
         self, params: SamplingParams, tools: ToolSettings | None, prompt: Prompt

@@ -65,6 +65,8 @@ class LLM(BaseLLM):
         *,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool | None = None,
+        enable_thinking: bool | None = None,
+        reasoning_effort: str | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
@@ -82,6 +84,8 @@ class LLM(BaseLLM):
             chat_template_kwargs,
             tool_choice,
             parallel_tool_calls,
+            enable_thinking,
+            reasoning_effort,
         )
         several = isinstance(messages, list | tuple) and not is_conversation(messages)
         readers = [
@@ -103,10 +107,14 @@ class LLM(BaseLLM):
         return audio_of(self._front.handle().result(request))
 
     def session(
-        self, mm_processor_kwargs: Mapping[str, Any] | None = None, lora_request: LoRARequest | None = None
+        self,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequest | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Session:
         """A conversation whose parts are encoded and prefilled as they are appended."""
-        return Session(self._front, mm_processor_kwargs, lora_request)
+        return Session(self._front, mm_processor_kwargs, lora_request, chat_template_kwargs)
 
     def count_tokens(self, prompt_or_messages: Any, mm_processor_kwargs: Mapping[str, Any] | None = None) -> int:
         """The exact length of a prompt or a conversation, from the sizes of its media alone."""

@@ -53,6 +53,10 @@ class CompletionOutput:
     """Whole calls, which are no part of `text`. A stream of deltas has each once."""
     audio: Audio | None = None
     """The text as speech, if `modalities` asks for it. A stream of deltas has only the new samples."""
+    reasoning: str | None = None
+    """In chat, the thoughts before the answer, which are no part of `text`. None where there are none, or none new."""
+    num_reasoning_tokens: int = 0
+    """How many of `token_ids` are thoughts, without the tags round them."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

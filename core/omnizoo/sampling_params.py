@@ -81,6 +81,9 @@ class SamplingParams(Checked):
     )
     max_tokens: int | None = option(DefaultLimit(1024), "Longest answer; None fills the context.", minimum=1)
     min_tokens: int = option(0, "Tokens before the answer may stop.", minimum=0)
+    thinking_token_budget: int | None = option(
+        None, "Close a chat's thoughts after this many tokens, and go on to the answer.", minimum=0
+    )
     stop: str | list[str] | None = option(None, "Strings that end the answer.")
     stop_token_ids: list[int] | None = option(None, "Tokens that end the answer, besides the model's own.")
     ignore_eos: bool = option(False, "Carry on past the model's own stop tokens.")

@@ -117,6 +117,25 @@ def offer(page, how, name, media_type, content):
     )
 
 
+def test_thoughts_stand_apart_and_go_back_with_their_answer(page):
+    deltas = [{"reasoning": "Let me "}, {"reasoning": "see"}, {"content": "Yes"}]
+    answer_with(page, *({"choices": [{"delta": delta}]} for delta in deltas), "[DONE]")
+    enter(page, "Well?")
+    expect(page.locator(".speed")).to_be_visible()
+    expect(page.locator(".answer .text")).to_have_text("Yes")
+    expect(page.get_by_text("Let me see")).to_be_hidden()
+    page.get_by_text("Thoughts").click()
+    expect(page.get_by_text("Let me see")).to_be_visible()
+    page.get_by_label("Message").focus()
+    with page.expect_request(CHAT) as sent:
+        enter(page, "And?")
+    assert sent.value.post_data_json["messages"][1] == {
+        "role": "assistant",
+        "content": "Yes",
+        "reasoning": "Let me see",
+    }
+
+
 def test_only_static_files_need_no_key(server):
     for path in ("/", "/static/main.js"):
         assert "default-src 'none'" in server.get(path).raise_for_status().headers["Content-Security-Policy"]

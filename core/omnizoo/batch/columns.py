@@ -30,15 +30,16 @@ def read_schema(given: str) -> dict[str, Any]:
 
 
 class Columns:
-    def __init__(self, schema: dict[str, Any] | None, with_vllm_fields: bool) -> None:
+    def __init__(self, schema: dict[str, Any] | None, with_vllm_fields: bool, with_reasoning: bool = False) -> None:
         self._with_vllm_fields = with_vllm_fields
-        self._fields = _field_columns(schema or {})
-        self.names = ["source", *(self._fields.values() or ["answer"]), *_AFTER_ANSWER]
+        self._after_answer = ("reasoning", *_AFTER_ANSWER) if with_reasoning else _AFTER_ANSWER
+        self._fields = _field_columns(schema or {}, {"source", *self._after_answer})
+        self.names = ["source", *(self._fields.values() or ["answer"]), *self._after_answer]
 
     def row(self, result: Result) -> dict[str, Any]:
         answer = {column: (result.answer or {}).get(field) for field, column in self._fields.items()}
         row = {"source": result.source, **(answer or {"answer": result.answer})}
-        row |= {name: getattr(result, name) for name in _AFTER_ANSWER}
+        row |= {name: getattr(result, name) for name in self._after_answer}
         if not self._with_vllm_fields:
             return row
         response = {
@@ -53,13 +54,13 @@ class Columns:
         }
 
 
-def _field_columns(schema: dict[str, Any]) -> dict[str, str]:
+def _field_columns(schema: dict[str, Any], ours: set[str]) -> dict[str, str]:
     """Each field's column. There are none unless the fields are all that an answer can hold."""
     fields = schema.get("properties")
     closed = schema.get("additionalProperties") is False and not _MAY_ADD_FIELDS & schema.keys()
     if not (closed and schema.get("type") == "object" and isinstance(fields, dict)):
         return {}
-    ours, columns = {"source", *_AFTER_ANSWER}, {}
+    columns = {}
     for field in fields:
         column = field
         while column in ours or (column != field and column in fields):

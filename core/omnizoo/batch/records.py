@@ -64,6 +64,7 @@ class Result:
     fingerprint: str
     custom_id: str | None = None
     answer: Any = None
+    reasoning: Any = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     warnings: list[str] = field(default_factory=list)

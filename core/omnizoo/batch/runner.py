@@ -22,12 +22,14 @@ _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 class BatchRunner:
     def __init__(self, front: Frontend, sampling: dict[str, Any], question: Question | None) -> None:
-        """`sampling` lies over the checkpoint's defaults, and under a request's own fields."""
+        """`sampling`, with `include_reasoning`, lies over the checkpoint's defaults and under a request's fields."""
         self._front, self._question = front, question
         self._model, self._tokenizer = front.config.args.model, front.builder.tokenizer
+        sampling = dict(sampling)
+        include_reasoning = sampling.pop("include_reasoning", False)
         if question and question.schema is not None:
-            sampling = {**sampling, "structured_outputs": {"json": question.schema}}
-        self._policy = Policy(params := replace(front.default_params, **sampling))
+            sampling["structured_outputs"] = {"json": question.schema}
+        self._policy = Policy(params := replace(front.default_params, **sampling), include_reasoning=include_reasoning)
         if question and params.structure:  # one that cannot be enforced would fail every row
             from omnizoo.sampling.structured.compiler import Compiler
 
@@ -64,12 +66,13 @@ class BatchRunner:
             answers = [answer for output in outputs for answer in output.outputs]
             result = replace(
                 result,
+                reasoning=_one_or_all([answer.reasoning for answer in answers]) if request.include_reasoning else None,
                 prompt_tokens=body["usage"]["prompt_tokens"],
                 completion_tokens=body["usage"]["completion_tokens"],
                 warnings=body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
             )
             values = [_value(request, answer, self._tokenizer) for answer in answers]
-            return replace(result, answer=values[0] if len(values) == 1 else values, body=body)
+            return replace(result, answer=_one_or_all(values), body=body)
         except Exception as error:
             if self._front.errored:
                 raise
@@ -98,6 +101,10 @@ class BatchRunner:
         return found
 
 
+def _one_or_all(values: list[Any]) -> Any:
+    return values[0] if len(values) == 1 else values
+
+
 def _refusal(job: Job) -> str | None:
     if job.path is not None:
         return None
@@ -113,7 +120,8 @@ def _value(request: ParsedRequest, answer: CompletionOutput, tokenizer: PromptTo
     must_call = prompt.chat.tools is not None and prompt.chat.tools.choice in ("required", "named")
     is_json = structure is not None and structure.is_json
     if answer.finish_reason == "length" and (is_json or must_call):
-        text = answer.text or tokenizer.decode(answer.token_ids, False)  # half a call is no part of `text`
+        # Half a call is no part of `text`.
+        text = answer.text or tokenizer.decode(answer.token_ids[answer.num_reasoning_tokens :], False)
         raise InputError(
             f"The token limit cut the JSON short after {len(answer.token_ids)} tokens. "
             f"Raise max_tokens, or max_model_len if the context is full. It had come to: {text}"

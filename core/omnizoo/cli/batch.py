@@ -31,6 +31,7 @@ def add_arguments(parser: Parser) -> None:
     add("--prompt", metavar="TEXT", help="What to ask about each file.")
     add("--system", "--system-prompt", metavar="TEXT", help="A system message to go before the prompt.")
     add("--schema", metavar="FILE", help="A JSON schema for the answers, or its file. Each field gets a column.")
+    add("--include-reasoning", action="store_true", help="Keep the model's thoughts, in a column of their own.")
     add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
     add("--redo-changed", action="store_true", help="Replace the rows of inputs that have changed since.")
     flags.add_ray_flags(parser)
@@ -49,8 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     schema = question.schema if question else None
     if schema is not None and "structured_outputs" in sampling:
         raise InputError("--schema and --structured-outputs each set the answer's form. Keep one.")
+    sampling |= {"include_reasoning": True} if arguments.include_reasoning else {}
     jobs = MediaFiles(arguments.input, own_files(path)) if question else BatchFile(*arguments.input)
-    columns = Columns(schema, with_vllm_fields=question is None)
+    columns = Columns(schema, with_vllm_fields=question is None, with_reasoning=arguments.include_reasoning)
     with Output(path, columns, describe_settings(engine_args, sampling, question)) as output:
         output.plan(jobs, retry_failed=arguments.retry_failed, redo_changed=arguments.redo_changed)
         if skipped := jobs.describe_skipped():

@@ -14,6 +14,12 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def show_thoughts(piece: str) -> None:
+    """Faint, at a terminal."""
+    is_styled = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+    print(f"\x1b[2m{piece}\x1b[22m" if is_styled else piece, end="", file=sys.stderr, flush=True)
+
+
 def report_error(error: object) -> None:
     note(f"error: {error}")
 

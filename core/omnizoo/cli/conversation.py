@@ -1,4 +1,4 @@
-"""A conversation whose answers stream to stdout."""
+"""A conversation whose answers stream to stdout, and their thoughts to stderr."""
 
 import asyncio
 import dataclasses
@@ -47,18 +47,15 @@ class Conversation:
         """Print the answer as it comes. The turn is remembered if it ends, or if Ctrl-C cuts it short."""
         media = [{**part, "use_audio": True} if self._use_audio and part["type"] == "video" else part for part in media]
         question = {"role": "user", "content": [*media, {"type": "text", "text": text}]}
-        pieces: list[str] = []
+        answer = {"role": "assistant", "content": "", "reasoning": ""}
         try:
-            asyncio.run(self._stream([*self._opening, *self._turns, question], pieces))
+            asyncio.run(self._stream([*self._opening, *self._turns, question], answer))
         except KeyboardInterrupt:
-            self._remember(question, pieces)
+            self._turns += [question, answer]
             raise
-        self._remember(question, pieces)
+        self._turns += [question, answer]
 
-    def _remember(self, question: dict[str, Any], pieces: list[str]) -> None:
-        self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
-
-    async def _stream(self, messages: list[dict[str, Any]], pieces: list[str]) -> None:
+    async def _stream(self, messages: list[dict[str, Any]], answer: dict[str, str]) -> None:
         warnings: dict[str, None] = {}
         finished = False
         speech: dict[str, Any] = {"modalities": ["text", "audio"]} if self._recording else {}
@@ -68,13 +65,20 @@ class Conversation:
                     warnings |= dict.fromkeys(output.warnings)
                     if self._recording and (audio := output.outputs[0].audio) is not None:
                         self._recording.add(audio)
+                    if thought := output.outputs[0].reasoning:
+                        console.show_thoughts(thought if answer["reasoning"] else f"thinking: {thought}")
+                        answer["reasoning"] += thought
                     # Many templates leave the space after the speaker's name for the model to write.
-                    if piece := output.outputs[0].text if pieces else output.outputs[0].text.lstrip(" "):
-                        pieces.append(piece)
+                    if piece := output.outputs[0].text if answer["content"] else output.outputs[0].text.lstrip(" "):
+                        if answer["reasoning"] and not answer["content"]:
+                            console.note("\n")
+                        answer["content"] += piece
                         print(piece, end="", flush=True)
             finished = True
         finally:
-            if pieces or finished:
+            if answer["reasoning"] and not answer["content"]:
+                console.note("")
+            if answer["content"] or finished:
                 print(flush=True)
         for warning in warnings:
             console.note(f"warning: {warning}")

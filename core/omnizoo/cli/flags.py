@@ -11,7 +11,7 @@ from omnizoo import cluster
 from omnizoo.cli import values
 from omnizoo.cli.parser import Merge, Parser, flag_for
 from omnizoo.engine_args import EngineArgs
-from omnizoo.fields import fields_of, hints_of
+from omnizoo.fields import fields_of, hints_of, require_mapping
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.types import InputError
@@ -30,6 +30,9 @@ def add_engine_flags(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{model_help} Also as --model MODEL.")
     group = parser.add_argument_group("engine", "Also accepts the flags that vLLM's users pass by habit.")
     add_fields(parser, group, EngineArgs)
+    add = partial(parser.add_argument, group=group)
+    add("--enable-thinking", action=argparse.BooleanOptionalAction, help="Think before answering, or do not.")
+    add("--reasoning-effort", metavar="LEVEL", help="How hard to think: none, or a level such as low.")
 
 
 def add_sampling_flags(parser: Parser, leave_out: Collection[str] = ()) -> None:
@@ -66,6 +69,10 @@ def read_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = read_fields(arguments, EngineArgs)
     if arguments.model is not None and options.setdefault("model", arguments.model) != arguments.model:
         raise InputError(f"Two models were named, {arguments.model!r} and {options['model']!r}. Leave one out.")
+    if (arguments.enable_thinking, arguments.reasoning_effort) != (None, None):
+        given = require_mapping("default_chat_template_kwargs", options.get("default_chat_template_kwargs"))
+        switches = {"enable_thinking": arguments.enable_thinking, "reasoning_effort": arguments.reasoning_effort}
+        options["default_chat_template_kwargs"] = {**given, **{k: v for k, v in switches.items() if v is not None}}
     return options
 
 

@@ -22,6 +22,7 @@ _IDLE_SWITCHES = (
     "disable_frontend_multiprocessing",
     "enable_auto_tool_choice",
     "enable_prompt_tokens_details",
+    "enable_reasoning",
 )
 _WITHOUT_EFFECT: dict[str, dict[str, Any]] = {
     **{name: {"action": "store_true"} for name in _IDLE_SWITCHES},

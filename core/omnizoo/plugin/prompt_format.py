@@ -30,6 +30,8 @@ class PromptFormat:
     roles: tuple[str, ...] = ("system", "user", "assistant", "tool")
     typed_tokens: tuple[str, ...] = ()
     """Special tokens that users are meant to type in chat, such as those round a box."""
+    adds_bos_to_chats: bool = True
+    """Whether a chat gets what the tokenizer puts before a raw prompt, where the template has not written it."""
     part_separator = "\n"
     """Joins a message's parts, where the template takes plain strings."""
     tool_format: ToolFormat | None = None

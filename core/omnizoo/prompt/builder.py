@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from omnizoo.fields import unknown_name
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.outputs import PromptItem
 from omnizoo.plugin import Family, Item, Message, Request, ToolFormat
+from omnizoo.plugin.template import compile_template
+from omnizoo.prompt import thinking
 from omnizoo.prompt.expansion import Expansion, Span, assign_positions, expand, moved, num_equal, with_items
 from omnizoo.prompt.fitting import fit_clips
 from omnizoo.prompt.inputs import MessageInput, PromptInput
@@ -24,6 +26,7 @@ from omnizoo.prompt.options import merged
 from omnizoo.prompt.overflow import refuse_endless_text
 from omnizoo.prompt.placeholders import Segment, split_text, split_token_ids
 from omnizoo.prompt.reader import ItemReader
+from omnizoo.prompt.thinking import Switches, Thinking
 from omnizoo.prompt.tokenizer import PromptTokenizer, map_strings, without_marks
 from omnizoo.prompt.tool_results import in_call_order
 from omnizoo.prompt.tool_text import write_tools
@@ -51,6 +54,8 @@ class Prompt:
     """The start of the answer, under `continue_final_message`."""
     answer_lead: str = ""
     """Whitespace that the template writes before each answer, but leaves to the model in the last."""
+    thinking: Thinking | None = None
+    """None where the answer's text stays whole."""
     page_keys: dict[Hashable, list[bytes]] = field(default_factory=dict)
     """Of its first full pages, under all else that decides them. The engine adds those that it works out."""
 
@@ -114,6 +119,9 @@ class PromptBuilder:
         items: ItemReader,
         chat_template: str | None,
         max_model_len: int | None = None,
+        *,
+        reasoning_parser: str | None = None,
+        template_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._max_model_len = max_model_len or family.decoder.context_length
         self.tokenizer = tokenizer
@@ -121,6 +129,10 @@ class PromptBuilder:
         self._family = family
         self._format = family.prompt_format
         self._chat_template = chat_template
+        self._template_defaults = thinking.with_switches(template_defaults or {}, None, None)
+        self.reasoning_format = (
+            thinking.parser_format(reasoning_parser) if reasoning_parser else self._format.reasoning_format
+        )
 
     def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
         """A prompt of more than `max_length` tokens is refused. Video files are fitted to that, or to the context."""
@@ -168,7 +180,7 @@ class PromptBuilder:
                 items=tuple(item.public for item in items),
                 options=merged(self._format.options, self.items.layers(given)),
                 add_generation_prompt=given.chat.add_generation_prompt,
-                template_variables=given.chat.template_variables,
+                template_variables=thinking.over_defaults(self._template_defaults, given.chat.template_variables),
             )
         )
         by_public = {item.public: item for item in items} if request.joins else {}
@@ -177,28 +189,33 @@ class PromptBuilder:
             member: whole for group in joins for whole in [joined_item(group, self.items.limits)] for member in group
         }
         template = given.chat.template or self._chat_template
+        switches = self._switches(request, template)
+        request = replace(request, template_variables=switches.variables)
         lead = self._answer_lead(request, template) if request.messages else ""
         memo = TextMemo(self.tokenizer, earlier.memo if earlier else None)
         text, segments = self._segments(_without_lead(request, lead), given, items, memo)
         expansion = expand(segments, joined, memo, earlier.expansion if earlier else None)
+        start, prefill, unheeded = self._thinking(given, text, switches.unheeded)
         memo.forget_earlier()
         token_ids, spans, prefix = expansion.token_ids, expansion.spans, self.tokenizer.prefix
-        if request.messages and token_ids[: len(prefix)] != prefix:  # most templates write it themselves
+        # Most templates write it themselves.
+        if request.messages and self._format.adds_bos_to_chats and token_ids[: len(prefix)] != prefix:
             token_ids, spans = prefix + token_ids, moved(spans, len(prefix))
         self._check(token_ids, spans, max_length)
         known, page_keys = inherit(earlier.prompt if earlier else None, token_ids, spans)
         positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes, known)
         warnings = dict.fromkeys(w for item in items for w in item.warnings)  # a clip's frames all say the same
         prompt = Prompt(
-            text=text,
+            text=without_marks(text) if request.messages and text else text,
             token_ids=token_ids,
             spans=spans,
             positions=positions,
             next_position=next_position,
-            warnings=[*request.warnings, *warnings, *_spare_rows(joined, spans)],
+            warnings=[*request.warnings, *warnings, *_spare_rows(joined, spans), *switches.warnings, *unheeded],
             cache_salt=given.cache_salt,
-            prefill=_prefill(given),
+            prefill=prefill,
             answer_lead=lead if given.chat.add_generation_prompt else "",
+            thinking=start,
             page_keys=page_keys,
         )
         return Assembly(prompt=prompt, expansion=expansion, memo=memo)
@@ -211,6 +228,29 @@ class PromptBuilder:
         for part in message.parts:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
         return Message(role=role, parts=tuple(parts), fields=message.fields)
+
+    def _switches(self, request: Request, template: str | None) -> Switches:
+        if not (request.messages and request.template_variables):
+            return Switches(dict(request.template_variables))
+        source = template or self._format.template(request)
+        read = compile_template(source).variables if source else ()
+        return thinking.fit_switches(request.template_variables, read, self.reasoning_format is not None)
+
+    def _thinking(
+        self, given: PromptInput, text: str | None, wanted: bool | None
+    ) -> tuple[Thinking | None, str, list[str]]:
+        """Also the prefill without its thoughts, and warnings. `wanted` is a switch that the template does not read."""
+        form, prefill = self.reasoning_format, _prefill(given)
+        if not (form and given.messages and text):
+            return None, prefill, []
+        if given.chat.continue_final_message and given.messages[-1].role != "assistant":
+            return Thinking("past"), prefill, []
+        start = Thinking(thinking.find_opening(form, text, self.tokenizer.guard(prefill)), is_unwanted=wanted is False)
+        if start.opening == "written":
+            return start, "", []
+        _, closed, rest = prefill.rpartition(form.closing.strip())
+        unheeded = "The chat template does not read enable_thinking, so the model decides whether to think."
+        return start, rest.lstrip() if closed else prefill, [unheeded] if wanted else []
 
     def _answer_lead(self, request: Request, template: str | None) -> str:
         """Found by comparing a chat that asks for an answer with the same chat after that answer."""
@@ -231,7 +271,7 @@ class PromptBuilder:
         modalities, tokenizer = self.items.modalities, self.tokenizer
         if request.messages:
             text = self._render(request, given, memo)
-            return without_marks(text), split_text(text, modalities, items, chat=True)
+            return text, split_text(text, modalities, items, chat=True)
         if request.prompt is not None:
             segments = split_text(request.prompt, modalities, items, chat=False)
             return given.text, [tokenizer.prefix, *segments, tokenizer.suffix]
@@ -247,6 +287,8 @@ class PromptBuilder:
 
         variables = map_strings(memo.guard, dict(request.template_variables))
         request = replace(request, messages=tuple(map(guarded, request.messages)), template_variables=variables)
+        if self.reasoning_format:
+            request = thinking.tags_as_text(request, self.reasoning_format)
         template = given.chat.template or self._chat_template
         if given.involves_tools and (source := template or self._format.template(request)):
             form = self._format.tool_format or ToolFormat()

@@ -4,8 +4,9 @@ import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omnizoo.fields import refuse_unknown, require_mapping, shown, unknown_name
+from omnizoo.fields import checked, refuse_unknown, require_mapping, shown, unknown_name
 from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput, read_prompt
+from omnizoo.prompt.thinking import with_switches
 from omnizoo.prompt.tools import read_tool_calls, read_tools
 from omnizoo.types import KINDS, InputError, Kind
 
@@ -26,6 +27,7 @@ _MEDIA_PARTS: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "input_audio": ("audio", ("input_audio",)),
 }
 _FILE_PARTS = ("file", "input_file")
+_REASONING_KEYS = ("reasoning", "reasoning_content")
 
 
 def is_conversation(value: Any) -> bool:
@@ -41,6 +43,8 @@ def chat_settings(
     template_kwargs: Any,
     tool_choice: Any = None,
     parallel_tool_calls: Any = None,
+    enable_thinking: Any = None,
+    reasoning_effort: Any = None,
 ) -> ChatSettings:
     refuse_unknown("chat_template_content_format", [content_format], ["auto"])
     if template is not None and not isinstance(template, str):
@@ -52,7 +56,9 @@ def chat_settings(
     if add_generation_prompt and continue_final_message:
         raise InputError("continue_final_message needs add_generation_prompt=False.")
     offered = read_tools(tools, tool_choice, parallel_tool_calls)
-    variables = require_mapping("chat_template_kwargs", template_kwargs)
+    variables = with_switches(
+        require_mapping("chat_template_kwargs", template_kwargs), enable_thinking, reasoning_effort
+    )
     return ChatSettings(
         template=template or None,
         add_generation_prompt=add_generation_prompt,
@@ -105,6 +111,9 @@ def _read_message(message: Any) -> MessageInput:
     calls, older = fields.pop("tool_calls", None), fields.pop("function_call", None)
     if calls or older:
         fields["tool_calls"] = read_tool_calls(calls or [older])
+    # Clients send either spelling, and templates read either.
+    thoughts = [checked(key, text, str) for key in _REASONING_KEYS if (text := fields.pop(key, None))]
+    fields |= dict.fromkeys(_REASONING_KEYS, thoughts[0]) if thoughts else {}
     if content is None or isinstance(content, str):
         content = [content] if content else []
     if not isinstance(content, Sequence) or isinstance(content, bytes):

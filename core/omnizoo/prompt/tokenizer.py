@@ -39,6 +39,14 @@ def without_marks(text: str) -> str:
     return _SURROGATE.sub("", text)
 
 
+def without_tags(tags: Sequence[str], text: str) -> str:
+    """Break up these tags in users' text, and one that it ends in the middle of, so that none becomes its token."""
+    for tag in tags:
+        text = text.replace(tag, tag[0] + SPLIT + tag[1:])
+    beginnings = tuple(tag[:length] for tag in tags for length in range(1, len(tag)))
+    return text + SPLIT if text.endswith(beginnings) else text
+
+
 def map_strings(change: Callable[[str], str], value: Any) -> Any:
     """Nested lists and dicts with every string changed, keys included."""
     if isinstance(value, dict):

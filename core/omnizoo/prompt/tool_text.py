@@ -2,25 +2,26 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
-from omnizoo.plugin import SPLIT, Item, Message, Request, ToolFormat
+from omnizoo.plugin import Item, Message, Request, ToolFormat
 from omnizoo.plugin.template import compile_template
-from omnizoo.prompt.tokenizer import map_strings
+from omnizoo.prompt.tokenizer import map_strings, without_tags
 from omnizoo.prompt.tools import ToolSettings
 
 _as_json = partial(json.dumps, ensure_ascii=False)
+_TAG = re.compile(r"<[^<>\s]+>")
+_PATTERN = {"<an argument's name>": "<its value: a string as it is, or else JSON>"}
 
 
 def write_tools(
     request: Request, tools: ToolSettings | None, form: ToolFormat, template: str, roles: Sequence[str]
 ) -> Request:
     """Spell out whatever the template would drop. Users' text in `request` has been guarded already."""
-    markers = (form.opening, form.closing, form.result_opening, form.result_closing)
-    as_text = partial(map_strings, partial(_without_markers, markers))
+    as_text = partial(map_strings, partial(without_tags, (*call_tags(form), form.result_opening, form.result_closing)))
     messages = [replace(m, parts=tuple(as_text(m.parts)), fields=as_text(dict(m.fields))) for m in request.messages]
     variables = as_text(dict(request.template_variables))
     if "tool_calls" not in template:
@@ -32,23 +33,33 @@ def write_tools(
     return replace(request, messages=tuple(messages), template_variables=variables)
 
 
-def _without_markers(markers: Sequence[str], text: str) -> str:
-    """Break up the markers in users' text, and one that it ends in the middle of, so that none becomes its token."""
-    for marker in markers:
-        text = text.replace(marker, marker[0] + SPLIT + marker[1:])
-    beginnings = tuple(marker[:length] for marker in markers for length in range(1, len(marker)))
-    return text + SPLIT if text.endswith(beginnings) else text
+def call_tags(form: ToolFormat) -> tuple[str, ...]:
+    """All within a call that may be tokens of their own."""
+    inner = _TAG.findall("\n".join(astuple(form.parameters))) if form.parameters else ()
+    return form.opening, form.closing, *inner
 
 
-def _call(name: str, arguments: str, form: ToolFormat) -> str:
-    return f'{form.opening}\n{{"name": {name}, "{form.arguments_key}": {arguments}}}\n{form.closing}'
+def _call(name: str, arguments: Mapping[str, Any] | None, form: ToolFormat) -> str:
+    """Without `arguments`, the pattern of a call."""
+    if (tags := form.parameters) is None:
+        name, written = (name, "<a JSON object>") if arguments is None else (_as_json(name), _as_json(arguments))
+        return f'{form.opening}\n{{"name": {name}, "{form.arguments_key}": {written}}}\n{form.closing}'
+    written = "".join(
+        tags.before_key
+        + key
+        + tags.after_key
+        + (value if isinstance(value, str) else _as_json(value))
+        + tags.after_value
+        for key, value in (_PATTERN if arguments is None else arguments).items()
+    )
+    return form.opening + tags.before_name + name + tags.after_name + written + tags.end + form.closing
 
 
 def _with_calls(message: Message, form: ToolFormat) -> Message:
     functions = [call["function"] for call in message.fields.get("tool_calls", ())]
     if not functions:
         return message
-    calls = "\n".join(_call(_as_json(f["name"]), _as_json(f["arguments"]), form) for f in functions)
+    calls = "\n".join(_call(f["name"], f["arguments"], form) for f in functions)
     return replace(message, parts=_joined(*_apart(message.parts), "\n" if message.parts else "", calls))
 
 
@@ -71,7 +82,7 @@ def _instructions(descriptions: Sequence[Any], tools: ToolSettings, form: ToolFo
         tools.choice, f"Answer by calling {them}."
     )
     listed = "\n".join(map(_as_json, descriptions))
-    example = _call("<the function's name>", "<a JSON object>", form)
+    example = _call("<the function's name>", None, form)
     return (
         f"# Tools\n\nYou have these functions:\n<tools>\n{listed}\n</tools>\n\nWrite each call so:\n{example}\n{demand}"
     )

@@ -18,7 +18,7 @@ from omnizoo.sampling_params import SamplingParams
 
 Event = dict[str, Any]
 
-FIXED_SETTINGS = ("instructions", "mm_processor_kwargs")
+FIXED_SETTINGS = ("instructions", "mm_processor_kwargs", "chat_template_kwargs")
 """Once the conversation has begun."""
 _FORMAT = {"type": "audio/pcm", "rate": PCM_RATE}
 _ENDINGS = {
@@ -70,6 +70,7 @@ class _Options(Body, extra="forbid"):
     output_modalities: Any = only(["text"], ["audio"], ["text", "audio"], ["audio", "text"])
     max_output_tokens: Annotated[int | None, BeforeValidator(lambda limit: None if limit == "inf" else limit)] = None
     temperature: Any = None
+    thinking_token_budget: Any = None
     audio: _ResponseAudio = _ResponseAudio()
     tools: Any = only([])
     tool_choice: Any = only("auto", "none")
@@ -90,6 +91,7 @@ class SessionOptions(_Options):
     model: str | None = None
     instructions: str | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     audio: _SessionAudio = _SessionAudio()
     truncation: Any = only("disabled")
     include: Any = only([])
@@ -128,6 +130,7 @@ class SessionSettings:
     spoken: bool
     instructions: str
     mm_processor_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     def updated(self, options: ResponseOptions | SessionOptions) -> Self:
         params, modalities = self.params, options.output_modalities
@@ -135,6 +138,8 @@ class SessionSettings:
             params = replace(params, max_tokens=options.max_output_tokens)
         if options.temperature is not None:
             params = replace(params, temperature=options.temperature)
+        if options.thinking_token_budget is not None:
+            params = replace(params, thinking_token_budget=options.thinking_token_budget)
         given = {name: getattr(options, name) for name in options.model_fields_set & set(FIXED_SETTINGS)}
         return replace(self, **given, params=params, spoken="audio" in modalities if modalities else self.spoken)
 
@@ -196,7 +201,7 @@ class ResponseEvents:
         self._of_part = {**self._of_item, "item_id": self.item_id, "content_index": 0}
         self._words_event = "response.output_audio_transcript" if settings.spoken else "response.output_text"
         self._text, self._finish_reason = "", "abort"
-        self._num_prompt_tokens = self._num_new_tokens = 0
+        self._num_prompt_tokens = self._num_new_tokens = self._num_reasoning_tokens = 0
 
     def opening(self) -> list[Event]:
         item = message_item(self.item_id, "assistant", [], "in_progress")
@@ -213,11 +218,15 @@ class ResponseEvents:
         self._finish_reason = answer.finish_reason or self._finish_reason
         self._num_prompt_tokens = len(output.prompt_token_ids)
         self._num_new_tokens += len(answer.token_ids)
+        self._num_reasoning_tokens += answer.num_reasoning_tokens
         news = {
             self._words_event: answer.text,
             "response.output_audio": base64.b64encode(to_pcm16(answer.audio)).decode(),
         }
-        return [{"type": f"{name}.delta", **self._of_part, "delta": delta} for name, delta in news.items() if delta]
+        events = [{"type": f"{name}.delta", **self._of_part, "delta": delta} for name, delta in news.items() if delta]
+        # The protocol has no event for thoughts, and strict clients refuse a new one, though not a new field.
+        thought = {"type": f"{self._words_event}.delta", **self._of_part, "delta": "", "reasoning": answer.reasoning}
+        return [thought, *events] if answer.reasoning else events
 
     def closing(self, error: Event | None = None) -> list[Event]:
         """An answer that has not finished counts as cancelled."""
@@ -227,12 +236,13 @@ class ResponseEvents:
             self.item_id, "assistant", [content], "completed" if status == "completed" else "incomplete"
         )
         usage = {"input_tokens": self._num_prompt_tokens, "output_tokens": self._num_new_tokens}
+        details = {"reasoning_tokens": self._num_reasoning_tokens}
         response = {
             **self._response,
             "status": status,
             "status_details": None if status == "completed" else {"type": status, "reason": reason, "error": error},
             "output": [item],
-            "usage": {**usage, "total_tokens": sum(usage.values())},
+            "usage": {**usage, "total_tokens": sum(usage.values()), "output_token_details": details},
         }
         return [
             *([{"type": "response.output_audio.done", **self._of_part}] if self._spoken else []),

@@ -26,7 +26,7 @@ _SAMPLING = (
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("include_stop_str_in_output", "allowed_token_ids", "bad_words", "prompt_logprobs", "skip_special_tokens"),
-    *("spaces_between_special_tokens", "response_format", "no_repeat_ngram_size"),
+    *("spaces_between_special_tokens", "response_format", "no_repeat_ngram_size", "thinking_token_budget"),
 )
 _GUIDED = ("json", "regex", "choice", "grammar")
 # They describe the request to its provider, or ask for speed, and change no answer.
@@ -66,6 +66,8 @@ class Policy:
     """Without them, speech is refused."""
     allow_torch_save: bool = False
     most_choices: int | None = None
+    include_reasoning: bool = True
+    """For a request that does not say."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,7 @@ class ParsedRequest:
     warnings: list[str]
     audio_format: str | None = None
     """None unless the answer is to be spoken."""
+    include_reasoning: bool = False
 
 
 class StreamOptions(Body):
@@ -106,14 +109,15 @@ class GenerationRequest(_ListedFields):
     cache_salt: str | None = None
     best_of: Any = None
 
-    # These five are honoured by one of the two subclasses.
+    # These are honoured by one of the two subclasses.
     echo: Any = only(False, because="only completions echo")
     modalities: Any = only(["text"], because="only chat speaks")
     audio: Any = only([], because="it belongs to chat")
     functions: Any = only([], because="it belongs to chat")
     function_call: Any = only([], because="it belongs to chat")
+    reasoning_effort: Any = only("none", because="it belongs to chat")
+    enable_thinking: Any = only(because="it belongs to chat")
 
-    reasoning_effort: Any = only("none", because="this model does not reason before it answers")
     verbosity: Any = only("medium", because="the model has no such control, though a prompt can ask for brevity")
     web_search_options: Any = only(because="the server searches nothing")
     suffix: Any = only("", because="the model only continues a text")
@@ -206,6 +210,9 @@ class ChatCompletionRequest(GenerationRequest):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    include_reasoning: bool | None = None
     add_special_tokens: Any = only(False, because="the chat template writes them")
 
     def parse(self, policy: Policy) -> ParsedRequest:
@@ -219,6 +226,7 @@ class ChatCompletionRequest(GenerationRequest):
             prompts=[_read_messages(self.messages, policy, *options)],
             params=self._sampling_params(policy.defaults, None, logprobs=logprobs, **limit),
             audio_format=self._audio_format(may_speak=policy.transcripts is not None),
+            include_reasoning=policy.include_reasoning if self.include_reasoning is None else self.include_reasoning,
             warnings=voice_warnings(self.audio and self.audio.voice) + self.warnings(),
         )
 
@@ -233,7 +241,8 @@ class ChatCompletionRequest(GenerationRequest):
         elif self.function_call not in (None, "none", "auto"):
             raise RequestError("function_call asks for a call, but there are no functions.", "function_call")
         switches = self.add_generation_prompt, self.continue_final_message
-        return chat_settings(None, "auto", *switches, tools, self.chat_template_kwargs, choice, parallel)
+        thinking = self.enable_thinking, self.reasoning_effort
+        return chat_settings(None, "auto", *switches, tools, self.chat_template_kwargs, choice, parallel, *thinking)
 
     def _audio_format(self, may_speak: bool) -> str | None:
         if self.modalities in (None, ["text"]):

@@ -55,7 +55,7 @@ class ResponseBuilder:
         }
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._prompts_seen: set[int] = set()
-        self._num_prompt_tokens = self._num_cached_tokens = self._num_new_tokens = 0
+        self._num_prompt_tokens = self._num_cached_tokens = self._num_new_tokens = self._num_reasoning_tokens = 0
         self._warned: set[str] = set()
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
@@ -111,6 +111,7 @@ class ResponseBuilder:
             self._num_cached_tokens += output.num_cached_tokens
         for answer in output.outputs:
             self._num_new_tokens += len(answer.token_ids)
+            self._num_reasoning_tokens += answer.num_reasoning_tokens
             index = prompt_number * self._request.params.n + answer.index
             progress = self._progress[index]
             choice = {"index": index, "finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
@@ -121,6 +122,8 @@ class ResponseBuilder:
     def _chat(self, answer: CompletionOutput, progress: _Progress) -> Json:
         body, tools = self._body, self._request.prompts[0].chat.tools
         message: Json = {"content": answer.text} if body.stream else {"role": "assistant", "content": answer.text}
+        if self._request.include_reasoning and (answer.reasoning or not body.stream):
+            message |= {"reasoning": answer.reasoning, "reasoning_content": answer.reasoning}
         for tool_call in answer.tool_calls:
             function = {"name": tool_call.name, "arguments": tool_call.arguments}
             entry: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
@@ -187,6 +190,7 @@ class ResponseBuilder:
             "completion_tokens": self._num_new_tokens,
             "total_tokens": self._num_prompt_tokens + self._num_new_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
         }
 
     def _new_warnings(self, outputs: Sequence[RequestOutput]) -> list[str]:

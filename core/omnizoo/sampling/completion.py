@@ -1,10 +1,14 @@
 """One of a request's completions as it grows, and the rules that end it."""
 
 import random
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
+
+import numpy as np
+from numpy.typing import NDArray
 
 from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
 from omnizoo.sampling.detokenizer import Detokenizer
+from omnizoo.sampling.reasoning import Thoughts
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import DefaultLimit, SamplingParams
 
@@ -21,6 +25,7 @@ class Completion:
         hidden_stops: Mapping[int, str],
         bad_words: list[list[int]],
         room: int,
+        thoughts: Thoughts | None = None,
     ) -> None:
         """`hidden_stops` has the skipped tokens that stop strings name. The context still has `room` tokens."""
         self.index = index
@@ -33,6 +38,7 @@ class Completion:
         self.params = params
         self.bad_words = bad_words
         self._detokenizer = detokenizer
+        self._thoughts = thoughts
         self._room = room
         self._text = ""
         self._hidden_stops = hidden_stops
@@ -44,6 +50,32 @@ class Completion:
         self._logprobs: list[Logprobs] = []
         self._cumulative_logprob = 0.0
         self._num_sent_tokens = self._num_sent_characters = self._num_sent_calls = 0
+        self._sent_thoughts = 0, 0
+        """Characters and tokens."""
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thoughts is not None and self._thoughts.is_open
+
+    @property
+    def forced_token(self) -> int | None:
+        """The next token, where there is no choice. It overrides every sampling option."""
+        return self._thoughts.forced_token if self._thoughts else None
+
+    @property
+    def may_stop(self) -> bool:
+        """Not before `min_tokens`, nor within thoughts that a structured answer must follow."""
+        owes_answer = self._thoughts and self._thoughts.is_open and self._thoughts.before_grammar
+        return len(self.token_ids) >= self.params.min_tokens and not owes_answer
+
+    def grammar_mask(self) -> NDArray[np.bool_] | None:
+        """For each token, whether it may come next. None while no grammar applies."""
+        if self.constraint is None or self.is_thinking:
+            return None
+        allowed = self.constraint.allowed(self.stop_ids)
+        if self._thoughts and self._thoughts.before_grammar:
+            allowed[self._thoughts.beside_grammar] = True
+        return allowed
 
     def seed(self, seed: int) -> None:
         """`draw` is the random number for the next token. A step that fails and runs again gets the same one."""
@@ -58,24 +90,18 @@ class Completion:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token].logprob
         stops = token in self.stop_ids
-        if token in self._hidden_stops and not stops:
-            self._hidden.append((len(self._text), len(self._text) + len(self._hidden_stops[token])))
-            self._write(self._hidden_stops[token])
-        elif self.constraint:
-            self._follow(self.constraint, token, stops)
-        elif params.detokenize and (not stops or params.include_stop_str_in_output):
-            if params.stop:
-                self._write(self._detokenizer.add(token))
-            else:
-                self._unwritten.append(token)
-                if len(self._unwritten) == _MOST_UNWRITTEN:
-                    self._catch_up()
+        if self._thoughts is None:
+            self._answer((token,))
+        elif stops:
+            self._answer(() if self.is_thinking else (*self._thoughts.release(), token))
+        else:
+            self._think(self._thoughts, token)
         if self.finish_reason:
             return
         if stops:
             self._stop_reason = token if token in (params.stop_token_ids or ()) else None
             self.finish("stop")
-        elif self.constraint and self.constraint.complete:
+        elif self.constraint and self.constraint.complete and not self.is_thinking:
             self.finish("stop")
         elif len(self.token_ids) == params.max_tokens:
             if isinstance(params.max_tokens, DefaultLimit):
@@ -89,12 +115,19 @@ class Completion:
                 "Shorten the prompt, or raise max_model_len."
             )
             self.finish("length")
+        if self.finish_reason and self.is_thinking:
+            self.warning = self._explain_lack_of_answer()
 
     def finish(self, reason: FinishReason) -> None:
         if self.finish_reason is None:
-            self.finish_reason, self.has_news = reason, True
+            if self._thoughts and self._thoughts.is_open:
+                self._thoughts.flush()
+            elif self._thoughts:
+                self._answer(self._thoughts.release())
             self._catch_up()
-            self._text += self._detokenizer.rest() if self.params.detokenize else ""
+            if self.finish_reason is None and self.params.detokenize:  # tokens that were held may hold a stop string
+                self._extend(self._detokenizer.rest())
+            self.finish_reason, self.has_news = self.finish_reason or reason, True
 
     def output(self, only_new: bool, lora_request: LoRARequest | None) -> CompletionOutput:
         """Text that may yet turn out to begin a stop string is held back."""
@@ -106,6 +139,9 @@ class Completion:
         first_call, self._num_sent_calls = self._num_sent_calls if only_new else 0, len(calls)
         self.has_news = False
         scored = self.params.logprobs is not None
+        thought, num_thought = (self._thoughts.text, self._thoughts.num_tokens) if self._thoughts else ("", 0)
+        known, num_known = self._sent_thoughts if only_new else (0, 0)
+        self._sent_thoughts = len(thought), num_thought
         return CompletionOutput(
             index=self.index,
             text=self._shown(first_character, self._num_sent_characters),
@@ -116,7 +152,45 @@ class Completion:
             stop_reason=self._stop_reason,
             lora_request=lora_request,
             tool_calls=calls[first_call:],
+            reasoning=thought[known:] or None if self.params.detokenize else None,
+            num_reasoning_tokens=num_thought - num_known,
         )
+
+    def _think(self, thoughts: Thoughts, token: int) -> None:
+        text, tokens = thoughts.add(token)
+        if thoughts.is_cut and thoughts.num_tokens and not self.warning:
+            self.warning = f"The thoughts were closed after {thoughts.num_tokens} tokens, by thinking_token_budget."
+        if text and self.params.detokenize:
+            self._write(text)
+        self._answer(tokens)
+
+    def _explain_lack_of_answer(self) -> str:
+        if self.finish_reason == "stop":
+            return "The model stopped inside its thoughts, so there is no answer. Ask again, or turn thinking off."
+        limit = "max_tokens" if len(self.token_ids) == self.params.max_tokens else "max_model_len"
+        return (
+            f"The answer was cut inside its thoughts, after {len(self.token_ids)} tokens. "
+            f"Raise {limit}, set thinking_token_budget, or turn thinking off."
+        )
+
+    def _answer(self, tokens: Sequence[int]) -> None:
+        params = self.params
+        for token in tokens:
+            if self.finish_reason:
+                return
+            stops = token in self.stop_ids
+            if token in self._hidden_stops and not stops:
+                self._hidden.append((len(self._text), len(self._text) + len(self._hidden_stops[token])))
+                self._write(self._hidden_stops[token])
+            elif self.constraint:
+                self._follow(self.constraint, token, stops)
+            elif params.detokenize and (not stops or params.include_stop_str_in_output):
+                if params.stop:
+                    self._write(self._detokenizer.add(token))
+                else:
+                    self._unwritten.append(token)
+                    if len(self._unwritten) == _MOST_UNWRITTEN:
+                        self._catch_up()
 
     def _shown(self, start: int, stop: int) -> str:
         parts = []
@@ -127,8 +201,13 @@ class Completion:
         return "".join(parts) + self._text[start:stop]
 
     def _catch_up(self) -> None:
-        self._text += "".join(map(self._detokenizer.add, self._unwritten))
+        self._extend("".join(map(self._detokenizer.add, self._unwritten)))
         self._unwritten.clear()
+
+    def _extend(self, new: str) -> None:
+        """The white space that follows thoughts is left out."""
+        follows = not self._text and self._thoughts and self._thoughts.is_closed and not self._thoughts.before_grammar
+        self._text += new.lstrip() if follows else new
 
     def _follow(self, constraint: Constraint, token: int, stops: bool) -> None:
         text = "" if stops else constraint.add(token)
@@ -137,7 +216,7 @@ class Completion:
 
     def _write(self, new: str) -> None:
         known = len(self._text)
-        self._text += new
+        self._extend(new)
         if len(self.token_ids) <= self.params.min_tokens:
             return
         starts = ((self._text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self.params.stop or ())

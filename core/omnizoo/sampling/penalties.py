@@ -17,10 +17,10 @@ def penalties(completion: Completion) -> dict[int, float]:
 
 
 def banned_tokens(completion: Completion) -> list[int]:
-    """By `bad_words` and `min_tokens`."""
+    """By `bad_words`, and the stop tokens while it may not end."""
     written = completion.token_ids
     banned = [word[-1] for word in completion.bad_words if len(word) == 1 or written[1 - len(word) :] == word[:-1]]
-    return [*banned, *completion.stop_ids] if len(written) < completion.params.min_tokens else banned
+    return banned if completion.may_stop else [*banned, *completion.stop_ids]
 
 
 def repeating_tokens(token_ids: Sequence[int], size: int) -> list[int]:

@@ -84,6 +84,10 @@ class Sampler:
 
     def _note_adjustments(self, row: int, completion: Completion, context: Sequence[int]) -> None:
         params, lists, first = completion.params, self._lists, row * self._vocab_size
+        if (forced := completion.forced_token) is not None:
+            lists["restricted_rows"].append(row)
+            lists["allowed_at"].append(first + forced)
+            return
         seen = dict.fromkeys(context, params.repetition_penalty) if params.repetition_penalty != 1 else None
         for name, values in ("bias", params.logit_bias), ("repetition", seen), ("penalty", penalties(completion)):
             if values:
@@ -93,8 +97,7 @@ class Sampler:
             lists["restricted_rows"].append(row)
             lists["allowed_at"] += [first + token for token in params.allowed_token_ids]
         repeats = repeating_tokens(context, params.no_repeat_ngram_size)
-        if completion.constraint:
-            allowed = completion.constraint.allowed(completion.stop_ids)
+        if (allowed := completion.grammar_mask()) is not None:
             lists["grammar_rows"].append(row)
             lists["grammar"].append(allowed)
             if repeats and allowed[repeats].sum() == allowed.sum():  # such as the form of a call, shown in the prompt

@@ -67,6 +67,7 @@ def _describe(front: Frontend) -> dict[str, Any]:
         "kernels": front.model.kernels.name,
         "modalities": kinds,
         "use_audio": config.family.prompt_format.unit_prefix is not None and {"image", "audio"} <= set(kinds),
+        "thinks": front.builder.reasoning_format is not None,
         "speaks": config.family.speech is not None,
         "options": {owner: found for owner, found in describe_options(config).items() if owner in ("prompt", *kinds)},
         "sampling": {"temperature": front.default_params.temperature},

@@ -209,7 +209,8 @@ class RealtimeConnection:
         """Not before it is needed, so that `session.update` can still say how."""
         if self._session is None:
             settings = self._settings
-            self._session = session = AsyncSession(self._models.front, settings.mm_processor_kwargs, self._adapter)
+            options = settings.mm_processor_kwargs, self._adapter, settings.chat_template_kwargs
+            self._session = session = AsyncSession(self._models.front, *options)
             if settings.instructions and (with_instructions or settings.instructions != _SPEAKING_INSTRUCTIONS):
                 try:
                     await session.append({"role": "system", "content": settings.instructions})

@@ -23,6 +23,7 @@ from omnizoo.prompt.inputs import ChatSettings, MessageInput, PromptInput
 from omnizoo.prompt.items import ItemsByInput, MediaItem
 from omnizoo.prompt.messages import read_chat
 from omnizoo.prompt.overflow import refuse_endless_text
+from omnizoo.prompt.thinking import with_switches
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.sessions.context import ChatContext, Context, FormattedContext, Generated
 from omnizoo.sessions.encoding import AppendEncoding
@@ -64,7 +65,9 @@ _ledgers: WeakKeyDictionary[Frontend, Ledger[Held]] = WeakKeyDictionary()
 class Conversation:
     """Takes one call at a time. Only `call` changes it, so a step that is abandoned on its thread does no harm."""
 
-    def __init__(self, front: Frontend, mm_processor_kwargs: Any, lora_request: LoRARequest | None) -> None:
+    def __init__(
+        self, front: Frontend, mm_processor_kwargs: Any, lora_request: LoRARequest | None, chat_template_kwargs: Any
+    ) -> None:
         config, builder = front.config, front.builder
         self._front = front
         self._format = form = config.family.session_format
@@ -76,8 +79,12 @@ class Conversation:
         builder.items.check_options(self._layers)
         if lora_request is not None:
             front.adapter_name(lora_request)
-        context: Context = ChatContext(builder=builder, given=PromptInput(option_layers=self._layers), items={})
+        variables = with_switches(require_mapping("chat_template_kwargs", chat_template_kwargs), None, None)
+        given = PromptInput(option_layers=self._layers, chat=ChatSettings(template_variables=variables))
+        context: Context = ChatContext(builder=builder, given=given, items={})
         if form:
+            if variables:
+                raise InputError(f"{config.family.name}'s sessions use no template. Leave out chat_template_kwargs.")
             roles, num_axes = config.family.prompt_format.roles, config.family.decoder.rotary.num_axes
             context = FormattedContext(builder=builder, state=form.start, roles=roles, num_axes=num_axes)
         self._ledger = _ledgers.setdefault(front, Ledger(config.sizing.session_bytes, config.args.session_idle_seconds))
@@ -153,6 +160,7 @@ class Conversation:
             token_ids = [*before.token_ids, *answer.token_ids]
             generated = Generated(
                 text=before.text + answer.text if params.detokenize else tokenizer.decode(token_ids, True),
+                reasoning=before.reasoning + (answer.reasoning or ""),
                 token_ids=token_ids,
                 complete=bool(token_ids) and token_ids[-1] in tokenizer.stop_ids and not params.ignore_eos,
             )

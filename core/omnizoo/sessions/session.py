@@ -22,11 +22,15 @@ class Session:
     """Made by `LLM.session`. A call that fails or is interrupted leaves it as it was."""
 
     def __init__(
-        self, front: Frontend, mm_processor_kwargs: Mapping[str, Any] | None, lora_request: LoRARequest | None
+        self,
+        front: Frontend,
+        mm_processor_kwargs: Mapping[str, Any] | None,
+        lora_request: LoRARequest | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         self._front = front
         front.variant(lora_request)
-        self._conversation = Conversation(front, mm_processor_kwargs, lora_request)
+        self._conversation = Conversation(front, mm_processor_kwargs, lora_request, chat_template_kwargs)
         self._lock = threading.Lock()
 
     def append(self, message: Mapping[str, Any]) -> None:
@@ -67,10 +71,14 @@ class AsyncSession:
     """Made by `AsyncLLM.session`. Calls take turns in their order. One that fails leaves the session as it was."""
 
     def __init__(
-        self, front: Frontend, mm_processor_kwargs: Mapping[str, Any] | None, lora_request: LoRARequest | None
+        self,
+        front: Frontend,
+        mm_processor_kwargs: Mapping[str, Any] | None,
+        lora_request: LoRARequest | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
     ) -> None:
         self._front = front
-        self._conversation = Conversation(front, mm_processor_kwargs, lora_request)
+        self._conversation = Conversation(front, mm_processor_kwargs, lora_request, chat_template_kwargs)
         self._lock = asyncio.Lock()
         self._handle = front.handle()
         """Of the latest answer."""

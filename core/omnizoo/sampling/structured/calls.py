@@ -1,12 +1,23 @@
 """Telling an answer's calls to tools from its text, as it grows."""
 
+import json
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from omnizoo.outputs import ToolCall
 from omnizoo.plugin import ToolFormat
 
+if TYPE_CHECKING:
+    from omnizoo.sampling.structured.parameters import Parameters, Value
+    from omnizoo.sampling.structured.schemas import Schema
 
-class CallReader:
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+
+
+class CallReader(ABC):
     """The grammar has seen to it that the calls are well formed, and that nothing follows them."""
 
     def __init__(self, form: ToolFormat, *, after_text: bool) -> None:
@@ -18,11 +29,11 @@ class CallReader:
         self._form = form
         self._after_text = after_text
         self._watching = True
-        # The arguments are read string by string, since one of them may hold the closing marker.
-        self._call = re.compile(
-            rf'\n?{re.escape(form.opening)}\n\{{"name": "([^"]+)", "[^"]+": ((?:"(?:[^"\\]|\\.)*+"|[^"])*?)\}}\n'
-            + re.escape(form.closing)
-        )
+
+    @property
+    def is_outside_json(self) -> bool:
+        """Whether it is at a part of a call where quotes and digits are only text."""
+        return False
 
     def add(self, new: str) -> str:
         """The text that is now known to be no part of a call."""
@@ -30,10 +41,13 @@ class CallReader:
             return new
         self.held += new
         text = "" if self.opened else self._take_text()
-        while self.opened and self._form.closing in self.held and (match := self._call.match(self.held)):
-            self.calls.append(ToolCall(match[1], match[2].strip()))
-            self.held = self.held[match.end() :]
+        while self.opened and (length := self._read()):
+            self.held = self.held[length:]
         return text
+
+    @abstractmethod
+    def _read(self) -> int:
+        """Take in the next part of `held`, and return its length: 0 if it is not yet whole."""
 
     def _take_text(self) -> str:
         held, opening = self.held, self._form.opening
@@ -43,3 +57,104 @@ class CallReader:
         self.held = held[start:]
         self.opened = self.held.startswith(opening)
         return held[:start]
+
+
+class JsonCallReader(CallReader):
+    def __init__(self, form: ToolFormat, *, after_text: bool) -> None:
+        super().__init__(form, after_text=after_text)
+        # The arguments are read string by string, since one of them may hold the closing marker.
+        self._call = re.compile(
+            rf'\n?{re.escape(form.opening)}\n\{{"name": "([^"]+)", "[^"]+": ((?:"(?:[^"\\]|\\.)*+"|[^"])*?)\}}\n'
+            + re.escape(form.closing)
+        )
+
+    def _read(self) -> int:
+        if self._form.closing not in self.held or not (match := self._call.match(self.held)):
+            return 0
+        self.calls.append(ToolCall(match[1], match[2].strip()))
+        return match.end()
+
+
+class TaggedCallReader(CallReader):
+    """Reads a name, and then keys and values in turn. Only the schema tells the number 3 from the string."""
+
+    def __init__(
+        self,
+        form: ToolFormat,
+        tools: Mapping[str, "Parameters"],
+        fits: Callable[["Schema", str], bool],
+        *,
+        after_text: bool,
+    ) -> None:
+        super().__init__(form, after_text=after_text)
+        assert form.parameters
+        self._tags = tags = form.parameters
+        self._tools, self._fits = tools, fits
+        self._ending = tags.end + form.closing
+        self._head = re.compile(
+            rf"\s*{re.escape(form.opening + tags.before_name)}({_any_of(tools)}){re.escape(tags.after_name)}"
+            f"(?={_any_of([tags.before_key, self._ending])})"
+        )
+        self._name = ""
+        self._arguments: dict[str, str] = {}
+        self._current: tuple[str, Value] | None = None
+
+    @property
+    def is_outside_json(self) -> bool:
+        return self.opened and (self._current is None or bool(self._current[1].strings))
+
+    def _take_text(self) -> str:
+        """Templates put white space between a text and its calls, so it belongs to neither."""
+        text = super()._take_text()
+        shown = text.rstrip() if self._watching else text
+        self.held = text[len(shown) :] + self.held
+        return shown
+
+    def _read(self) -> int:
+        if self._current:
+            return self._read_value(*self._current)
+        if not self._name:
+            if match := self._head.match(self.held):
+                self._name, self._arguments = match[1], {}
+            return match.end() if match else 0
+        if self.held.startswith(self._ending):
+            pairs = (f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in self._arguments.items())
+            self.calls.append(ToolCall(self._name, f"{{{', '.join(pairs)}}}"))
+            self._name = ""
+            return len(self._ending)
+        return self._read_key(self._tools[self._name])
+
+    def _read_key(self, tool: "Parameters") -> int:
+        before, after = self._tags.before_key, self._tags.after_key
+        if not self.held.startswith(before) or not self.held.count(after, len(before)):
+            return 0
+        key = self.held[len(before) :].partition(after)[0]
+        value = tool.listed.get(key) or tool.others
+        assert value
+        self._current = key, value
+        return len(before + key + after)
+
+    def _read_value(self, key: str, value: "Value") -> int:
+        ending, end = self._tags.after_value, -1
+        while (end := self.held.find(ending, end + 1)) >= 0:
+            if written := self._as_json(self.held[:end], value):  # or else the ending stands in a JSON string
+                self._arguments[key], self._current = written, None
+                return end + len(ending)
+        return 0
+
+    def _as_json(self, text: str, value: "Value") -> str | None:
+        """Where it could be a string or another value, it is the other."""
+        bare = _PYTHON_SPELLINGS.get(text, text)
+        with suppress(ValueError, RecursionError):
+            if value.json and not isinstance(read := json.loads(bare), str):
+                if not value.strings:
+                    return bare.strip()
+                if bare == bare.strip() and self._fits(
+                    value.json, json.dumps(read, allow_nan=False, ensure_ascii=False)
+                ):
+                    return bare
+        return json.dumps(text, ensure_ascii=False) if value.strings else None
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts))

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any
@@ -12,12 +12,15 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from omnizoo.plugin import Family, ToolFormat
 from omnizoo.prompt.tokenizer import PromptTokenizer, require_unicode
+from omnizoo.prompt.tool_text import call_tags
 from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling.structured import lark
-from omnizoo.sampling.structured.calls import CallReader
+from omnizoo.sampling.structured.calls import CallReader, JsonCallReader, TaggedCallReader
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling.structured.json_text import DigitCounter, unfinished_json
+from omnizoo.sampling.structured.parameters import parameters_of
 from omnizoo.sampling.structured.schemas import Schema, UnenforceableError, closed, enforceable
+from omnizoo.sampling.structured.tagged import TaggedArguments
 from omnizoo.sampling.structured.vocabulary import Vocabulary
 from omnizoo.sampling_params import SamplingParams, StructuredOutputsParams
 from omnizoo.types import InputError
@@ -30,7 +33,7 @@ _QUOTATION = re.compile(r"^at \d+\(\d+\):|^ *\d* *\|.*|^ *\^+ *$", re.MULTILINE)
 class Compiler:
     def __init__(self, family: Family, tokenizer: PromptTokenizer) -> None:
         self._form = form = family.prompt_format.tool_format or ToolFormat()
-        self._vocabulary = Vocabulary(tokenizer, family.decoder.vocab_size, (form.opening, form.closing))
+        self._vocabulary = Vocabulary(tokenizer, family.decoder.vocab_size, call_tags(form))
         tokens = LLTokenizer(TokenizerWrapper(self._vocabulary))
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(_compile, tokens))
 
@@ -44,8 +47,9 @@ class Compiler:
                 'With tools, structured_outputs needs tool_choice="none", or "auto" if it is JSON. Remove one of them.'
             )
         opens_freely = bool(tools and tools.choice == "auto" and not structure)
+        arguments = {name: self._arguments(name, tools, warnings) for name in tools.schemas} if tools else {}
         if tools or (structure and structure.is_json):
-            matchers = self._for_json(structure, tools, warnings)
+            matchers = self._for_json(structure, tools, arguments, warnings)
             matcher, begun = self._after_prefill(matchers, prefill, self._form.opening if tools else None)
             padding = lead if opens_freely else " "
         else:
@@ -59,7 +63,7 @@ class Compiler:
             Constraint(
                 matcher.deep_copy(),
                 self._vocabulary,
-                CallReader(self._form, after_text=opens_freely) if tools else None,
+                self._reader(arguments, opens_freely) if tools else None,
                 DigitCounter() if tools or (structure and structure.is_json) else None,
                 padding=padding,
                 opens_freely=opens_freely,
@@ -83,32 +87,45 @@ class Compiler:
             return exact, ""
         return self._compile(what, f'start: " "? answer\n{rule}'), " "
 
+    def _arguments(self, name: str, tools: ToolSettings, warnings: list[str]) -> Schema | TaggedArguments:
+        what, strict = f"tools: the schema of {name!r}", name in tools.strict
+        schema = _enforceable(what, tools.schemas[name], strict)
+        if (tags := self._form.parameters) is None:
+            warnings += _passed_over(what, schema.unenforced, strict)
+            return schema
+        tagged = TaggedArguments(parameters_of(schema), tags)
+        warnings += _passed_over(what, [*schema.unenforced, *dict.fromkeys(tagged.unenforced)], strict)
+        return tagged
+
+    def _reader(self, arguments: Mapping[str, Schema | TaggedArguments], after_text: bool) -> CallReader:
+        tagged = {name: own.parameters for name, own in arguments.items() if isinstance(own, TaggedArguments)}
+        if tagged:
+            return TaggedCallReader(self._form, tagged, self._fits, after_text=after_text)
+        return JsonCallReader(self._form, after_text=after_text)
+
+    def _fits(self, schema: Schema, text: str) -> bool:
+        matcher = self._compile("tools", f"start: {schema.rule(lark.FREE_LAYOUT)}", True).deep_copy()
+        return matcher.consume_tokens(self._vocabulary(text.encode())) and matcher.is_accepting()
+
     def _for_json(
-        self, structure: StructuredOutputsParams | None, tools: ToolSettings | None, warnings: list[str]
+        self,
+        structure: StructuredOutputsParams | None,
+        tools: ToolSettings | None,
+        arguments: Mapping[str, lark.Arguments],
+        warnings: list[str],
     ) -> Iterator[LLMatcher]:
         """In the usual layout, and then in any."""
-
-        def enforced(what: str, body: Mapping[str, Any], strict: bool) -> Schema:
-            try:
-                schema = enforceable(json.dumps(body), strict)
-            except UnenforceableError as error:
-                raise _unenforceable(what, str(error)) from None
-            if schema.unenforced:
-                reasons = _explain("; ".join(schema.unenforced)).rstrip(".")
-                warnings.append(f"{what} is enforced only in part, so check the answer against it: {reasons}.")
-            return schema
-
         answer, what = None, "structured_outputs (the JSON schema)"
         if structure:
             body = {"type": "object"} if structure.json_object else structure.json
-            answer = enforced(what, closed(body) if structure.disable_additional_properties else body, structure.strict)
-        bodies, strict = (tools.schemas, tools.strict) if tools else ({}, ())
-        schemas = {name: enforced(f"tools: the schema of {name!r}", b, name in strict) for name, b in bodies.items()}
+            body = closed(body) if structure.disable_additional_properties else body
+            answer = _enforceable(what, body, structure.strict)
+            warnings += _passed_over(what, answer.unenforced, structure.strict)
         for layout in (lark.USUAL_LAYOUT, lark.FREE_LAYOUT):
             rule = lark.json_rule(structure, answer, layout) if structure and answer else None
             if tools:
                 yield self._compile(
-                    "tools", lark.tool_grammar(tools, schemas, self._form, rule, layout), bool(warnings)
+                    "tools", lark.tool_grammar(tools, arguments, self._form, rule, layout), bool(warnings)
                 )
             else:
                 yield self._compile(what, f'start: " "? answer\n{rule}', bool(warnings))
@@ -146,6 +163,23 @@ def _compile(tokens: LLTokenizer, what: str, grammar: str, has_warned: bool = Fa
     if reason := matcher.get_error() or ("" if has_warned else "; ".join(matcher.get_grammar_warnings())):
         raise _unenforceable(what, reason)
     return matcher
+
+
+def _enforceable(what: str, body: Mapping[str, Any], strict: bool) -> Schema:
+    try:
+        return enforceable(json.dumps(body), strict)
+    except UnenforceableError as error:
+        raise _unenforceable(what, str(error)) from None
+
+
+def _passed_over(what: str, unenforced: Sequence[str], strict: bool) -> list[str]:
+    """A warning, if there is cause for one."""
+    if not unenforced:
+        return []
+    if strict:
+        raise _unenforceable(what, unenforced[0])
+    reasons = _explain("; ".join(unenforced)).rstrip(".")
+    return [f"{what} is enforced only in part, so check the answer against it: {reasons}."]
 
 
 def _unenforceable(what: str, reason: str) -> InputError:

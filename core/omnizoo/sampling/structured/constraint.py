@@ -76,7 +76,9 @@ class Constraint:
         self._check()
         text, self._padding = self._decoder.decode(piece.removeprefix(self._padding)), b""
         shown = self._reader.add(text) if self._reader else text
-        if self._digits and not self.in_free_text:
+        if self._reader and self._reader.is_outside_json:
+            self._digits = DigitCounter()
+        elif self._digits and not self.in_free_text:
             self._digits.add(text.removeprefix(shown) if self._opens_freely else text)
         return shown
 

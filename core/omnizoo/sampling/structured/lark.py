@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
@@ -25,6 +25,11 @@ FREE_LAYOUT = {"whitespace_pattern": r"[ \t\r\n]{1,32}"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class Arguments(Protocol):
+    def rules(self, name: str, layout: Layout) -> list[str]:
+        """The rule `name` for one tool's arguments, and those that it uses."""
+
+
 def own_grammar(text: str) -> str:
     try:
         return any_to_lark(text)
@@ -35,7 +40,7 @@ def own_grammar(text: str) -> str:
 def text_rule(structure: StructuredOutputsParams) -> str:
     """The rule `answer`, for a regex or a choice."""
     if structure.regex is None:
-        return f"answer: CHOICE\nCHOICE: {' | '.join(map(_literal, structure.choice or ()))}"
+        return f"answer: CHOICE\nCHOICE: {' | '.join(map(literal, structure.choice or ()))}"
     if (len(structure.regex) - len(structure.regex.rstrip("\\"))) % 2:  # which llguidance would drop
         raise InputError("The regex ends in a lone backslash. Double it, or remove it.")
     return f"answer: /{regex_to_lark(structure.regex, 'd')}/" if structure.regex else 'answer: ""'
@@ -50,10 +55,10 @@ def json_rule(structure: StructuredOutputsParams, schema: Schema, usual: Layout)
 
 
 def tool_grammar(
-    tools: ToolSettings, schemas: Mapping[str, Schema], form: ToolFormat, answer_rule: str | None, layout: Layout
+    tools: ToolSettings, arguments: Mapping[str, Arguments], form: ToolFormat, answer_rule: str | None, layout: Layout
 ) -> str:
     """Under `auto` the calls are instead of `answer_rule`, if there is one, or else may follow any text."""
-    opening = _literal(form.opening)
+    opening = literal(form.opening)
     if tools.choice != "auto":
         rules = [f'start: " "? {opening} calls']
     elif answer_rule:
@@ -61,12 +66,13 @@ def tool_grammar(
     else:
         rules = ["start: TEXT | opened calls", f"opened[lazy]: TEXT {opening}", r"TEXT: /(.|\n)*/"]
     rules.append(f'calls: call ("\\n" {opening} call)*' if tools.parallel else "calls: call")
-    heads = [_literal(f'\n{{"name": "{name}", "{form.arguments_key}": ') for name in schemas]
-    either = " | ".join(f"{head} arguments_{index}" for index, head in enumerate(heads))
-    rules.append(f'call: ({either}) "}}\\n" {_literal(form.closing)}')
-    rules += [f"arguments_{index}: {schema.rule(layout)}" for index, schema in enumerate(schemas.values())]
+    json_line = '\n{"name": "', f'", "{form.arguments_key}": ', "}\n"
+    before, after, end = (tags.before_name, tags.after_name, tags.end) if (tags := form.parameters) else json_line
+    either = " | ".join(f"{literal(before + name + after)} arguments_{index}" for index, name in enumerate(arguments))
+    rules.append(f"call: ({either}) {literal(end + form.closing)}")
+    rules += [rule for index, own in enumerate(arguments.values()) for rule in own.rules(f"arguments_{index}", layout)]
     return "\n".join(rules)
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -26,6 +26,9 @@ class Schema(NamedTuple):
         lenience = {"lenient": True, "coerce_one_of": True} if self.unenforced else {}
         return f"%json {json.dumps({**self.body, 'x-guidance': {**layout, **lenience}})}"
 
+    def rules(self, name: str, layout: Mapping[str, Any]) -> list[str]:
+        return [f"{name}: {self.rule(layout)}"]
+
 
 class UnenforceableError(Exception):
     """With llguidance's reason."""
@@ -47,7 +50,7 @@ def enforceable(schema_json: str, strict: bool) -> Schema:
                 dropped.append(f"{key} {schema.pop(key)!r}")
         return schema
 
-    body = _each_subschema(whole.body, without_unenforceable)
+    body = each_subschema(whole.body, without_unenforceable)
     failed, remaining = _validate(Schema(body, tuple(reasons)))
     if failed:
         return Schema(
@@ -58,25 +61,30 @@ def enforceable(schema_json: str, strict: bool) -> Schema:
 
 def closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     """With no further properties in the objects that list theirs and say nothing of others."""
-    changed: Mapping[str, Any] = _each_subschema(
+    changed: Mapping[str, Any] = each_subschema(
         schema, lambda own: {"additionalProperties": False, **own} if "properties" in own else own
     )
     return changed
 
 
+def grammar_faults(grammar: str) -> tuple[bool, list[str]]:
+    """Whether it is refused, and the reasons or else the warnings."""
+    return LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(grammar))
+
+
 def _validate(schema: Schema) -> tuple[bool, list[str]]:
-    return LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(f"start: {schema.rule({})}"))
+    return grammar_faults(f"start: {schema.rule({})}")
 
 
-def _each_subschema(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+def each_subschema(schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
     if isinstance(schema, list):
-        return [_each_subschema(entry, change) for entry in schema]
+        return [each_subschema(entry, change) for entry in schema]
     if not isinstance(schema, dict):
         return schema
     copy = dict(schema)
     for key, value in schema.items():
         if key in _SUBSCHEMAS:
-            copy[key] = _each_subschema(value, change)
+            copy[key] = each_subschema(value, change)
         elif key in _SCHEMA_MAPS and isinstance(value, dict):
-            copy[key] = {name: _each_subschema(entry, change) for name, entry in value.items()}
+            copy[key] = {name: each_subschema(entry, change) for name, entry in value.items()}
     return change(copy)

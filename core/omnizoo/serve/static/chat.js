@@ -31,7 +31,8 @@ export class Chat {
       for await (const chunk of streamChat(body, signal)) {
         signal.throwIfAborted(); // chunks that had already arrived must not sound after Stop
         const choice = chunk.choices?.[0];
-        const { content, audio } = choice?.delta ?? {};
+        const { content, audio, reasoning } = choice?.delta ?? {};
+        if (reasoning) answer.think(reasoning);
         if (content || audio?.transcript) answer.append(content || audio.transcript);
         if (audio?.data) {
           speech.push(audio.data);
@@ -43,7 +44,7 @@ export class Chat {
         usage = chunk.usage ?? usage;
       }
     } catch (error) {
-      if (!answer.text) {
+      if (!answer.text && !answer.thoughts) {
         this.#player.stop();
         shown.remove();
         answer.node.remove();
@@ -55,7 +56,7 @@ export class Chat {
     }
     answer.finish(usage, ending);
     if (speech.length) answer.offerReplay(() => this.#replay(speech));
-    turns.push(question, { role: "assistant", text: answer.text.trimStart() });
+    turns.push(question, { role: "assistant", text: answer.text.trimStart(), reasoning: answer.thoughts });
     return true;
   }
 

@@ -27,8 +27,8 @@ export function makeItem(file, useAudio = false) {
 export const release = (item) => URL.revokeObjectURL(item.previewUrl);
 
 /** A chat message. `options` holds, for each kind, the keys that its parts carry. */
-export async function toMessage({ role, text, items = [] }, options) {
-  if (!items.length) return { role, content: text };
+export async function toMessage({ role, text, reasoning, items = [] }, options) {
+  if (!items.length) return { role, content: text, ...(reasoning && { reasoning }) };
   const parts = items.map(async ({ kind, dataUrl, useAudio }) => ({
     // With its sound, a video is read as images and audio, and takes their options.
     ...(useAudio ? { ...options.image, ...options.audio, use_audio: true } : options[kind]),

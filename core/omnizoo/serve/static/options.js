@@ -9,6 +9,10 @@ export function showOptions(info, models) {
     ...(models.length > 1 && { model: { type: "choice", choices: models, value: models[0] } }),
     temperature: { type: "number", value: info.sampling.temperature, minimum: 0, maximum: 2 },
     max_tokens: { type: "integer", value: null, minimum: 1 },
+    ...(info.thinks && {
+      enable_thinking: { type: "boolean", value: null },
+      thinking_token_budget: { type: "integer", value: null, minimum: 0 },
+    }),
   };
   const groups = Object.entries({ answer, ...info.options }).filter(([, options]) => Object.keys(options).length);
   byId("options").replaceChildren(...groups.map(([owner, options]) => section(owner, options)));

@@ -31,6 +31,9 @@ export function showQuestion({ text, items }) {
 
 export class AnswerView {
   text = "";
+  thoughts = "";
+  #thoughtsBody = element("p", { dir: "auto" });
+  #thoughtsBox = element("details", { className: "thoughts", open: true }, element("summary", {}, "Thoughts"));
   #body = element("p", { className: "text", dir: "auto" });
   #notices = new Set();
   #started = performance.now();
@@ -43,10 +46,25 @@ export class AnswerView {
     following(() => byId("transcript").append(this.node), true);
   }
 
+  /** Thoughts stand open above the answer until it begins. */
+  think(text) {
+    if (!this.thoughts) {
+      this.#thoughtsBox.append(this.#thoughtsBody);
+      following(() => this.node.prepend(this.#thoughtsBox));
+    }
+    this.thoughts += text;
+    this.#arrived();
+  }
+
   append(text) {
+    if (!this.text) following(() => (this.#thoughtsBox.open = false));
+    this.text += text;
+    this.#arrived();
+  }
+
+  #arrived() {
     this.#lastText = performance.now();
     this.#firstText ??= this.#lastText;
-    this.text += text;
     // Once a frame: laying out every token of a fast stream would leave no time to handle Stop.
     this.#frame ??= requestAnimationFrame(() => this.#draw());
   }
@@ -54,7 +72,10 @@ export class AnswerView {
   #draw() {
     cancelAnimationFrame(this.#frame);
     this.#frame = undefined;
-    following(() => (this.#body.textContent = this.text.trimStart()));
+    following(() => {
+      if (this.#thoughtsBody.textContent !== this.thoughts) this.#thoughtsBody.textContent = this.thoughts;
+      this.#body.textContent = this.text.trimStart();
+    });
   }
 
   tell(level, text) {
@@ -70,7 +91,7 @@ export class AnswerView {
   finish(usage, ending) {
     const facts = ending ? [ending] : [];
     if (usage) facts.push(`${tokens(usage.prompt_tokens)} in, ${usage.completion_tokens.toLocaleString("en")} out`);
-    if (this.text) facts.push(`first after ${((this.#firstText - this.#started) / 1000).toFixed(2)} s`);
+    if (this.#firstText) facts.push(`first after ${((this.#firstText - this.#started) / 1000).toFixed(2)} s`);
     if (usage?.completion_tokens > 1 && this.#lastText > this.#firstText) {
       const seconds = (performance.now() - this.#firstText) / 1000;
       facts.push(`${((usage.completion_tokens - 1) / seconds).toFixed(1)} tokens/s`);

@@ -1,0 +1,180 @@
+"""Calls whose arguments stand between tags. What a template writes of a call is the oracle for its format."""
+
+import json
+from datetime import date
+from typing import Literal
+from unittest import mock
+
+import jsonschema
+import pytest
+from pydantic import BaseModel
+
+from conformance import pack, published
+from omnizoo import InputError, SamplingParams, ToolCall
+from omnizoo.plugin import TaggedParameters, ToolFormat
+from sampling.scripted import HELLO, thinker, wanting
+
+
+class Place(BaseModel, extra="forbid"):
+    city: str
+    near: list["Place"] = []
+
+
+class Trip(BaseModel):
+    note: str
+    code: str
+    days: int
+    place: Place
+    mode: Literal["bus", "3"]
+    start: date
+    early: bool = False
+    guide: str | None = None
+    driver: str | None = None
+    price: float | None = None
+    seat: int | str = 0
+
+
+ARGUMENTS = {
+    "days": 3,
+    "note": ' "é" </parameter> </arg_value\n\n</tool_call> \\ 1234567890123456789012345\n',
+    "code": "007",
+    "mode": "3",
+    "place": {"city": "a</arg_value>\nb", "near": [{"city": "Łódź"}]},
+    "start": "2024-02-29",
+    "early": True,
+    "guide": None,
+    "driver": "12",
+    "price": -1.5,
+    "seat": 12,
+}
+TOOLS = [{"name": "trip", "parameters": Trip}, {"name": "trip_end"}]
+CALLS = [("trip", ARGUMENTS), ("trip_end", {})]
+KEYS_AND_VALUES = TaggedParameters(
+    before_name="",
+    after_name="\n",
+    before_key="<arg_key>",
+    after_key="</arg_key>\n<arg_value>",
+    after_value="</arg_value>\n",
+    end="",
+)
+
+
+def ask(*script, llm=None, messages=HELLO, tools=TOOLS, max_tokens=700, **options):
+    with wanting(*script):
+        params = SamplingParams(temperature=0, max_tokens=max_tokens)
+        return (llm or thinker()).chat(messages, params, tools=tools, **options)[0]
+
+
+def calls_of(answer):
+    return [(call.name, json.loads(call.arguments)) for call in answer.tool_calls]
+
+
+def call(**arguments):
+    written = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
+
+
+def assert_round_trip(llm, template):
+    earlier = {"role": "assistant", "content": "Wait.", "tool_calls": [ToolCall(n, json.dumps(a)) for n, a in CALLS]}
+    messages = [*HELLO, earlier, {"role": "tool", "content": "Booked"}]
+    prompt = ask(llm=llm, messages=messages, chat_template=template, max_tokens=1).prompt
+    assert "<tool_response>\nBooked\n</tool_response>" in prompt
+    written = prompt[prompt.index("Wait.") : prompt.rindex("</tool_call>")] + "</tool_call>"
+    output = ask(written, llm=llm, chat_template=template)
+    answer = output.outputs[0]
+    assert (answer.text, calls_of(answer), answer.finish_reason, output.warnings) == ("Wait.", CALLS, "stop", [])
+
+
+@pytest.mark.parametrize("name", [None, "qwen3.5", "minicpm-v-4.6"])
+def test_calls_are_read_as_the_template_writes_them(name):
+    assert_round_trip(thinker(), name and (published(name) / "chat_template.jinja").read_text())
+
+
+def test_other_tags_are_only_data():
+    template = (published("glm-ocr") / "chat_template.jinja").read_text()
+    form = type(thinker()._front.config.family.prompt_format)
+    changed = mock.patch.object(form, "tool_format", ToolFormat(parameters=KEYS_AND_VALUES))
+    with changed, pack("qwen3.5").llm(max_model_len=4096, max_num_batched_tokens=512) as llm:
+        assert_round_trip(llm, template)
+
+
+def test_a_template_without_tools_is_given_the_same_format():
+    template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    earlier = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": "b", "c": [1]}}]}
+    prompt = ask(messages=[*HELLO, earlier], chat_template=template, max_tokens=1).prompt
+    assert call(a="b", c="[1]") in prompt and prompt.count("<parameter=") == 3
+
+
+@pytest.mark.parametrize("choice", ["auto", "required", {"type": "function", "function": {"name": "f"}}])
+def test_calls_come_after_the_thinking(choice):
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "integer"}}}}]
+    script = f"{call(a='x')}?</think>\n\n{call(a=1)}\n{call(a=2)}"
+    answer = ask(script, tools=tools, tool_choice=choice, enable_thinking=True).outputs[0]
+    assert (answer.reasoning, answer.text) == (call(a="x") + "?", "")
+    assert calls_of(answer) == [("f", {"a": 1}), ("f", {"a": 2})][: 1 if isinstance(choice, dict) else 2]
+
+
+def test_a_random_model_fits_the_schema():
+    properties = {
+        "word": {"type": "string", "minLength": 1, "maxLength": 3},
+        "code": {"type": "string", "pattern": r"^[A-C]{2}\d$"},
+        "day": {"type": "string", "format": "date", "pattern": "^20"},
+        "kind": {"enum": ["a", "true", 2, None, [1]]},
+        "size": {"anyOf": [{"type": "integer", "minimum": 10, "maximum": 12}, {"$ref": "#/$defs/digit"}]},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+        "sure": {"type": ["boolean", "null"]},
+        "never": False,
+    }
+    digit = {"type": "string", "pattern": "^[1-3]$"}
+    schema = {"properties": properties, "required": ["size", "code", "word"], "$defs": {"digit": digit}}
+    params = SamplingParams(n=12, seed=0, temperature=2, max_tokens=400)
+    tools = [{"name": "f", "parameters": schema, "strict": True}]
+    [output] = thinker().chat(HELLO, params, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    calls = [arguments for answer in output.outputs for _, arguments in calls_of(answer)]
+    for arguments in calls:
+        jsonschema.validate(arguments, schema | {"additionalProperties": False})
+    assert len(calls) == 12 and {key for arguments in calls for key in arguments} == properties.keys() - {"never"}
+
+
+def test_open_wide_and_recursive_schemas():
+    def read(schema, script):
+        [(_, arguments)] = calls_of(ask(script, tools=[{"name": "f", "parameters": schema}]).outputs[0])
+        return arguments
+
+    assert read({"type": "object"}, call(a="x", b="[1]", c="NaN", d='"q"')) == {
+        "a": "x",
+        "b": [1],
+        "c": "NaN",
+        "d": '"q"',
+    }
+    mixed = {"properties": {"a": {"type": "string"}}, "additionalProperties": {"type": "integer"}}
+    assert read(mixed, call(ab=1, a=2)) == {"ab": 1, "a": "2"}
+    wide = {"properties": {f"p{number}": {"type": "integer"} for number in range(70)}, "required": ["p9"]}
+    assert read(wide, call(p9=1, p69=2)) == {"p9": 1, "p69": 2}
+    assert read(Place, call(city="a", near='[{"city": "b"}]')) == {"city": "a", "near": [{"city": "b"}]}
+
+
+def test_a_number_has_an_end():
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}}]
+    output = ask(call(a='"', b="1" * 30), tools=tools, max_tokens=90)
+    written = thinker().get_tokenizer().decode(output.outputs[0].token_ids)
+    assert "1" * 20 in written and "1" * 21 not in written
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": {"a": {"type": "string", "format": "ipv6"}}}, "ipv6"),
+        ({"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "choice among"),
+        ({"minProperties": 1}, "minProperties"),
+        ({"properties": {"a": {"$ref": "#/$defs/absent"}}}, "absent"),
+        ({"properties": {"a": {"type": "string", "pattern": "(?=a)a"}}}, "a\\)a"),
+        ({"properties": {"a": {"$ref": "#/properties/a"}}}, "'f'"),
+        ({"properties": {"a": {"enum": ["x\n</parameter>\n", "y"]}}}, "closing tag"),
+    ],
+)
+def test_what_cannot_be_enforced_is_named(schema, cause):
+    [warning] = ask("Hi", tools=[{"name": "f", "parameters": schema}]).warnings
+    assert "enforced only in part" in warning
+    with pytest.raises(InputError, match=cause):
+        ask("Hi", tools=[{"name": "f", "parameters": schema, "strict": True}])
