@@ -4,23 +4,37 @@ Times the native decoder step on dummy weights. The bytes are those of the matri
 """
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
 
 from benchmarks.limits import bandwidth, best_rate
 from benchmarks.published_sizes import SIZES
-from omnizoo.kernels import PAGE_SIZE, PagedBatch, Quantization, Rotation
+from omnizoo.kernels import PAGE_SIZE, Matrix, PagedBatch, Quantization, Rotation
 from omnizoo.kernels.cpu import CpuKernels
-from omnizoo.kernels.fusing import FusedAttention, FusedBlock, FusedGatedMLP, FusedHead, Projection
+from omnizoo.kernels.fusing import (
+    FusedAttention,
+    FusedBlock,
+    FusedDeltaNet,
+    FusedExperts,
+    FusedGatedMLP,
+    FusedHead,
+    Projection,
+)
 
 _FORMATS: dict[str, Quantization | None] = {"bfloat16": None, "int8": "int8", "int4": "int4"}
 # Sequences, and the tokens that each has in its context.
 _CASES = ((1, 64), (1, 4000), (4, 64), (16, 64))
 
 Decoder = tuple[list[FusedBlock], FusedHead]
+
+
+def dummy_projection(kernels: CpuKernels, quantization: Quantization | None, outputs: int, inputs: int) -> Projection:
+    row = (torch.randn(inputs) / inputs).bfloat16()
+    return Projection(matrix=kernels.pack(row.expand(outputs, inputs), quantization))
 
 
 def dummy_decoder(
@@ -30,11 +44,7 @@ def dummy_decoder(
     hidden, mlp = sizes["hidden_size"], sizes["intermediate_size"]
     num_heads, num_kv_heads = sizes["num_attention_heads"], sizes["num_key_value_heads"]
     head_size = hidden // num_heads
-
-    def projection(outputs: int, inputs: int) -> Projection:
-        row = (torch.randn(inputs) / inputs).bfloat16()
-        return Projection(matrix=kernels.pack(row.expand(outputs, inputs), quantization))
-
+    projection = partial(dummy_projection, kernels, quantization)
     norm: dict[str, Any] = {"norm": torch.ones(hidden), "norm_eps": 1e-6}
     heads = {"num_heads": num_heads, "num_kv_heads": num_kv_heads, "head_size": head_size}
     blocks: list[FusedBlock] = []
@@ -45,28 +55,50 @@ def dummy_decoder(
     return blocks, FusedHead(**norm, output=projection(sizes["vocab_size"], hidden))
 
 
-def decode_step(
-    kernels: CpuKernels, weights: Decoder, num_sequences: int, length: int
+def matrices_of(blocks: Iterable[object]) -> list[Matrix]:
+    """Those that multiply one token. Of experts, the first few stand for the ones that it takes."""
+    matrices = []
+    for block in blocks:
+        matrices += [each.matrix for each in vars(block).values() if isinstance(each, Projection)]
+        if isinstance(block, FusedExperts):
+            experts, count = block.experts, block.experts.num_taken
+            matrices += [*experts.gate_up[:count], *experts.down[:count]]
+            matrices += matrices_of([block.shared] if block.shared else [])
+    return matrices
+
+
+def decoder_step(
+    kernels: CpuKernels, weights: Decoder, num_sequences: int, length: int, num_fed: int = 1, has_outputs: bool = True
 ) -> tuple[Callable[[], object], int]:
-    """One step, and the bytes that it reads."""
-    (blocks, head), num_pages = weights, num_sequences * length // PAGE_SIZE
-    mixers = [block for block in blocks if isinstance(block, FusedAttention)]
-    head_size = mixers[0].head_size
-    cache = kernels.allocate_cache(len(mixers), num_pages, mixers[0].num_kv_heads, head_size, torch.float16).fill_(0.01)
-    pages = torch.arange(num_pages, dtype=torch.int32).view(num_sequences, -1)
-    starts = torch.arange(num_sequences + 1, dtype=torch.int32)
+    """A step that feeds each sequence's last tokens, and the bytes that it moves in decoding."""
+    (blocks, head), num_pages, num_tokens = weights, num_sequences * length // PAGE_SIZE, num_sequences * num_fed
+    cache = []
+    for block in blocks:
+        if isinstance(block, FusedAttention):
+            layers = kernels.allocate_cache(1, num_pages, block.num_kv_heads, block.head_size, torch.float16)
+            cache.append(layers[0].fill_(0.01))
+        elif isinstance(block, FusedDeltaNet):  # a sequence reads one slot and writes another
+            cache.append(torch.full((2 * num_sequences, block.rule.state_size), 0.01))
+    sequences = torch.arange(num_sequences, dtype=torch.int32)
+    starts = torch.arange(num_sequences + 1, dtype=torch.int32) * num_fed
+    targets = torch.full((num_tokens,), -1, dtype=torch.int32)
+    targets[starts[1:] - 1] = num_sequences + sequences
     batch = PagedBatch(
         query_starts=starts,
         lengths=torch.full((num_sequences,), length, dtype=torch.int32),
-        page_table=pages,
-        slots=(pages[:, -1] + 1) * PAGE_SIZE - 1,
+        page_table=torch.arange(num_pages, dtype=torch.int32).view(num_sequences, -1),
+        slots=(sequences[:, None] * length + torch.arange(length - num_fed, length)).flatten().int(),
+        state_sources=sequences,
+        state_targets=targets,
     )
-    angles = torch.rand(num_sequences, head_size // 2)
-    embeddings = torch.randn(num_sequences, len(head.norm))
-    rotation = Rotation(cos=angles.cos(), sin=angles.sin())
-    projections = [each for block in (*blocks, head) for each in vars(block).values() if isinstance(each, Projection)]
-    num_bytes = cache.nbytes + sum(each.matrix.data.nbytes for each in projections)
-    return partial(kernels.fuse_blocks(blocks, head), embeddings, rotation, batch, cache, starts[:-1]), num_bytes
+    head_size = min(block.head_size for block in blocks if isinstance(block, FusedAttention))
+    angles = torch.rand(num_tokens, head_size // 2)
+    rotation, rows = Rotation(cos=angles.cos(), sin=angles.sin()), starts[1:] - 1 if has_outputs else starts[:0]
+    decoder = kernels.fuse_blocks(blocks, head)
+    # Other embeddings take other experts, so that none is found in a cache.
+    embeddings = cycle(torch.randn(16, num_tokens, len(head.norm)))
+    read = [*cache, *(matrix.data for matrix in matrices_of([*blocks, head] if has_outputs else blocks))]
+    return lambda: decoder(next(embeddings), rotation, batch, cache, rows), sum(each.nbytes for each in read)
 
 
 def main() -> None:
@@ -81,7 +113,7 @@ def main() -> None:
         for name, quantization in _FORMATS.items():
             weights = dummy_decoder(kernels, model, quantization, num_layers)
             for num_sequences, length in _CASES:
-                step, num_bytes = decode_step(kernels, weights, num_sequences, length)
+                step, num_bytes = decoder_step(kernels, weights, num_sequences, length)
                 rate = best_rate(step, num_bytes)
                 figures = f"{num_sequences * rate * 1e9 / num_bytes:.1f} | {rate:.1f} | {rate / limit:.0%}"
                 print(f"| {model} | {name} | {num_sequences} | {length} | {figures} |", flush=True)
