@@ -1,0 +1,202 @@
+"""A recurrent model's outputs depend on nothing but its request, and what it has seen once it does not compute again."""
+
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conformance import pack
+from omnizoo import InputError
+from omnizoo.model.decoder import Decoder
+
+from .support import about, ask, assert_holds_nothing, assert_same, chosen_logprobs, greedy, metrics, picture
+
+HYBRID = pack("qwen3.5-moe")
+SMALL = {"mm_processor_kwargs": {"min_pixels": 4096, "max_pixels": 200 * 200}}
+PICTURES = [picture(0, 192, 160), picture(1, 96, 96)]
+PAGE = 16
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return HYBRID.llm(max_num_seqs=1, max_num_batched_tokens=4096, enable_prefix_caching=False, **SMALL)
+
+
+@pytest.fixture(scope="module")
+def shared():
+    return HYBRID.llm(max_num_batched_tokens=512, **SMALL)
+
+
+@pytest.fixture
+def hybrid(shared):
+    shared.reset_prefix_cache()
+    yield shared
+    assert_holds_no_slot(shared)
+
+
+def assert_holds_no_slot(llm):
+    assert_holds_nothing(figures := metrics(llm))
+    assert figures["recurrent_state_usage_perc"] == 0
+
+
+def room(oracle, pages, slots):
+    plan = oracle.memory_plan
+    return {
+        "kv_cache_memory_bytes": pages * PAGE * plan.kv_cache_bytes // plan.kv_cache_tokens,
+        "state_memory_bytes": slots * plan.state_bytes // plan.state_slots,
+    }
+
+
+def failing_every(period):
+    """Steps of several sequences fail after all their work, and the slots start out as NaN."""
+    run, allocate, count = Decoder.__call__, Decoder.allocate_cache, itertools.count(1)
+
+    def step(self, batch, cache):
+        output = run(self, batch, cache)
+        if len(batch.arrays["lengths"]) > 1 and next(count) % period == 0:
+            raise MemoryError
+        return output
+
+    def poisoned(self, *sizes):
+        for layer in (cache := allocate(self, *sizes)):
+            layer.fill_(torch.nan)
+        return cache
+
+    return mock.patch.multiple(Decoder, __call__=step, allocate_cache=poisoned)
+
+
+# Few choices, so that requests often share prefixes.
+requests = st.tuples(
+    st.builds(
+        lambda images, words: about(*(PICTURES[index] for index in images), text=" ".join(words)),
+        st.lists(st.integers(0, 1), max_size=2),
+        st.lists(st.sampled_from(["one red door<|im_end|>", "two", "the quick brown fox"]), max_size=4),
+    ),
+    st.builds(
+        greedy,
+        max_tokens=st.integers(1, 36),
+        temperature=st.sampled_from([0, 0.9]),
+        seed=st.integers(0, 3),
+        n=st.integers(1, 3),
+        prompt_logprobs=st.sampled_from([None, None, 0]),
+    ),
+    st.integers(0, 1),
+)
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    batch=st.lists(requests, min_size=2, max_size=5),
+    chunk=st.sampled_from([3, 16, 37, 512]),
+    pages=st.sampled_from([11, 100]),
+    slots=st.sampled_from([2, 5, 8, 100]),
+    period=st.sampled_from([2, 5, 10**6]),
+    caching=st.sampled_from([True, True, False]),
+)
+def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(oracle, batch, chunk, pages, slots, period, caching):
+    expected = [ask(oracle, prompt, params) for prompt, params, _ in batch]
+    prompts, params, priorities = map(list, zip(*batch, strict=True))
+    options = {"max_num_batched_tokens": chunk, "enable_prefix_caching": caching, **room(oracle, pages, slots)}
+    with failing_every(period), HYBRID.llm(**options, **SMALL) as llm:
+        for _cold_then_warm in range(2):
+            outputs = llm.generate(prompts, params, priority=priorities, use_tqdm=False)
+            for got, wanted in zip(outputs, expected, strict=True):
+                assert_same(got, wanted)
+                assert [*map(chosen_logprobs, got.outputs)] == [*map(chosen_logprobs, wanted.outputs)]
+                assert got.prompt_logprobs == wanted.prompt_logprobs
+            assert_holds_no_slot(llm)
+
+
+@pytest.mark.parametrize(("caching", "kernels"), [(True, "cpu"), (False, "cpu"), (True, "reference")])
+def test_preempted_requests_go_on_rightly(oracle, caching, kernels):
+    prompts, params = [about(picture(seed, 64, 64), text="Well?") for seed in range(3)], greedy(40)
+    with HYBRID.llm(enable_prefix_caching=caching, kernels=kernels, **room(oracle, 7, 20), **SMALL) as llm:
+        for got, prompt in zip(llm.generate(prompts, params, use_tqdm=False), prompts, strict=True):
+            assert_same(got, ask(oracle, prompt, params))
+        assert metrics(llm)["num_preemptions"] > 0
+        assert_holds_no_slot(llm)
+
+
+def user(*parts):
+    return {"role": "user", "content": [p if isinstance(p, str) else {"type": "image", "image": p} for p in parts]}
+
+
+SYSTEM = {"role": "system", "content": "Be brief, and mind what you say. " * 8}
+LONG = "And what do you make of that, all things considered? " * 3
+
+
+def num_shared(first, second):
+    return next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([user(PICTURES[0], LONG)], [user(PICTURES[0], "Why? " + LONG)]),
+        ([SYSTEM, user(LONG)], [SYSTEM, user("Why? " + LONG)]),
+        ([SYSTEM, user(LONG)], [SYSTEM, user(LONG), {"role": "assistant", "content": "Little."}, user("Why?")]),
+    ],
+    ids=["picture", "system-prompt", "next-turn"],
+)
+def test_a_second_question_computes_only_its_own_tokens(hybrid, oracle, first, second):
+    (earlier,), (got,) = (hybrid.chat(chat, greedy(40), use_tqdm=False) for chat in (first, second))
+    shared = num_shared(earlier.prompt_token_ids, got.prompt_token_ids)
+    assert shared > 2 * PAGE and got.num_cached_tokens > shared - 2 * PAGE
+    assert_same(got, oracle.chat(second, greedy(40), use_tqdm=False)[0])
+
+
+def test_the_end_of_an_answer_is_kept(hybrid, oracle):
+    earlier = ask(hybrid, LONG, greedy(70, allowed_token_ids=list(range(100, 200))))
+    seen = [*earlier.prompt_token_ids, *earlier.outputs[0].token_ids]
+    got = ask(hybrid, prompt := {"prompt_token_ids": [*seen, 7, 8, 9]})
+    assert got.num_cached_tokens == (len(seen) - 1) // PAGE * PAGE
+    assert_same(got, ask(oracle, prompt))
+
+
+def test_where_two_prompts_have_parted_a_third_goes_on(hybrid):
+    prompts = [{"prompt_token_ids": [*range(100, 170), *[own] * 40]} for own in (1, 2, 3)]
+    assert [ask(hybrid, prompt).num_cached_tokens for prompt in prompts] == [0, 0, 64]
+    hybrid.reset_prefix_cache()
+    assert ask(hybrid, prompts[0]).num_cached_tokens == 0
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The tokens of each step."""
+    run, counts = Decoder.__call__, []
+
+    def step(self, batch, cache):
+        counts.append(len(batch.arrays["token_ids"]))
+        return run(self, batch, cache)
+
+    monkeypatch.setattr(Decoder, "__call__", step)
+    return counts
+
+
+def test_n_answers_compute_their_prompt_once_and_snapshots_cost_no_step(hybrid, fed):
+    (output,) = hybrid.chat([SYSTEM, user(PICTURES[0], LONG)], greedy(1, n=4, temperature=1), use_tqdm=False)
+    assert fed[0] == len(output.prompt_token_ids) and sum(fed[1:]) <= 3 * PAGE
+
+
+def test_a_session_computes_each_append_once(oracle, fed):
+    parts = [LONG, PICTURES[0], *(f" And then {'more ' * count}" for count in range(12))]
+    with HYBRID.llm(enable_prefix_caching=False, **SMALL) as llm, llm.session() as session:
+        for part in parts:
+            session.append(user(part))
+        got = session.generate(greedy(1))
+        assert sum(fed) < len(got.prompt_token_ids) + len(parts) * 3 * PAGE
+        assert_holds_no_slot(llm)
+    assert_same(got, oracle.chat([user(*parts)], greedy(1), use_tqdm=False)[0])
+
+
+def test_the_plan_counts_the_states(oracle):
+    text = HYBRID.json("files/config.json")["text_config"]
+    keys, values = (text[f"linear_num_{kind}_heads"] * text[f"linear_{kind}_head_dim"] for kind in ("key", "value"))
+    layer = values * text["linear_key_head_dim"] + (text["linear_conv_kernel_dim"] - 1) * (2 * keys + values)
+    plan = oracle.memory_plan
+    assert plan.state_bytes == plan.state_slots * 4 * layer * text["layer_types"].count("linear_attention")
+    with pytest.raises(InputError, match="state_memory_bytes"):
+        HYBRID.llm(**room(oracle, 20, 1))
