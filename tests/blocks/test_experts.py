@@ -162,6 +162,14 @@ def test_every_layout_matches_transformers(oracle, folder, kernels):
     assert_matches(oracle, generate(LLM(folder, kernels=kernels, **OPTIONS)))
 
 
+def test_experts_of_several_types_in_one_layer(oracle, tmp_path):
+    name, model = "model.layers.2.mlp.experts.1.down_proj.weight", copy.deepcopy(oracle)
+    weight = model.model.layers[2].mlp.experts.down_proj[1]
+    weight.copy_(weight.bfloat16())
+    save(model, tmp_path, lambda tensors: tensors.update({name: weight.bfloat16()}))
+    assert_matches(model, generate(LLM(tmp_path, **OPTIONS)))
+
+
 def test_square_down_projections_and_shares_that_are_not_rescaled(tmp_path):
     model = random_model(HIDDEN, norm_topk_prob=False)
     assert_matches(model, generate(LLM(save(model, tmp_path), **OPTIONS)))

@@ -34,11 +34,14 @@ class _Routed:
             num_taken=block.num_taken,
             renormalizes=block.renormalizes,
         )
+        types = {(gate_up.matrix.data.dtype, down.matrix.data.dtype) for gate_up, down in mlps}
+        self.suits_kernels = not self._adapted and len(types) == 1
+        """Kernels know nothing of updates, and take experts that are all stored alike."""
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
-        if self._adapted:  # no kernel knows of updates, so the definition runs, on the two operations below
-            return mixture.run(cast(Kernels, self), x, scores, self.weights)
-        return self._kernels.mix_experts(x, scores, self.weights)
+        if self.suits_kernels:
+            return self._kernels.mix_experts(x, scores, self.weights)
+        return mixture.run(cast(Kernels, self), x, scores, self.weights)  # it needs only the two operations below
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._adapted[matrix](x) if matrix in self._adapted else self._kernels.linear(x, matrix)
@@ -102,12 +105,14 @@ class Experts(Branch):
         return y
 
     def working_values(self, native: bool) -> int:
-        return 3 * self.num_experts + 4 * (self.num_taken * self.width + self.shared_width)
+        # Native kernels take a bounded number of rows at a time, and an adapter's experts run one after another.
+        widths = 3 if native else max(2 * self.num_taken, 4)
+        return 6 * self.num_experts + widths * self.width + (3 if native else 4) * self.shared_width
 
     @property
     def stream_copies(self) -> int:
-        """A row is gathered for each expert that it takes, and each gives one back."""
-        return 2 * self.num_taken + 2
+        """A result from each expert that is taken, their sum, and the shared expert's."""
+        return self.num_taken + 3
 
     def shard(self, rank: int, size: int) -> tuple[Self, Mapping[str, Cut]]:
         """Every rank has some channels of every expert, so the work is even whichever experts are taken."""
@@ -125,8 +130,10 @@ class Experts(Branch):
         narrowest = min(self.width, self.shared_width or self.width)
         return f"experts of width {narrowest}" if size > narrowest else None
 
-    def fused(self, modules: Modules) -> FusedExperts:
+    def fused(self, modules: Modules) -> FusedExperts | None:
         (routed,), shared = modules["routed"], None
+        if not routed.suits_kernels:
+            return None
         if self.shared_width:
             shared = SharedExpert(**{name: projection(modules[name]) for name in ("gate_up", "down", "gate")})
         router = projection(modules["router"])

@@ -24,7 +24,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]}
 MODELS = {
     "Llama": {
-        **{"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
         "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32},
     },
     "Mistral": {"head_dim": 16, "sliding_window": 64},
@@ -220,7 +222,7 @@ def test_a_template_with_calls_that_cannot_be_parsed_takes_no_tools(llm):
 
 
 def test_a_picture_is_refused(llm):
-    with pytest.raises(InputError, match="Qwen3-MoE.* image"):
+    with pytest.raises(InputError, match=r"Qwen3-MoE.* image"):
         llm.chat([{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (8, 8))}, "What is this?"]}])
 
 

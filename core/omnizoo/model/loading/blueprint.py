@@ -35,6 +35,7 @@ class Blueprint:
         self.ties = {head: embedding} if family.decoder.tied and not self.tensors.has(head) else {}
         self.decoder = MetaWeights(self.ties)
         self.architecture.load(self.decoder)
+        self._listed = self.architecture.blocks, self.decoder
         self.encoders: dict[Kind, MetaWeights] = {}
         for modality in family.modalities:
             self.encoders[modality.kind] = MetaWeights(self.ties)
@@ -51,10 +52,8 @@ class Blueprint:
         self, kinds: Collection[Kind], formats: Formats, vector_dtype: torch.dtype, shard: Shard | None = None
     ) -> int:
         """Of the decoder, or a shard of it, and the encoders of these kinds."""
-        shard, decoder = shard or self.shard(), self.decoder
-        if shard.size > 1:
-            shard.decoder.load(decoder := MetaWeights(self.ties))
-        parts = (decoder, *(self.encoders[kind] for kind in kinds))
+        shard = shard or self.shard()
+        parts = (self._tensors_of(shard), *(self.encoders[kind] for kind in kinds))
         shapes = {name: shape for part in parts for name, shape in part.shapes.items()}
         vectors = set(shapes)
         total = 0
@@ -65,6 +64,13 @@ class Blueprint:
             outputs = len(shard.tokens) if names[0] in shard.by_vocabulary else matrix.num_outputs
             total += packed_bytes(outputs, matrix.num_inputs, dtype, formats.quantization_of(spec))
         return total + sum(math.prod(shapes[name]) for name in vectors) * vector_dtype.itemsize
+
+    def _tensors_of(self, shard: Shard) -> MetaWeights:
+        """Ranks mostly have the same shapes, and listing a large mixture's takes a second."""
+        if self._listed[0] != shard.decoder.blocks:
+            shard.decoder.load(decoder := MetaWeights(self.ties))
+            self._listed = shard.decoder.blocks, decoder
+        return self._listed[1]
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

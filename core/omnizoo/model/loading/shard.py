@@ -31,6 +31,7 @@ class Shard:
         self.by_vocabulary: set[str] = set()
         """Weights of which this rank has the rows of its `tokens`."""
         self._cuts: dict[str, Cut] = {}
+        """By the name of a module, or of a single tensor."""
         if size == 1:
             return
         _check_size(whole, size)
@@ -39,12 +40,11 @@ class Shard:
             own, cuts = block.shard(rank, size)
             blocks.append((prefix, own))
             for module, cut in cuts.items():
-                self._cuts |= {f"{prefix}.{module}.{name}": cut for name in _TENSORS_BY_AXIS[cut.axis]}
-                self._cuts[f"{prefix}.{module}"] = cut  # a bare parameter
+                self._cuts[f"{prefix}.{module}"] = cut
                 if cut.axis and not isinstance(cut, UnsummedCut):
                     self.summed.add(f"{prefix}.{module}.weight")
         self.decoder = Architecture(spec, blocks)
-        if shared := sorted(self._cuts.keys() & set(encoder_tensors)):
+        if shared := sorted(filter(self._cut_of, encoder_tensors)):
             raise InputError(f"An encoder needs the whole of {shared[0]}, so tensor_parallel_size must be 1.")
         tables = {f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"}
         if tables.isdisjoint(encoder_tensors):  # an encoder runs on one rank alone
@@ -53,13 +53,20 @@ class Shard:
 
     def read(self, read_whole: Callable[[str, Shape], Tensor], name: str, shape: Shape) -> Tensor:
         """This rank's part of a tensor. Of a mapped file, nothing else is copied."""
-        if name not in self._cuts:
+        if (cut := self._cut_of(name)) is None:
             return read_whole(name, shape)
-        axis, sections = self._cuts[name]
+        axis, sections = cut
         widths = [width for width, _ in sections]
         whole = read_whole(name, (*shape[:axis], sum(widths), *shape[axis + 1 :])).split(widths, axis)
         parts = [part.narrow(axis, own.start, len(own)) for part, (_, own) in zip(whole, sections, strict=True)]
-        return torch.cat(parts, axis)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+    def _cut_of(self, name: str) -> Cut | None:
+        for axis, tensors in enumerate(_TENSORS_BY_AXIS):
+            for tensor in tensors:
+                if (cut := self._cuts.get(name.removesuffix(f".{tensor}"))) and cut.axis == axis:
+                    return cut
+        return self._cuts.get(name)
 
 
 def _check_size(decoder: Architecture, size: int) -> None:

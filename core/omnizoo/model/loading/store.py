@@ -2,10 +2,11 @@
 
 import fnmatch
 import math
+import mmap
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Protocol
 
 import torch
@@ -21,6 +22,7 @@ from omnizoo.model.loading.shard import Shard
 from omnizoo.types import CheckpointError
 
 _MOST_NAMES_SHOWN = 8
+_LEAST_MAPPED_BYTES = 1 << 16
 
 
 def canonical_name(name: str, aliases: Mapping[str, str]) -> str:
@@ -38,11 +40,27 @@ def list_names(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def _assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Tensor:
+def _assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor], dtype: torch.dtype | None) -> Tensor:
     parts = [read(name, shape).flatten(1) for name, shape in spec.shapes]
-    weight = parts[0] if len(parts) == 1 else torch.cat(parts)
-    weight = weight.T if spec.transposed else weight
-    return (weight[slice(*spec.rows)] if spec.rows else weight).contiguous()
+    if spec.transposed or spec.rows:
+        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+        weight = weight.T if spec.transposed else weight
+        parts = [weight[slice(*spec.rows)] if spec.rows else weight]
+    dtype = dtype or reduce(torch.promote_types, (part.dtype for part in parts))
+    if len(parts) == 1 and parts[0].is_contiguous() and parts[0].dtype == dtype:
+        return parts[0]
+    heights = [len(part) for part in parts]
+    weight = _temporary(sum(heights), parts[0].shape[1], dtype)
+    for place, part in zip(weight.split(heights), parts, strict=True):
+        place.copy_(part)
+    return weight
+
+
+def _temporary(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """Outside the heap. There the holes between thousands of experts would stay resident, and add up to half again."""
+    if (size := rows * columns * dtype.itemsize) < _LEAST_MAPPED_BYTES:
+        return torch.empty(rows, columns, dtype=dtype)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(rows, columns)
 
 
 def _untied(spec: MatrixSpec, ties: Mapping[str, str]) -> MatrixSpec:
@@ -223,7 +241,6 @@ class WeightStore:
         return tensor.to(self.kernels.device, dtype or self.kernels.dtype, copy=True)
 
     def pack(self, spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Matrix:
-        weight = _assemble(spec, read)
         if quantization := self._formats.quantization_of(spec):
-            return self.kernels.pack(weight, quantization)
-        return self.kernels.pack(weight.to(self._formats.dtype or weight.dtype))
+            return self.kernels.pack(_assemble(spec, read, None), quantization)
+        return self.kernels.pack(_assemble(spec, read, self._formats.dtype))
