@@ -18,11 +18,11 @@ class Part(NamedTuple):
 
     source: str
     shape: Shape
-    index: tuple[int | slice, ...]
+    place: tuple[int | slice, ...]
     transposed: bool
 
     def read(self, files: TensorFiles, stored_name: str) -> Tensor:
-        part = files.read(stored_name, self.index)
+        part = files.read(stored_name, self.place)
         return part.T if self.transposed else part
 
 
@@ -56,9 +56,9 @@ class FusedLayout(NamedTuple):
 
     def weights(self, transposed: bool) -> Iterator[tuple[str, Part]]:
         for expert, module, fused, rows in self._modules():
-            index = (expert, _ALL, rows) if transposed else (expert, rows)
+            place = (expert, _ALL, rows) if transposed else (expert, rows)
             shape = (rows.stop - rows.start, self._sides[fused][1])
-            yield f"{module}.weight", Part(f"{self.module}.{fused}", shape, index, transposed)
+            yield f"{module}.weight", Part(f"{self.module}.{fused}", shape, place, transposed)
 
     def low_rank_factors(self, pairs: Mapping[str, tuple[Shape, Shape]], label: str) -> Iterator[tuple[str, Part]]:
         """From PEFT's `target_parameters`. `pairs` has the shapes of `lora_A` and `lora_B` under each prefix.
