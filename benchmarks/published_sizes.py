@@ -43,6 +43,21 @@ _GLM = {
     **_section("vision_config", hidden_size=1792, intermediate_size=15360, num_heads=16, num_hidden_layers=63),
     **_section("vision_config", image_size=1120, num_positions=6401),
 }
+_HYBRID_LAYERS = ["linear_attention"] * 3 + ["full_attention"]
+_QWEN3_5 = {  # what its sizes have in common
+    **_section("text_config", head_dim=256, max_position_embeddings=262144, full_attention_interval=4),
+    **_section("text_config", linear_num_key_heads=16, linear_key_head_dim=128, linear_value_head_dim=128),
+    "text_config.rope_parameters.rope_theta": 10_000_000,
+}
+_QWEN3_5_SMALL = {
+    **_QWEN3_5,
+    **_decoder(1024, 3584, 24, 8, 2, 248320, at="text_config."),
+    **_section("text_config", layer_types=_HYBRID_LAYERS * 6, linear_num_value_heads=16),
+}
+_LARGE_ROTARY_TOWER = {
+    **_section("vision_config", depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16),
+    **_section("vision_config", out_hidden_size=2048, num_position_embeddings=2304),
+}
 
 SIZES: dict[str, dict[str, Any]] = {
     "qwen2-vl": {  # 2B
@@ -69,11 +84,35 @@ SIZES: dict[str, dict[str, Any]] = {
         "text_config.rope_scaling.mrope_section": [24, 20, 20],
         "tie_word_embeddings": True,
     },
+    "qwen3-vl-moe": {  # 30B-A3B
+        **_decoder(2048, 6144, 48, 32, 4, 151936, at="text_config."),
+        **_section("text_config", head_dim=128, rope_theta=5_000_000, max_position_embeddings=262144),
+        **_section("text_config", num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768),
+        **_LARGE_ROTARY_TOWER,
+        "vision_config.deepstack_visual_indexes": [8, 16, 24],
+        "text_config.rope_scaling.mrope_section": [24, 20, 20],
+    },
+    "qwen3.5": {  # 0.8B
+        **_QWEN3_5_SMALL,
+        **_section("vision_config", depth=12, hidden_size=768, intermediate_size=3072, num_heads=12),
+        **_section("vision_config", out_hidden_size=1024, num_position_embeddings=2304),
+        "text_config.rope_parameters.mrope_section": [11, 11, 10],
+    },
+    "qwen3.5-moe": {  # 35B-A3B
+        **_QWEN3_5,
+        **_decoder(2048, 0, 40, 16, 2, 248320, at="text_config."),
+        **_section("text_config", layer_types=_HYBRID_LAYERS * 10, linear_num_value_heads=32),
+        **_section("text_config", num_experts=256, num_experts_per_tok=8),
+        **_section("text_config", moe_intermediate_size=512, shared_expert_intermediate_size=512),
+        **_LARGE_ROTARY_TOWER,
+        "text_config.rope_parameters.mrope_section": [11, 11, 10],
+    },
     "phi3-vision": {**_PHI, "sliding_window": 131072},
     "phi3.5-vision": {**_PHI, "sliding_window": 262144},
     "minicpm-v-2.0": {**_decoder(2304, 5760, 40, 36, 36, 122753), "dim_model_base": 256},
     "minicpm-v-2.5": {**_decoder(4096, 14336, 32, 32, 8, 128256), **_SIGLIP},
     "minicpm-v-2.6": {**_decoder(3584, 18944, 28, 28, 4, 151666), **_SIGLIP},
+    "minicpm-v-4.6": {**_QWEN3_5_SMALL, **_SIGLIP, "text_config.vocab_size": 248094, "insert_layer_id": 6},
     "minicpm-o-2.6": {
         **_decoder(3584, 18944, 28, 28, 4, 151700),
         **_SIGLIP,
@@ -87,6 +126,8 @@ _DEPTHS = ("num_hidden_layers", "num_layers", "depth", "encoder_layers")
 _WITH_TWO_LAYERS = {
     "vision_config.fullatt_block_indexes": [0],
     "vision_config.deepstack_visual_indexes": [0, 1],
+    "text_config.layer_types": _HYBRID_LAYERS[-2:],
+    "insert_layer_id": 0,
 }
 
 

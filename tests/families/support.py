@@ -8,3 +8,8 @@ def cheapest_with_each_kind(family):
     by_kind = {kind: case for case in sorted(cases, key=length, reverse=True) for kind in case.fields.get("media", {})}
     assert by_kind
     return by_kind
+
+
+def warnings_about_the_prompt(output):
+    """A thinking model that is given a token or two is also cut short in its thoughts."""
+    return [warning for warning in output.warnings if "inside its thoughts" not in warning]

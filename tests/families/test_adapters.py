@@ -24,7 +24,8 @@ def save_adapter(folder, tensors, **config):
 def is_linear_or_convolution(name, tensor):
     """By the names that PEFT's users target; tables of positions and tokens are other kinds of module."""
     is_table = any(word in name for word in ("position", "pos_embed", "embed_tokens", "word_embeddings"))
-    return name.endswith(".weight") and tensor.ndim > 1 and not is_table and not name.startswith("tts.")
+    is_depthwise = name.endswith("linear_attn.conv1d.weight")  # it has no matrix to factor
+    return name.endswith(".weight") and tensor.ndim > 1 and not (is_table or is_depthwise or name.startswith("tts."))
 
 
 def low_rank_everywhere(weights):
@@ -48,8 +49,9 @@ def every_tensor_saved_whole(weights):
 def test_an_adapter_equals_merged_weights(family, llm, tmp_path, change):
     torch.manual_seed(0)
     weights = {name: tensor.float() for name, tensor in load_file(family.model / "model.safetensors").items()}
-    if "model.embed_tokens.weight" in weights:  # as in PEFT, an adapter changes a tied head apart from the embedding
-        weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"].clone())
+    for name in weights.keys() & {"model.embed_tokens.weight", "model.language_model.embed_tokens.weight"}:
+        # As in PEFT, an adapter changes a tied head apart from the embedding.
+        weights.setdefault("lm_head.weight", weights[name].clone())
     adapter = save_adapter(tmp_path / "adapter", change(weights))
     save_file(weights, family.copy(tmp_path / "merged") / "model.safetensors")
     merged = family.llm(tmp_path / "merged", max_num_batched_tokens=512)

@@ -6,12 +6,14 @@ import pytest
 from conformance import pack
 from omnizoo import SamplingParams
 
+from .support import warnings_about_the_prompt
+
 ONE_TOKEN = SamplingParams(max_tokens=1)
 
 
 def items(llm, *parts):
     [output] = llm.chat([{"role": "user", "content": [*parts, "What?"]}], ONE_TOKEN)
-    assert output.warnings == []
+    assert warnings_about_the_prompt(output) == []
     return output.items
 
 

@@ -20,11 +20,14 @@ from omnizoo.media.settings import MediaLimits
 from omnizoo.model.loading.store import RandomTensors
 
 from .conftest import TINY_PACKS
+from .support import warnings_about_the_prompt
 
 sizes = runpy.run_path(ROOT.parents[1] / "benchmarks/published_sizes.py")
 ON_THE_HUB = ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"]
 # Each has the widths of another, and takes up to a minute.
-SLOW_TWINS = () if os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1" else ("cogagent", "phi3-vision")
+SLOW_TWINS = () if os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1" else ("cogagent", "phi3-vision", "qwen3-vl-moe")
+# The experts keep their width, and a dense sibling has the whole vocabulary.
+LIGHTER_MIXTURE = {"text_config.num_experts": 10, "text_config.vocab_size": 4096}
 H100 = 80 << 30
 
 
@@ -32,11 +35,13 @@ H100 = 80 << 30
 def two_layers(request, tmp_path):
     if request.param in ON_THE_HUB:
         return download(request.param)
-    return sizes["write_published_size"](request.param, tmp_path, sizes["two_layers"](request.param))
+    lighter = LIGHTER_MIXTURE if request.param.endswith("-moe") else {}
+    return sizes["write_published_size"](request.param, tmp_path, sizes["two_layers"](request.param) | lighter)
 
 
 def inspect(capsys, model):
-    assert main(["inspect", str(model), "--memory", "70GiB", "--json"]) == 0
+    is_mixture = "moe" in json.loads((model / "config.json").read_text())["model_type"]
+    assert main(["inspect", str(model), "--memory", "140GiB" if is_mixture else "70GiB", "--json"]) == 0
     return json.loads(capsys.readouterr().out)
 
 
@@ -47,7 +52,7 @@ def test_the_plan_holds_the_whole_context_and_no_absurd_picture(name, tmp_path, 
     text = config.get("text_config", config)
     if not name.startswith("phi"):  # whose 131,072 tokens take 48 GiB in 16 bits
         assert report["max_model_len"] == text.get("max_position_embeddings", text.get("seq_length"))
-    assert report["media_bytes"] < 3 << 30
+    assert report["media_bytes"] < 6 << 30  # with memory to spare, any family gets 4 GiB
     for kind in report["worst_case"].keys() - {"audio"}:
         pixels = math.prod(map(int, re.search(r"(\d+)x(\d+)", report["worst_case"][kind]["size"]).groups()))
         assert pixels < MediaLimits().max_pixels / 8
@@ -62,7 +67,8 @@ def test_those_settings_are_the_published_ones(name, tmp_path, capsys):
     if name != "glm-4v":  # the copy at hand has a shortened context
         assert ours["max_model_len"] == theirs["max_model_len"]
     if (generation := folder / "generation_config.json").exists():
-        wanted, own = (json.loads(path.read_text()) for path in (generation, tmp_path / generation.name))
+        paths = (generation, tmp_path / generation.name)
+        wanted, own = ({"repetition_penalty": 1.0} | json.loads(path.read_text()) for path in paths)
         for key in ("do_sample", "temperature", "top_p", "top_k", "repetition_penalty"):
             assert own.get(key) == wanted.get(key), key
 
@@ -86,5 +92,5 @@ def test_it_answers_with_its_own_sampling(two_layers):
         params = llm.get_default_sampling_params()
         params.max_tokens, params.ignore_eos, params.logprobs = 2, True, 0
         (output,) = llm.chat([{"role": "user", "content": [{"type": kind, kind: item}, "What is this?"]}], params)
-    assert [item.kind for item in output.items] == [kind] and output.warnings == []
+    assert [item.kind for item in output.items] == [kind] and warnings_about_the_prompt(output) == []
     assert len(output.outputs[0].token_ids) == 2 and math.isfinite(output.outputs[0].cumulative_logprob)

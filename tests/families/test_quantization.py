@@ -43,9 +43,23 @@ def distance(got, wanted):
     return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
 
 
-def test_it_is_near_to_float32_in_less_memory(family, exact, rounded, quantization):
+def with_rounded_weights(family, folder):
+    """In float32, but each row of each matrix has only 255 levels."""
+    weights = {name: tensor.float() for name, tensor in load_file(family.model / "model.safetensors").items()}
+    for matrix in (tensor for tensor in weights.values() if tensor.ndim == 2):
+        step = matrix.abs().amax(dim=1, keepdim=True) / 127
+        matrix.div_(step).round_().mul_(step)
+    save_file(weights, family.copy(folder) / "model.safetensors")
+    return family.llm(folder, **OPTIONS)
+
+
+def test_it_is_near_to_float32_in_less_memory(family, exact, rounded, quantization, tmp_path):
     least, most = {"int8": (1e-3, 0.1), "int4": (0.04, 0.6)}[quantization]
-    assert least < distance(scores(rounded, family), scores(exact, family)) < most
+    wanted = scores(exact, family)
+    if quantization == "int8" and exact.memory_plan.state_bytes:
+        # Random delta nets magnify any error. Rounding the activations should add about as much as the weights do.
+        most = 2 * distance(scores(with_rounded_weights(family, tmp_path), family), wanted)
+    assert least < distance(scores(rounded, family), wanted) < most
     assert rounded.memory_plan.weight_bytes < exact.memory_plan.weight_bytes
 
 

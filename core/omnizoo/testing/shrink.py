@@ -24,6 +24,17 @@ _HEADS = ("num_attention_heads", "num_heads", "encoder_attention_heads")
 _WIDTHS = ("embed_dim", "d_model", "hidden_size")
 _MLP_WIDTHS = ("intermediate_size", "encoder_ffn_dim")
 _OUTPUT_WIDTHS = ("hidden_size", "out_hidden_size")
+_OTHER_SIZES = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "num_experts": 8,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 96,
+}
 
 
 def make_tiny_checkpoint(
@@ -83,13 +94,16 @@ def _shrunk(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shrunk_stack(section: Mapping[str, Any], num_heads: int, head_size: int) -> dict[str, Any]:
-    width = num_heads * head_size
-    sizes = dict.fromkeys(_DEPTHS, _NUM_LAYERS) | dict.fromkeys(_HEADS, num_heads) | {"head_dim": head_size}
+    # Where the head size has a key of its own, large heads need no wide stream.
+    width = num_heads * (16 if section.get("head_dim") else head_size)
+    sizes = (
+        _OTHER_SIZES | dict.fromkeys(_DEPTHS, _NUM_LAYERS) | dict.fromkeys(_HEADS, num_heads) | {"head_dim": head_size}
+    )
     sizes |= dict.fromkeys(_MLP_WIDTHS, 3 * width) | {next((key for key in _WIDTHS if key in section), ""): width}
     changes: dict[str, Any] = {key: size for key, size in sizes.items() if section.get(key)}
     for key, value in section.items():
         if key == "layer_types" and value:
-            changes[key] = (value * _NUM_LAYERS)[:_NUM_LAYERS]
+            changes[key] = (list(dict.fromkeys(value)) * _NUM_LAYERS)[:_NUM_LAYERS]  # every kind of layer
         elif key.endswith("_indexes") and value:  # of the layers that do something more than the others
             changes[key] = list(range(_NUM_LAYERS - 1))[: len(value)]
     return changes

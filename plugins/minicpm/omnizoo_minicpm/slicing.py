@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from omnizoo.plugin import Limit
 
 Pair = tuple[int, int]
-# What `most_in_all` tries: the highest counts of slices, and for each so many lengths of a side.
-_COUNTS_TRIED, _SIDES_TRIED = 64, 4096
+# What `most_in_all` tries: the highest counts of slices, and for each so many shapes.
+_COUNTS_TRIED, _SHAPES_TRIED = 32, 8192
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,24 +88,18 @@ class Slicer:
         reach = area * max_slices
         max_width, max_height = (min(side or reach, reach) for side in (limit.width, limit.height))
         top = min(math.ceil(max_width * max_height / area), max_slices)
-        widths, heights = (
-            np.unique(np.geomspace(1, side, _SIDES_TRIED).round().astype(np.int64)) for side in (max_width, max_height)
-        )
         found = []
         for count in range(max(top - _COUNTS_TRIED, 0) + 1, top + 1):
-            # The largest pictures that ask for this count, from the narrowest to the widest.
-            width = np.concatenate([widths, np.minimum(count * area // heights, max_width)])
-            height = np.concatenate([np.minimum(count * area // widths, max_height), heights])
-            asks = width * height > (count - 1) * area
-            width, height = width[asks], height[asks]
+            width, height = _largest_of_each_shape(max_width, max_height, (count - 1) * area + 1, count * area)
             total = self._patches(width, height)
             if count > 1:
                 grids = np.array(_grids_near(count, max_slices))
                 errors = np.abs(np.log(width / height)[:, None] - np.log(grids[:, 0] / grids[:, 1]))
                 columns, rows = grids[errors.argmin(axis=1)].T
                 total += columns * rows * self._patches(width / columns, height / rows)
-            best = np.lexsort((width * height, -total))[0]
-            found.append((total[best], -count, (int(width[best]), int(height[best]))))
+            if len(total):
+                best = total.argmax()
+                found.append((total[best], -count, (int(width[best]), int(height[best]))))
         return max(found)[-1]
 
     def _patches(self, width: NDArray[Any], height: NDArray[Any]) -> NDArray[Any]:
@@ -133,3 +127,17 @@ def _parts(length: int, unit: int) -> int:
 def _grids_near(count: int, max_slices: int) -> list[Pair]:
     totals = range(max(count - 1, 2), min(count + 1, max_slices) + 1)
     return [(columns, total // columns) for total in totals for columns in range(1, total + 1) if total % columns == 0]
+
+
+def _largest_of_each_shape(max_width: int, max_height: int, least: int, most: int) -> NDArray[np.int64]:
+    """Widths and heights with an area from `least` to `most`, from the widest to the narrowest."""
+    narrowest, widest = max(least / max_height, 1) / max_height, max_width / max(least / max_width, 1)
+    ratio = np.geomspace(widest, narrowest, _SHAPES_TRIED)
+    height = np.minimum(np.minimum(max_height, max_width / ratio), np.sqrt(most / ratio))
+    sides = np.stack([height * ratio, height])
+    # The short side is cut to whole pixels, and the long one follows it.
+    short = sides.min(axis=0)
+    sizes = np.floor(sides * np.floor(short + 1e-6).clip(min=1) / short + 1e-6).astype(np.int64)
+    sizes = np.minimum(np.column_stack([sizes, (max_width, max_height)]), [[max_width], [max_height]])
+    fitting: NDArray[np.int64] = sizes[:, (least <= sizes.prod(axis=0)) & (sizes.prod(axis=0) <= most)]
+    return fitting

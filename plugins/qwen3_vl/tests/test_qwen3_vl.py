@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 import conformance
 from conformance import BACK_ENDS, TOLERANCE, pack
 from conformance.record_qwen3_vl import IMAGE, VIDEO, their_inputs
 from omnizoo import LLM, LoRARequest, SamplingParams
-from omnizoo.plugin import InputError
+from omnizoo.plugin import CheckpointError, InputError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=4, logprobs=5, ignore_eos=True)
 SETTINGS = {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 4}
@@ -91,10 +92,12 @@ def assert_matches(output, model, inputs):
         assert [entry.logprob for entry in found.values()] == pytest.approx(row[list(found)].tolist(), abs=TOLERANCE)
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
-def test_the_pack(kernels):
-    llm = pack("qwen3-vl").llm(kernels=kernels)
-    for case in pack("qwen3-vl").cases.values():
+@pytest.mark.parametrize(
+    ("name", "kernels"), [*(("qwen3-vl", kernels) for kernels in BACK_ENDS), ("qwen3-vl-moe", "cpu")]
+)
+def test_the_pack(name, kernels):
+    llm = pack(name).llm(kernels=kernels)
+    for case in pack(name).cases.values():
         case.check(case.run(llm))
 
 
@@ -171,3 +174,18 @@ def test_a_long_file_in_chat_is_thinned_and_keeps_its_times(folder, llm, tmp_pat
     times = [float(time) for time in re.findall(r"<([\d.]+) seconds>", text)]
     assert f"thinned to {2 * len(times)} frames" in " ".join(output.warnings)
     assert times == pytest.approx(np.linspace(0, 199, 2 * len(times)).reshape(-1, 2).mean(1), abs=0.5)
+
+
+def test_a_resaved_mixture_keeps_its_own_head(tmp_path):
+    """transformers 5 renames the count of experts, and writes into text_config that the head is tied."""
+    mixture = pack("qwen3-vl-moe")
+    config = mixture.json("files/config.json")
+    text = config["text_config"]
+    text |= {"num_local_experts": text.pop("num_experts"), "tie_word_embeddings": True}
+    (mixture.copy(tmp_path) / "config.json").write_text(json.dumps(config))
+    mixture.cases["one-image"].check(mixture.cases["one-image"].run(mixture.llm(tmp_path)))
+    tensors = load_file(mixture.model / "model.safetensors")
+    del tensors["lm_head.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"missing: lm_head\.weight"):
+        mixture.llm(tmp_path)

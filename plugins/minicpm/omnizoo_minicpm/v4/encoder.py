@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from einops import rearrange
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from omnizoo.layers import (
     MLP,
@@ -86,7 +87,6 @@ class WindowMerger:
     def __init__(self, weights: Weights, spec: BlockSpec) -> None:
         names, width = spec.names, spec.width
         self.head_size = spec.head_size
-        self.kernels = weights.kernels
         self.attention_norm = LayerNorm(weights / names.attention_norm, width, spec.eps)
         self.qkv = StackedLinear(weights, width, dict.fromkeys(names.qkv, width), biased=names.qkv)
         self.output = Linear(weights / names.output, width, width)
@@ -99,5 +99,6 @@ class WindowMerger:
         return self.mlp(self.mlp_norm(squares.flatten(1)), residual=squares.mean(dim=1))
 
     def _attend(self, x: Tensor) -> Tensor:
-        queries, keys, values = self.qkv(x).view(len(x), -1, self.head_size).chunk(3, dim=1)
-        return self.kernels.attention(queries, keys, values, separate_windows([_SQUARE] * (len(x) // _SQUARE)))
+        """As one batch: the kernels' attention is made for a few long windows, and these are many and tiny."""
+        heads = rearrange(self.qkv(x), "(n s) (part h d) -> part n h s d", s=_SQUARE, part=3, d=self.head_size)
+        return rearrange(scaled_dot_product_attention(heads[0], heads[1], heads[2]), "n h s d -> (n s) (h d)")
