@@ -1,4 +1,4 @@
-"""A recurrent model's outputs depend on nothing but its request, and what it has seen once it does not compute again."""
+"""A recurrent model's outputs depend on nothing but its request, and it computes a shared prefix once."""
 
 import itertools
 from unittest import mock
