@@ -205,11 +205,11 @@ class CpuKernels(Kernels):
             held = Arguments(self._library)
             hidden_size = experts.gate_up[0].num_inputs if experts.gate_up else 0
             known = self._experts[experts] = held.experts("experts", experts, hidden_size), held
-        arguments = Arguments(self._library)
-        rows = arguments.rows("x", x, ("tokens", experts.gate_up[0].num_inputs))
-        score_rows = arguments.rows("scores", scores, (x.shape[0], known[0].num_experts))
+        described, arguments = known[0], Arguments(self._library)
+        rows = arguments.rows("x", x, ("tokens", described.gate_up[0].matrix.num_inputs))
+        score_rows = arguments.rows("scores", scores, (x.shape[0], described.num_experts))
         output = new_output(*x.shape)
-        self._library.mix_experts(rows, x.shape[0], score_rows, known[0], output.data_ptr())
+        self._library.mix_experts(rows, x.shape[0], score_rows, described, output.data_ptr())
         return output
 
     def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:
