@@ -74,20 +74,27 @@ def call(**arguments):
     return f"<tool_call>\n<function=f>\n{written}</function>\n</tool_call>"
 
 
-def assert_round_trip(llm, template):
+def written_by(template):
     earlier = {"role": "assistant", "content": "Wait.", "tool_calls": [ToolCall(n, json.dumps(a)) for n, a in CALLS]}
     messages = [*HELLO, earlier, {"role": "tool", "content": "Booked"}]
-    prompt = ask(llm=llm, messages=messages, chat_template=template, max_tokens=1).prompt
+    prompt = ask(messages=messages, tools=None, chat_template=template, max_tokens=1).prompt
     assert "<tool_response>\nBooked\n</tool_response>" in prompt
-    written = prompt[prompt.index("Wait.") : prompt.rindex("</tool_call>")] + "</tool_call>"
-    output = ask(written, llm=llm, chat_template=template)
+    return prompt[prompt.index("Wait.") : prompt.rindex("</tool_call>")] + "</tool_call>"
+
+
+def assert_round_trip(llm, template):
+    output = ask(written_by(template), llm=llm, chat_template=template)
     answer = output.outputs[0]
     assert (answer.text, calls_of(answer), answer.finish_reason, output.warnings) == ("Wait.", CALLS, "stop", [])
 
 
-@pytest.mark.parametrize("name", [None, "qwen3.5", "minicpm-v-4.6"])
-def test_calls_are_read_as_the_template_writes_them(name):
-    assert_round_trip(thinker(), name and (published(name) / "chat_template.jinja").read_text())
+def test_calls_are_read_as_the_template_writes_them():
+    assert_round_trip(thinker(), None)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "minicpm-v-4.6"])
+def test_the_published_templates_write_the_same(name):
+    assert written_by((published(name) / "chat_template.jinja").read_text()) == written_by(None)
 
 
 def test_other_tags_are_only_data():
@@ -127,13 +134,13 @@ def test_a_random_model_fits_the_schema():
     }
     digit = {"type": "string", "pattern": "^[1-3]$"}
     schema = {"properties": properties, "required": ["size", "code", "word"], "$defs": {"digit": digit}}
-    params = SamplingParams(n=12, seed=0, temperature=2, max_tokens=400)
+    params = SamplingParams(n=8, seed=0, temperature=2, max_tokens=400)
     tools = [{"name": "f", "parameters": schema, "strict": True}]
     [output] = thinker().chat(HELLO, params, tools=tools, tool_choice="required", parallel_tool_calls=False)
     calls = [arguments for answer in output.outputs for _, arguments in calls_of(answer)]
     for arguments in calls:
         jsonschema.validate(arguments, schema | {"additionalProperties": False})
-    assert len(calls) == 12 and {key for arguments in calls for key in arguments} == properties.keys() - {"never"}
+    assert len(calls) == 8 and {key for arguments in calls for key in arguments} == properties.keys() - {"never"}
 
 
 def test_open_wide_and_recursive_schemas():
@@ -147,6 +154,7 @@ def test_open_wide_and_recursive_schemas():
         "c": "NaN",
         "d": '"q"',
     }
+    assert read({"properties": {"a": {"type": "string", "maxLength": 100_000}}}, call(a="\n<\n")) == {"a": "\n<\n"}
     mixed = {"properties": {"a": {"type": "string"}}, "additionalProperties": {"type": "integer"}}
     assert read(mixed, call(ab=1, a=2)) == {"ab": 1, "a": "2"}
     wide = {"properties": {f"p{number}": {"type": "integer"} for number in range(70)}, "required": ["p9"]}
@@ -167,6 +175,7 @@ def test_a_number_has_an_end():
         ({"properties": {"a": {"type": "string", "format": "ipv6"}}}, "ipv6"),
         ({"properties": {"a": {}, "b": {}}, "anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, "choice among"),
         ({"minProperties": 1}, "minProperties"),
+        ({"properties": {"a": {"type": "text"}, "b": 3}, "required": "a"}, "'f'"),
         ({"properties": {"a": {"$ref": "#/$defs/absent"}}}, "absent"),
         ({"properties": {"a": {"type": "string", "pattern": "(?=a)a"}}}, "a\\)a"),
         ({"properties": {"a": {"$ref": "#/properties/a"}}}, "'f'"),

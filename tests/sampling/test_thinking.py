@@ -3,11 +3,13 @@
 import asyncio
 import json
 from functools import cache
+from unittest import mock
 
 import pytest
 
 from conformance import pack, published
 from omnizoo import AsyncLLM, InputError, RequestOutputKind, SamplingParams
+from omnizoo.plugin import ReasoningFormat
 from sampling.scripted import HELLO, thinker, wanting
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -22,7 +24,7 @@ FORMS = {"json": {"enum": [{"a": 1}]}}, {"choice": ['{"a": 1}']}
 @cache
 def parsing():
     """Its tokenizer has no tokens for the tags."""
-    return pack("qwen2-vl").llm(reasoning_parser="qwen3", default_chat_template_kwargs={"enable_thinking": None})
+    return pack("qwen2-vl").llm(reasoning_parser="qwen3")
 
 
 def ask(*script, messages=HELLO, llm=None, sampling=None, **options):
@@ -85,6 +87,20 @@ def test_a_parser_finds_tags_of_several_tokens():
     assert (output.outputs[0].reasoning, json.loads(output.outputs[0].text)) == ("xy", {"a": 1})
     with pytest.raises(InputError, match="reasoning_parser 'granite'"):
         pack("qwen2-vl").llm(reasoning_parser="granite")
+
+
+def test_tags_may_mix_special_tokens_and_words():
+    form = ReasoningFormat(opening="<|box_start|>thought\n", closing="<|box_end|>")
+    changed = mock.patch.object(type(thinker()._front.config.family.prompt_format), "reasoning_format", form)
+    with changed, pack("qwen3.5").llm(max_model_len=256, chat_template=UNDECIDED) as llm:
+        for sampling in ({}, {"structured_outputs": FORMS[1]}):
+            with wanting('<|box_start|>thought\nHm\n<|box_end|>{"a": 1}'):
+                assert parts(llm.chat(HELLO, SamplingParams(temperature=0, **sampling))[0]) == ("Hm", '{"a": 1}')
+
+
+def test_a_default_that_would_fail_every_chat_is_refused_at_the_start():
+    with pytest.raises(InputError, match=r"default_chat_template_kwargs: .*enable_thinking"):
+        pack("qwen2-vl").llm(default_chat_template_kwargs=ON)
 
 
 def test_tags_that_a_user_typed_stay_text():

@@ -133,6 +133,8 @@ class PromptBuilder:
         self.reasoning_format = (
             thinking.parser_format(reasoning_parser) if reasoning_parser else self._format.reasoning_format
         )
+        if self._template_defaults:
+            self._check_template_defaults()
 
     def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
         """A prompt of more than `max_length` tokens is refused. Video files are fitted to that, or to the context."""
@@ -228,6 +230,16 @@ class PromptBuilder:
         for part in message.parts:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
         return Message(role=role, parts=tuple(parts), fields=message.fields)
+
+    def _check_template_defaults(self) -> None:
+        """One that the template cannot take would fail every chat."""
+        question, defaults = Message(role="user", parts=("?",)), self._template_defaults
+        probe = Request(messages=(question,), options=self._format.options, template_variables=defaults)
+        try:
+            variables = self._switches(probe, self._chat_template).variables
+            self._format.render(replace(probe, template_variables=variables), self._chat_template)
+        except InputError as error:
+            raise InputError(f"default_chat_template_kwargs: {error}") from None
 
     def _switches(self, request: Request, template: str | None) -> Switches:
         if not (request.messages and request.template_variables):

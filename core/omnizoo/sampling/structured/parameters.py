@@ -125,7 +125,7 @@ class _Splitter:
 
         def moved(own: dict[str, Any]) -> dict[str, Any]:
             own.pop("$id", None)
-            target = own.get("$ref", "")
+            target = str(own.get("$ref"))
             return {**own, "$ref": f"#/$defs/whole{target[1:]}"} if re.match("#(/|$)", target) else own
 
         if '"$ref"' in json.dumps(schema):

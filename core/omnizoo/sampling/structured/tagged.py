@@ -1,6 +1,7 @@
 """The grammar of a call whose arguments stand between tags."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -40,13 +41,14 @@ class TaggedArguments:
     def rules(self, name: str, layout: Layout) -> list[str]:
         """The rule `name`, and those that it uses."""
         tags, (listed, required, others, _) = self._tags, self.parameters
-        rules, keys = [], [literal(tags.before_key + key + tags.after_key) for key in listed]
+        text, keys = f"{name.upper()}_TEXT", [literal(tags.before_key + key + tags.after_key) for key in listed]
+        rules = [f"{text}: /{_without(self._ending)}/"]
         if others:
             taken = "".join(f" & ~{literal(key)}" for key in listed)
             key = rf"{literal(tags.before_key)} (/[^<>\n]{{1,128}}/{taken}) {literal(tags.after_key)}"
-            rules, keys = [f"{name.upper()}_KEY: {key}"], [*keys, f"{name.upper()}_KEY"]
+            rules, keys = [*rules, f"{name.upper()}_KEY: {key}"], [*keys, f"{name.upper()}_KEY"]
         for index, (key, value, strings) in enumerate(zip(keys, self._values, self._strings, strict=True)):
-            rules += self._argument(f"{name}_{index}", key, value, strings, layout)
+            rules += self._argument(f"{name}_{index}", key, value, [[*terms, text] for terms in strings], layout)
         arguments, more = [f"{name}_{index}" for index in range(len(listed))], f"{name}_{len(listed)}"
         if not 0 < len(listed) <= _MOST_UNORDERED:  # the required ones first, and then the others in the schema's order
             optional = [f"{argument}?" for argument in arguments[len(required) :]]
@@ -58,13 +60,12 @@ class TaggedArguments:
         return [*rules, f"{name}: {name}_rest::0x0", f"{name}_rest::_: " + "\n    | ".join(choices)]
 
     def _argument(self, name: str, key: str, value: Value, strings: list[list[str]], layout: Layout) -> list[str]:
-        end, ending = literal(self._tags.after_value), literal(self._ending)
+        end = literal(self._tags.after_value)
         rules, choices = [], []
         if strings:
-            either = " | ".join(f"({' & '.join(terms or [f'/{_ANY}/'])})" for terms in strings)
-            rules.append(f"{name.upper()}: (({either}) & ~(/{_ANY}/ {ending} /{_ANY}/)) {end}")
+            rules.append(f"{name.upper()}: ({' | '.join(map(' & '.join, strings))}) {end}")
             choices.append(name.upper())
-        if value.json and [] not in strings:  # JSON is among the strings, if those are free
+        if value.json and all(len(terms) > 1 for terms in strings):  # JSON is among the strings, if those are free
             rules.append(f"{name}_json: {value.json.rule(layout)}")
             # Templates write earlier calls' true, false and null as Python does, and so may the model.
             choices += [f"{choice} {end}" for choice in (f"{name}_json", *(f'"{each}"' for each in value.constants))]
@@ -89,6 +90,16 @@ class TaggedArguments:
                 else:
                     self.unenforced.append(f"{keyword} {schema[keyword]!r} of a string without quotes")
         return patterns
+
+
+@cache
+def _without(ending: str) -> str:
+    """Any text that does not hold `ending`. Beside a long maxLength, llguidance's own `~` runs into its limits."""
+    first, *rest = (f"\\x{{{ord(sign):x}}}" for sign in ending[0] + ending[1:].partition(ending[0])[0])
+    going_on = ""  # after `first`, and up to the next
+    for sign in reversed(rest):
+        going_on = f"([^{first}{sign}][^{first}]*{going_on and f'|{sign}{going_on}'})?"
+    return f"[^{first}]*({first}{going_on})*" if rest else f"[^{first}]*"
 
 
 def _whole_match(pattern: str) -> str:
