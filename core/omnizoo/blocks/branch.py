@@ -41,7 +41,8 @@ class Branch(DecoderBlock[Tensor]):
         return {"norm": self.norm.load(weights, hidden_size)}
 
     def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
-        return x.add_(self.branch(modules, modules["norm"](x), step, cache), alpha=self.scale)
+        y = self.branch(modules, modules["norm"](x), step, cache)
+        return x.add_(y if self.scale == 1 else y * self.scale)  # `alpha` would round otherwise than a fused step
 
     def _fused_fields(self, modules: Modules) -> dict[str, Any]:
         return {"norm": modules["norm"].weight, "norm_eps": self.norm.eps, "scale": self.scale}
