@@ -11,14 +11,14 @@ class TextFormat(PromptFormat):
     adds_bos_to_chats = False
 
     @cached_property
-    def reasoning_format(self) -> ReasoningFormat | None:
+    def reasoning_format(self) -> ReasoningFormat | None:  # type: ignore[override]
         template, files = self.checkpoint_template or "", self.checkpoint.tokenizer_files
         if _THOUGHTS.opening in template or _THOUGHTS.closing in template:
             return _THOUGHTS
         return _THOUGHTS if f'"{_THOUGHTS.closing}"' in files.text("tokenizer.json") else None
 
     @cached_property
-    def tool_format(self) -> ToolFormat | None:
+    def tool_format(self) -> ToolFormat | None:  # type: ignore[override]
         if _CALLS.opening not in (template := self.checkpoint_template or ""):
             return None
         return ToolFormat(parameters=_TAGGED) if _TAGGED.before_key in template else _CALLS
