@@ -1,11 +1,16 @@
+import os
+
 import pytest
 
 from conformance import ROOT, pack
 
 TINY_PACKS = sorted(path.parent.name for path in ROOT.glob("*/cases.json") if (path.parent / "tensors.json").exists())
+THOROUGH = os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1"
+# Each block and encoder of these is also in qwen3.5-moe, qwen3-vl or minicpm-v-4.6.
+RECOMBINED = () if THOROUGH else ("qwen3.5", "qwen3-vl-moe")
 
 
-@pytest.fixture(scope="module", params=TINY_PACKS)
+@pytest.fixture(scope="module", params=[name for name in TINY_PACKS if name not in RECOMBINED])
 def family(request):
     return pack(request.param)
 

@@ -5,7 +5,6 @@ The packs have those settings beside their tiny widths, and benchmarks/published
 
 import json
 import math
-import os
 import re
 import runpy
 
@@ -19,14 +18,14 @@ from omnizoo.cli import main
 from omnizoo.media.settings import MediaLimits
 from omnizoo.model.loading.store import RandomTensors
 
-from .conftest import TINY_PACKS
+from .conftest import RECOMBINED, THOROUGH, TINY_PACKS
 from .support import warnings_about_the_prompt
 
 sizes = runpy.run_path(ROOT.parents[1] / "benchmarks/published_sizes.py")
 ON_THE_HUB = ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"]
 # Each has the widths of another, and takes up to a minute.
-SLOW_TWINS = () if os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1" else ("cogagent", "phi3-vision", "qwen3-vl-moe")
-# The experts keep their width, and a dense sibling has the whole vocabulary.
+SLOW_TWINS = () if THOROUGH else ("cogagent", "phi3-vision", *RECOMBINED)
+# The experts keep their width, and minicpm-v-4.6 has the whole vocabulary.
 LIGHTER_MIXTURE = {"text_config.num_experts": 10, "text_config.vocab_size": 4096}
 H100 = 80 << 30
 
@@ -73,7 +72,9 @@ def test_those_settings_are_the_published_ones(name, tmp_path, capsys):
             assert own.get(key) == wanted.get(key), key
 
 
-@pytest.mark.parametrize("two_layers", TINY_PACKS + ON_THE_HUB, indirect=True)
+@pytest.mark.parametrize(
+    "two_layers", [name for name in TINY_PACKS + ON_THE_HUB if name not in RECOMBINED], indirect=True
+)
 def test_the_profile_run_passes_on_a_gpu(two_layers, monkeypatch):
     gpu = PretendedGpu(is_hollow=True)
     gpu.memory, rows = H100, []

@@ -25,6 +25,7 @@ from omnizoo_qwen3_5.encoder import BLOCK_NAMES, VisionEncoder
 
 _SEEING = ("qwen3_5", "qwen3_5_moe")
 _TEXT_ONLY = ("qwen3_5_text", "qwen3_5_moe_text")
+_BODY = "model.language_model"
 _IMAGE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 _VIDEO = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
 _TEXT_DEFAULTS = {
@@ -54,11 +55,8 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
     if checkpoint.model_type not in (*_SEEING, *_TEXT_ONLY):
         return None
     config, sees = checkpoint.config, checkpoint.model_type in _SEEING
-    decoder = _decoder(
-        config["text_config"] if sees else config,
-        body="model.language_model" if sees else "model",
-        tied=bool(config.get("tie_word_embeddings")),
-    )
+    text = config["text_config"] if sees else config
+    decoder = _decoder(text, tied=bool(config.get("tie_word_embeddings", text.get("tie_word_embeddings"))))
     generation = checkpoint.files.json("generation_config.json")
     return Family(
         name="Qwen3.5",
@@ -66,8 +64,8 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=_modalities(checkpoint, decoder.hidden_size) if sees else [],
         prompt_format=ThinkingFormat(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
-        # A decoder that was taken out of the whole model may be saved under its old names.
-        aliases={} if sees else {"model.language_model": "model"},
+        # The names in a decoder that was saved alone, and in adapters that were trained on one.
+        aliases={f"model.{part}.": f"{_BODY}.{part}." for part in ("embed_tokens", "layers", "norm")},
         unused_tensors=("mtp.*",) if sees else ("mtp.*", "model.visual.*"),
         sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
     )
@@ -82,7 +80,7 @@ def _modalities(checkpoint: Checkpoint, output_width: int) -> list[AnyModality]:
     ]
 
 
-def _decoder(text: Mapping[str, Any], *, body: str, tied: bool) -> DecoderSpec:
+def _decoder(text: Mapping[str, Any], *, tied: bool) -> DecoderSpec:
     if not text.get("attn_output_gate", True):
         raise CheckpointError("attn_output_gate false is not supported: every published model has the gate.")
     if (gate := text.get("output_gate_type")) not in (None, "silu", "swish"):
@@ -90,6 +88,6 @@ def _decoder(text: Mapping[str, Any], *, body: str, tied: bool) -> DecoderSpec:
     # Whatever the config says, the axes are interleaved, and the chosen experts' weights sum to 1.
     rope = {**(text.get("rope_parameters") or {}), "mrope_interleaved": True}
     text = {**_TEXT_DEFAULTS, **text, "rope_parameters": rope, "norm_topk_prob": True}
-    names = DecoderNames.under(body, head="lm_head")
+    names = DecoderNames.under(_BODY, head="lm_head")
     spec = DecoderSpec.from_config(text, qk_norm=True, norm_offset=1.0, output_gate=True, tied=tied, names=names)
     return spec.with_layers_from(text)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from conformance import BACK_ENDS, TOLERANCE, pack, published
 from conformance.families import prompt_builder
-from omnizoo import LLM, CheckpointError, InputError, SamplingParams
+from omnizoo import LLM, CheckpointError, InputError, LoRARequest, SamplingParams
 from omnizoo.cli import main
 from omnizoo.prompt.inputs import read_prompt
 from omnizoo.testing import make_tiny_checkpoint
@@ -55,6 +55,19 @@ def test_a_decoder_saved_alone(name, body, tmp_path):
     cases["text-only"].check(cases["text-only"].run(llm))
     with pytest.raises(InputError, match="takes no image"):
         cases["one-image"].run(llm)
+
+
+def test_an_adapter_of_the_decoder_alone_fits_the_whole_model(tmp_path):
+    llm, case, answers = DENSE.llm(enable_lora=True), DENSE.cases["one-image"], []
+    for number, body in enumerate(("model", "model.language_model"), 1):
+        module, folder = f"base_model.model.{body}.layers.0.linear_attn.out_proj", tmp_path / body
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps({"r": 1, "lora_alpha": 1}))
+        update = {f"{module}.lora_A.weight": torch.ones(1, 64) / 8, f"{module}.lora_B.weight": torch.ones(96, 1)}
+        save_file(update, folder / "adapter_model.safetensors")
+        (output,) = llm.generate(case.prompt, case.sampling, lora_request=LoRARequest(body, number, str(folder)))
+        answers.append(output.outputs[0].cumulative_logprob)
+    assert answers[0] == answers[1] != pytest.approx(sum(case.fields["logprobs"]), abs=0.05)
 
 
 def test_other_sizes_as_transformers_saves_them(tmp_path):
