@@ -60,7 +60,7 @@ class Reference:
         self._config = read_config(self.folder)
         try:
             self._processor = processor or _load_processor(self.folder, self._config)
-        except (ImportError, OSError, ValueError) as error:
+        except (ImportError, OSError, TypeError, ValueError) as error:  # TypeError: it cannot do without video
             raise CheckpointError(
                 f"transformers cannot load the processor of {folder}. Build it, and pass it as processor. {error}"
             ) from error
