@@ -13,10 +13,11 @@ import torch
 
 from conformance import ROOT, download, image, media, published
 from gpu.pretend import PretendedGpu
-from omnizoo import LLM
+from omnizoo import LLM, EngineArgs
 from omnizoo.cli import main
 from omnizoo.media.settings import MediaLimits
 from omnizoo.model.loading.store import RandomTensors
+from omnizoo.startup.config import configure
 
 from .conftest import RECOMBINED, THOROUGH, TINY_PACKS
 from .support import warnings_about_the_prompt
@@ -51,7 +52,9 @@ def test_the_plan_holds_the_whole_context_and_no_absurd_picture(name, tmp_path, 
     text = config.get("text_config", config)
     if not name.startswith("phi"):  # whose 131,072 tokens take 48 GiB in 16 bits
         assert report["max_model_len"] == text.get("max_position_embeddings", text.get("seq_length"))
-    assert report["media_bytes"] < 6 << 30  # with memory to spare, any family gets 4 GiB
+    # The plan's own part grows with the memory that is spare.
+    costs = configure(EngineArgs(str(tmp_path), memory="140GiB"), needs_weights=False).sizing.media_costs
+    assert max(cost.costliest_bytes(report["max_model_len"]) for cost in costs.values()) < 3 << 30
     for kind in report["worst_case"].keys() - {"audio"}:
         pixels = math.prod(map(int, re.search(r"(\d+)x(\d+)", report["worst_case"][kind]["size"]).groups()))
         assert pixels < MediaLimits().max_pixels / 8

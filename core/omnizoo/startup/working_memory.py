@@ -22,6 +22,7 @@ _FLOAT_BYTES = 4
 _PIXEL_BYTES = 9  # while a JPEG or a PNG is decoded
 _RESIZED_COPIES = 3
 _SPECTROGRAM_BYTES = 24 << 20  # of 30 s, in double precision
+_MOST_LOADING_BYTES = 2 << 30  # what a video's decoded frames may take by default
 _MOST_SCRATCH_BYTES = 32 << 20  # what kernels keep between operations
 
 
@@ -72,7 +73,7 @@ class MediaCost:
             else:  # frames shrink as they are decoded
                 loading = 2 * sum(layout.piece_costs) * self.input_bytes // _FLOAT_BYTES
             share, preparing = rows / max(layout.num_rows, 1), self.preparing_bytes(size, layout.piece_costs)
-            most = max(most, math.ceil(loading * share + preparing * min(share, 1)))
+            most = max(most, math.ceil(min(loading * share, _MOST_LOADING_BYTES) + preparing * min(share, 1)))
         return most
 
 

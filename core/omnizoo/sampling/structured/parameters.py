@@ -81,7 +81,7 @@ class _Splitter:
         others = [branch for branch in branches if branch.type != "string"]
         if strings:
             schema = {"anyOf": [{"allOf": [{"type": other.type}, *other.schemas]} for other in others]}
-        possible = {"boolean": [True, False], "null": [None]}
+        possible: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
         constants = [
             value for other in others if other.type in possible for value in other.values or possible[other.type]
         ]

@@ -68,7 +68,8 @@ class MergingEncoder(Encoder):
                 x, windows = self.window_merger(x), separate_windows(length // _SQUARE for length in lengths)
         assert self.tower.post_norm is not None
         joined = self.tower.post_norm(x).view(len(x) // _SQUARE, -1)
-        return self.projector(self.projector_norm(joined)).split([length // merge_size**2 for length in lengths])
+        rows = self.projector(self.projector_norm(joined))
+        return torch.split(rows, [length // merge_size**2 for length in lengths])
 
     def _embed(self, crop: Tensor, merge_size: int) -> Tensor:
         """`[patches, width]`, ordered so that at each merging the four that merge are next to each other."""
