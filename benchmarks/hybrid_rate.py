@@ -45,7 +45,7 @@ _KEY_HEADS, _DELTA_SIZE, _TAPS = 16, 128, 4
 _PERIOD = 4
 
 _FORMATS: dict[str, Quantization | None] = {"bfloat16": None, "int8": "int8"}
-_CONTEXT, _PROMPT = 64, 512
+_CONTEXT, _PROMPT, _ROUNDS = 64, 512, 5
 
 
 @dataclass(frozen=True)
@@ -127,8 +127,11 @@ class Result(NamedTuple):
     target: float
 
 
-def decode_rate(kernels: CpuKernels, weights: Decoder, has_outputs: bool) -> float:
-    return best_rate(*decoder_step(kernels, weights, 1, _CONTEXT, has_outputs=has_outputs))
+def decode_rate(kernels: CpuKernels, weights: Decoder, has_outputs: bool) -> tuple[float, float]:
+    """With the limit. A shared machine's bandwidth drifts, so they are measured in turns; the median pair counts."""
+    step = decoder_step(kernels, weights, 1, _CONTEXT, has_outputs=has_outputs)
+    pairs = [(best_rate(*step), max(bandwidth(kernels).values())) for _ in range(_ROUNDS)]
+    return sorted(pairs, key=lambda pair: pair[0] / pair[1])[_ROUNDS // 2]
 
 
 def prefill_rate(kernels: CpuKernels, weights: Decoder) -> float:
@@ -136,25 +139,25 @@ def prefill_rate(kernels: CpuKernels, weights: Decoder) -> float:
     return best_rate(step, 2 * _PROMPT * sum(each.num_outputs * each.num_inputs for each in matrices_of(weights[0])))
 
 
-def measure(kernels: CpuKernels, quantization: Quantization | None, limit: float) -> Iterator[Result]:
+def measure(kernels: CpuKernels, quantization: Quantization | None) -> Iterator[Result]:
     small, mixture = (DummyHybrid(kernels, sizes, quantization) for sizes in (_SMALL, _MIXTURE))
-    rate = decode_rate(kernels, small.decoder(_SMALL_LAYERS, _VOCAB), has_outputs=True)
+    rate, limit = decode_rate(kernels, small.decoder(_SMALL_LAYERS, _VOCAB), has_outputs=True)
     yield Result("0.8B decodes", rate, limit, "GB/s", 0.8)
     dense = prefill_rate(kernels, dummy_decoder(kernels, "qwen2-vl", quantization, 2))
     rate = prefill_rate(kernels, small.decoder(_PERIOD))
     yield Result("0.8B prefills, against Qwen2-VL-2B", rate, dense, "Gop/s", 0.7)
     # The head would outweigh four layers, and hide them.
-    rate = decode_rate(kernels, mixture.decoder(_PERIOD), has_outputs=False)
+    rate, limit = decode_rate(kernels, mixture.decoder(_PERIOD), has_outputs=False)
     yield Result("four layers of 35B-A3B decode", rate, limit, "GB/s", 0.7)
 
 
 def main() -> None:
     kernels = CpuKernels(is_approximate=True)
-    bytes_limit, num_missed = max(bandwidth(kernels).values()), 0
+    num_missed = 0
     print(f"{kernels.instruction_set}, {torch.get_num_threads()} threads\n")
     print("| Work | Weights | Rate | Limit | Share | Target |\n" + "|---" * 6 + "|")
     for name, quantization in _FORMATS.items():
-        for work, rate, limit, unit, target in measure(kernels, quantization, bytes_limit):
+        for work, rate, limit, unit, target in measure(kernels, quantization):
             figures = f"{rate:.1f} {unit} | {limit:.1f} {unit} | {rate / limit:.0%} | {target:.0%}"
             print(f"| {work} | {name} | {figures} |", flush=True)
             num_missed += rate < target * limit

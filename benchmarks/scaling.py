@@ -28,9 +28,13 @@ JOBS = {
     "prompt tokens": 800,
     "new tokens": 300,
     "appends": 50,
-    "pages of a PDF": 4,
+    "pages of a PDF": 10,
 }
 _PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
+_OPTIONS: dict[str, Any] = {
+    "hf_overrides": {"max_position_embeddings": 32768},
+    "limit_mm_per_prompt": {"image": {"width": 112, "height": 112}},
+}
 _NOISE = 1.5
 _LEAST_MIB = 8  # below this, the allocator's own steps hide the job
 
@@ -69,7 +73,7 @@ def measure(folder: str, name: str, size: int) -> tuple[float, float]:
     from omnizoo import LLM, SamplingParams
 
     torch.set_num_threads(1)
-    with LLM(folder, load_format="dummy", device="cpu", hf_overrides={"max_position_embeddings": 32768}) as llm:
+    with LLM(folder, load_format="dummy", device="cpu", **_OPTIONS) as llm:
         # Pages are decoded in workers, whose CPU time is not this process's.
         ask, clock = (llm.chat, time.perf_counter) if name == "pages of a PDF" else (llm.generate, time.process_time)
         ask(job(name, 4)[0], SamplingParams(max_tokens=2), use_tqdm=False)

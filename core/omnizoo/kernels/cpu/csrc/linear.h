@@ -82,8 +82,15 @@ class Linear {
   static constexpr Index kSlabFloats = 1 << 20, kMaxSlabRows = 1024;
   // With no more rows than this, memory is the limit, and a patch is a single panel read from front to back.
   static constexpr Index kStreamingRows = 32;
-  static constexpr Index kStreamingLookahead = 16 << 10;  // bytes
   static constexpr Index kPatchesPerWorker = 4;
+
+  // In bytes. The first Zen streams a tenth faster with a short one.
+  static Index streaming_lookahead() {
+#if defined(OMNIZOO_AVX2)
+    if (__builtin_cpu_is("znver1")) return 1 << 10;
+#endif
+    return 16 << 10;
+  }
 
   struct Slab {
     StagedRows rows;
@@ -145,7 +152,7 @@ class Linear {
       const bool is_last_block = word + depth == num_words;
       for (Index panel = 0; panel < patch.num_panels; ++panel) {
         // The tiles share the prefetching of the weights that come next, so that memory never stands idle.
-        const char* next = patch.num_panels == 1          ? block_of(0, word) + kStreamingLookahead
+        const char* next = patch.num_panels == 1          ? block_of(0, word) + streaming_lookahead()
                            : panel + 1 < patch.num_panels ? block_of(panel + 1, word)
                            : is_last_block                ? block_of(panel + 1, 0)
                                                           : block_of(0, word + depth);
