@@ -53,7 +53,7 @@ class EngineArgs(Checked):
         None, "Size of the KV cache, instead of what the plan leaves.", minimum=1
     )
     state_memory_bytes: int | None = option(
-        None, "For recurrent layers' states and snapshots. Default: up to half of what the plan leaves.", minimum=1
+        None, "For recurrent layers' states and snapshots. Default: as memory allows.", minimum=1
     )
     memory: float | str | None = option(
         None, "All the memory to plan with, in bytes or as 12GiB. Default: what is free."

@@ -8,9 +8,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance import pack
-from omnizoo import InputError
+from conformance import pack, published
+from omnizoo import EngineArgs, InputError
 from omnizoo.model.decoder import Decoder
+from omnizoo.startup.config import configure
 
 from .support import about, ask, assert_holds_nothing, assert_same, chosen_logprobs, greedy, metrics, picture
 
@@ -92,7 +93,7 @@ requests = st.tuples(
     batch=st.lists(requests, min_size=2, max_size=5),
     chunk=st.sampled_from([3, 16, 37, 512]),
     pages=st.sampled_from([11, 100]),
-    slots=st.sampled_from([2, 5, 8, 100]),
+    slots=st.sampled_from([2, 3, 6, 9, 100]),
     period=st.sampled_from([2, 5, 10**6]),
     caching=st.sampled_from([True, True, False]),
 )
@@ -148,6 +149,19 @@ def test_a_second_question_computes_only_its_own_tokens(hybrid, oracle, first, s
     assert_same(got, oracle.chat(second, greedy(40), use_tqdm=False)[0])
 
 
+def test_with_few_slots_waiting_requests_still_find_the_shared_prompt(oracle):
+    chats = [[SYSTEM, user(f"{number}? " + LONG)] for number in range(8)]
+    with HYBRID.llm(**room(oracle, 200, 6), **SMALL) as llm:
+        _, *others = llm.chat(chats, greedy(20), use_tqdm=False)
+        assert min(output.num_cached_tokens for output in others) > 2 * PAGE
+        assert_holds_no_slot(llm)
+
+
+def test_a_second_question_about_a_long_text_computes_only_its_end(hybrid):
+    first, second = ({"prompt_token_ids": [*range(100, 500), *[own] * 20]} for own in (1, 2))
+    assert [ask(hybrid, prompt).num_cached_tokens for prompt in (first, second)] == [0, 288]
+
+
 def test_the_end_of_an_answer_is_kept(hybrid, oracle):
     earlier = ask(hybrid, LONG, greedy(70, allowed_token_ids=list(range(100, 200))))
     seen = [*earlier.prompt_token_ids, *earlier.outputs[0].token_ids]
@@ -200,3 +214,8 @@ def test_the_plan_counts_the_states(oracle):
     assert plan.state_bytes == plan.state_slots * 4 * layer * text["layer_types"].count("linear_attention")
     with pytest.raises(InputError, match="state_memory_bytes"):
         HYBRID.llm(**room(oracle, 20, 1))
+
+
+def test_a_long_context_leaves_room_for_snapshots():
+    plan = configure(EngineArgs(str(published("qwen3.5")), memory="6GiB"), needs_weights=False).plan
+    assert plan.max_model_len < 262144 and plan.state_slots >= 32

@@ -9,8 +9,10 @@ from collections.abc import Collection
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
+from omnizoo.startup.slots import SLOTS_PER_SEQUENCE
 
 _LEAST_MARKS = 4
+_QUESTION_TOKENS = 128
 
 
 class _SlotPool(PagePool):
@@ -22,16 +24,18 @@ class _SlotPool(PagePool):
 class StateSlots:
     """A sequence leaves a snapshot at each of its marks, and a passing one that follows its latest full page.
 
-    The passing one serves after a preemption, and stays when the answer ends.
+    The passing one serves after a preemption, and stays when the answer ends. A sequence also holds on to the snapshot
+    that it went on from, since the requests that wait behind it often need the same.
     """
 
     def __init__(self, num_slots: int, num_snapshots: int, message_ends: Collection[int]) -> None:
         self.pool = _SlotPool(num_slots, num_snapshots)
-        self.max_sequences = num_slots // 2
+        self.max_sequences = max(num_slots // SLOTS_PER_SEQUENCE, 1)
         self._most_marks = max(min(num_snapshots, num_slots) // 2, _LEAST_MARKS)
         self._message_ends = message_ends
         self._marks: dict[Sequence, set[int]] = {}
         self._passing: dict[Sequence, bytes] = {}
+        self._origins: dict[Sequence, int] = {}
 
     def num_resumable(self, keys: list[bytes]) -> int:
         """How many of these pages lie before the last snapshot among them."""
@@ -44,6 +48,8 @@ class StateSlots:
         if is_growing and ends:  # the last message goes on, and its last token may change then
             ends.append(ends[-1] - 2)
         ends += {span.item: span.stop for span in sequence.spans_within(start, length)}.values()
+        if length - max((end for end in ends if end < length - _QUESTION_TOKENS), default=start) > 2 * _QUESTION_TOKENS:
+            ends.append(length - _QUESTION_TOKENS)  # a long text, and perhaps a question about it in the same message
         marks = sorted(mark for mark in {_page_start(end) for end in (*ends, length - 1)} if mark > start)
         self._marks[sequence] = {*marks[:1], *marks[1 - self._most_marks :]}
 
@@ -56,6 +62,10 @@ class StateSlots:
         (slot,) = self.pool.find([key])
         self.pool.share([slot])
         self._hold(sequence, slot)
+        self._drop_origin(sequence)
+        if self.pool.num_pages >= SLOTS_PER_SEQUENCE:
+            self.pool.share([slot])
+            self._origins[sequence] = slot
         if sequence.num_computed in self._marks.get(sequence, ()):
             self._keep(key)
 
@@ -82,6 +92,7 @@ class StateSlots:
     def release(self, sequence: Sequence) -> None:
         self._hold(sequence, None)
         self._drop_new_slots(sequence)
+        self._drop_origin(sequence)
         self._marks.pop(sequence, None)
         self._passing.pop(sequence, None)
 
@@ -101,6 +112,10 @@ class StateSlots:
         if sequence.slot is not None:
             self.pool.release([sequence.slot])
         sequence.slot = slot
+
+    def _drop_origin(self, sequence: Sequence) -> None:
+        if sequence in self._origins:
+            self.pool.release([self._origins.pop(sequence)])
 
     def _drop_new_slots(self, sequence: Sequence) -> None:
         self.pool.release(list(sequence.new_slots.values()))

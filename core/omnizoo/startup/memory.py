@@ -18,7 +18,7 @@ from omnizoo.prompt.limits import WorstCase
 from omnizoo.quota import capacity_for
 from omnizoo.startup.machine import usable_bytes
 from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, runtime_bytes, speech_bytes
-from omnizoo.startup.slots import SlotCost
+from omnizoo.startup.slots import SLOTS_PER_SEQUENCE, SlotCost
 from omnizoo.startup.working_memory import MediaCost, decoder_bytes
 from omnizoo.types import InputError, Kind
 
@@ -54,12 +54,15 @@ class MemoryPlan:
     speech_bytes: int = 0
     adapter_bytes: int = 0
     state_bytes: int = 0
-    """For the states of recurrent layers: two slots for each running sequence, and the rest for snapshots."""
+    """For the states of recurrent layers: three slots for each running sequence, and the rest for snapshots."""
     state_slots: int = 0
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
-        return f"{table}  ({self.kv_cache_tokens:,} tokens; a request may have {self.max_model_len:,})"
+        notes = f"{self.kv_cache_tokens:,} tokens; a request may have {self.max_model_len:,}"
+        if self.state_slots:
+            notes += f"; the states suffice for {max(self.state_slots // SLOTS_PER_SEQUENCE, 1):,} at once"
+        return f"{table}  ({notes})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +118,7 @@ class _Planner:
         self.decoder_bytes = sum(decoder_bytes(shard.decoder, args, value_bytes, native) for shard in self.shards)
         self.row_bytes = spec.feature_size * value_bytes
         self.token_bytes = sum(shard.decoder.values_per_token for shard in self.shards) * precision.kv_cache.itemsize
-        self.slots = SlotCost(sum(shard.decoder.slot_bytes for shard in self.shards), args, self.on_cpu)
+        self.slots = SlotCost(sum(shard.decoder.slot_bytes for shard in self.shards), args)
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()
@@ -137,7 +140,7 @@ class _Planner:
         cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
         tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
         one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
-        num_slots = self.slots.num_within(tokens * self.token_bytes // 4)
+        num_slots = self.slots.num_beside(tokens * self.token_bytes, self.total - self.weight_bytes)
         return MemoryPlan(
             total_bytes=self.total,
             weight_bytes=self.weight_bytes,

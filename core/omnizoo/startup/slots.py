@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
 
-_LEAST_SLOTS = 6
-"""Two for a running sequence, and snapshots of a system prompt, an item, a question and its answer."""
+SLOTS_PER_SEQUENCE = 3
+"""Its state, the next one, and the snapshot that it went on from."""
+_LEAST_SLOTS, _AMPLE_SLOTS = 6, 32
 _SNAPSHOT_BYTES = 1 << 30
 _LEAST_SNAPSHOTS, _MOST_SNAPSHOTS = 16, 4096
 
@@ -16,7 +17,6 @@ class SlotCost:
     num_bytes: int
     """Of one slot. 0 if no layer is recurrent."""
     args: EngineArgs
-    on_cpu: bool
 
     def __post_init__(self) -> None:
         if (given := self.args.state_memory_bytes) and given < 2 * self.num_bytes:
@@ -30,7 +30,7 @@ class SlotCost:
         """That are worth keeping. On a CPU, a slot takes memory only once it is used."""
         if self.args.state_memory_bytes or not self.num_bytes:
             return self.num_within(0)
-        least = _LEAST_SNAPSHOTS if self.on_cpu else max(_LEAST_SNAPSHOTS, self.args.max_num_seqs)
+        least = max(_LEAST_SNAPSHOTS, self.args.max_num_seqs)
         return min(max(_SNAPSHOT_BYTES // self.num_bytes, least), _MOST_SNAPSHOTS)
 
     def num_within(self, room_bytes: int) -> int:
@@ -39,4 +39,10 @@ class SlotCost:
             return 0
         if given := self.args.state_memory_bytes:
             return given // self.num_bytes
-        return min(max(room_bytes // self.num_bytes, _LEAST_SLOTS), 3 * self.args.max_num_seqs + self.num_snapshots)
+        most = SLOTS_PER_SEQUENCE * self.args.max_num_seqs + self.num_snapshots
+        return min(max(room_bytes // self.num_bytes, _LEAST_SLOTS), most)
+
+    def num_beside(self, kv_bytes: int, room_bytes: int) -> int:
+        """Before the context is chosen, which would otherwise leave too few for a chat to find its snapshots again."""
+        ample = 0 if self.args.max_model_len else min(_AMPLE_SLOTS * self.num_bytes, room_bytes // 6)
+        return self.num_within(max(kv_bytes // 4, ample))
