@@ -12,5 +12,5 @@ def omnizoo_plugin():
 def omnizoo_family(checkpoint):
     if checkpoint.model_type != "qwen2_moe":
         return None
-    decoder = DecoderSpec.from_config(checkpoint.config, qkv_bias=True).with_layers_from(checkpoint.config)
+    decoder = DecoderSpec.from_config(checkpoint.config, qkv_bias=True, hybrid=True)
     return Family(name="Mixture", decoder=decoder, modalities=[], prompt_format=PromptFormat(checkpoint))

@@ -265,7 +265,7 @@ SIZES |= {"linear_conv_kernel_dim": 4}
 
 
 def layers_from(**changes):
-    return DecoderSpec.from_config(SIZES | changes).with_layers_from(SIZES | changes).layers
+    return DecoderSpec.from_config(SIZES | changes, hybrid=True).layers
 
 
 def test_layers_follow_the_config():
@@ -277,7 +277,7 @@ def test_layers_follow_the_config():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"layer_types": ["full_attention", "sliding_attention"] * 2}, "'sliding_attention' are not supported"),
+        ({"layer_types": ["full_attention", "chunked_attention"] * 2}, "'chunked_attention' are not supported"),
         ({"layer_types": ["full_attention"]}, "layer_types lists 1"),
         ({"mlp_only_layers": [2]}, "needs an intermediate_size"),
         ({"num_experts": 5}, "num_experts and num_local_experts differ"),

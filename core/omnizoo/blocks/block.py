@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
 
 from torch import Tensor
 
 from omnizoo.blocks.adapters import Modules, mixed
-from omnizoo.kernels import Cache, Kernels, PagedBatch, Rotation
+from omnizoo.blocks.recurrence import Recurrence, scan
+from omnizoo.blocks.rotary import Rotary
+from omnizoo.kernels import AttentionRule, Cache, Kernels, PagedBatch, Rotation
 from omnizoo.layers import Weights
 
 T = TypeVar("T")
+CAUSAL = AttentionRule()
 
 
 class KeysAndValues(NamedTuple):
@@ -19,6 +22,8 @@ class KeysAndValues(NamedTuple):
 
     num_heads: int
     head_size: int
+    window: int | None = None
+    """Only so many of the latest tokens are read, so earlier pages are released."""
 
     @property
     def values_per_token(self) -> int:
@@ -54,30 +59,64 @@ class Step:
     """The tokens being fed. They come from several sequences, each of which may have begun in an earlier step."""
 
     kernels: Kernels
+    token_ids: Tensor
+    """`[tokens]`"""
     positions: Tensor
     """`[tokens, axes]`"""
-    rotation: Rotation
+    rotations: Mapping[Rotary | None, Rotation]
+    """The angles by each table that a block names, and under None by the spec's own."""
     batch: PagedBatch
     media_rows: Sequence[tuple[int, Tensor]]
     """Features, each for the tokens from the given one on."""
     output_rows: Tensor
     """The tokens whose logits are wanted."""
     groups: Sequence[Group]
+    shares_keys: bool = False
+    """Whether any layer reads another's keys and values."""
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """What a block leaves for later ones of this step, with a row for each token."""
+
+    @property
+    def rotation(self) -> Rotation:
+        return self.rotations[None]
+
+    def rotation_of(self, rotary: Rotary | None) -> Rotation:
+        return self.rotations[rotary]
+
+    def attend(
+        self, queries: Tensor, keys: Tensor | None, values: Tensor | None, cache: Tensor, rule: AttentionRule = CAUSAL
+    ) -> Tensor:
+        """Cache `[tokens, kv_heads, head_size]` keys and values, or use those that an earlier layer has cached.
+
+        Queries are `[tokens, heads, head_size]`. Returns `[tokens, heads * head_size]`.
+        """
+        if keys is None or values is None or self.shares_keys or rule != CAUSAL:
+            return self.kernels.masked_attention(queries, keys, values, self.batch, cache, rule)
+        return self.kernels.paged_attention(queries, keys, values, self.batch, cache)
+
+    def scan(self, function: Recurrence, x: Tensor, states: Tensor) -> Tensor:
+        """Run each sequence's rows of x on from its recurrent state. `states` is that of a `Recurrent` in `cache`."""
+        return scan(function, x, self.batch, states)
 
     def part(self, group: Group) -> Self:
         """For one group's tokens alone, in a block that reads neither `media_rows` nor `groups`."""
         (sequences, tokens, outputs), batch = group, self.batch
         return replace(
             self,
+            token_ids=self.token_ids[tokens],
             positions=self.positions[tokens],
-            rotation=replace(self.rotation, cos=self.rotation.cos[tokens], sin=self.rotation.sin[tokens]),
+            rotations={key: replace(r, cos=r.cos[tokens], sin=r.sin[tokens]) for key, r in self.rotations.items()},
+            carried={name: rows[tokens] for name, rows in self.carried.items()},
             batch=PagedBatch(
                 query_starts=batch.query_starts[sequences.start : sequences.stop + 1] - tokens.start,
                 lengths=batch.lengths[sequences],
                 page_table=batch.page_table[sequences],
                 slots=batch.slots[tokens],
-                state_sources=None if batch.state_sources is None else batch.state_sources[sequences],
-                state_targets=None if batch.state_targets is None else batch.state_targets[tokens],
+                state_sources=_rows(batch.state_sources, sequences),
+                state_targets=_rows(batch.state_targets, tokens),
+                horizons=_rows(batch.horizons, tokens),
+                window_page_table=_rows(batch.window_page_table, sequences),
+                window_slots=_rows(batch.window_slots, tokens),
             ),
             output_rows=self.output_rows[outputs] - tokens.start,
         )
@@ -106,6 +145,21 @@ class DecoderBlock(ABC, Generic[T]):
         """What it keeps of each sequence between steps."""
         return ()
 
+    @property
+    def borrows_from(self) -> int | None:
+        """The earlier layer whose keys and values it is given as its `cache`, in place of states of its own."""
+        return None
+
+    @property
+    def rotaries(self) -> Sequence[Rotary]:
+        """The tables other than the spec's that it asks the step for."""
+        return ()
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Whether it attends by a rule that does."""
+        return False
+
     def working_values(self, native: bool) -> int:
         """For each token, beside copies of the stream. `native` kernels apply an activation without temporaries."""
         return 0
@@ -131,6 +185,10 @@ class DecoderBlock(ABC, Generic[T]):
         super().__init_subclass__()
         if "fused" not in vars(cls):  # its parent's record would leave out whatever it changes
             cls.fused = DecoderBlock.fused  # type: ignore[method-assign]
+
+
+def _rows(tensor: Tensor | None, rows: slice) -> Tensor | None:
+    return None if tensor is None else tensor[rows]
 
 
 def share_of(count: int, rank: int, size: int) -> range:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -29,23 +29,29 @@ class Norm:
 
 @dataclass(frozen=True, kw_only=True)
 class Branch(DecoderBlock[Tensor]):
-    """`x += scale * branch(norm(x))`"""
+    """`x += scale * post_norm(branch(norm(x)))`"""
 
     norm: Norm
+    post_norm: str | None = None
+    """The module of a second norm, of the same kind."""
     scale: float = 1.0
 
     @abstractmethod
     def branch(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor: ...
 
     def load(self, weights: Weights, hidden_size: int) -> Modules:
-        return {"norm": self.norm.load(weights, hidden_size)}
+        names = {"norm": self.norm.name, "post_norm": self.post_norm}
+        return {key: replace(self.norm, name=name).load(weights, hidden_size) for key, name in names.items() if name}
 
     def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
         y = self.branch(modules, modules["norm"](x), step, cache)
+        if self.post_norm:
+            y = modules["post_norm"](y)
         return x.add_(y if self.scale == 1 else y * self.scale)  # `alpha` would round otherwise than a fused step
 
     def _fused_fields(self, modules: Modules) -> dict[str, Any]:
-        return {"norm": modules["norm"].weight, "norm_eps": self.norm.eps, "scale": self.scale}
+        norms = {key: modules[key].weight for key in ("norm", "post_norm") if key in modules}
+        return {**norms, "norm_eps": self.norm.eps, "scale": self.scale}
 
 
 def stacked(weights: Weights, inputs: int, names: Collection[str], widths: list[int], bias: bool) -> StackedLinear:

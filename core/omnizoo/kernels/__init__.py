@@ -3,6 +3,7 @@
 from omnizoo.kernels.interface import (
     PAGE_SIZE,
     Activation,
+    AttentionRule,
     Cache,
     DeltaRule,
     ExpertWeights,
@@ -20,6 +21,7 @@ from omnizoo.kernels.quantization import packed_bytes
 __all__ = [
     "PAGE_SIZE",
     "Activation",
+    "AttentionRule",
     "Cache",
     "DeltaRule",
     "ExpertWeights",

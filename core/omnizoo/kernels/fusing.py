@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from omnizoo.kernels.interface import Activation, DeltaRule, ExpertWeights, FusedDecoder, Kernels, Matrix
+from omnizoo.kernels.interface import Activation, AttentionRule, DeltaRule, ExpertWeights, FusedDecoder, Kernels, Matrix
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -23,6 +23,8 @@ class FusedBlock:
     norm: Tensor
     norm_eps: float
     scale: float = 1.0
+    post_norm: Tensor | None = None
+    """The weight of an RMS norm, with the same epsilon, that the result of f passes before it is scaled."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,6 +42,10 @@ class FusedAttention(FusedBlock):
     """`[head_size]` weights of the RMS norms that each query head and each key head passes before it rotates."""
     output_gate: bool = False
     """Each query head's rows are followed by as many of a gate, for `sigmoid_gate` on that head's output."""
+    rule: AttentionRule = AttentionRule()
+    """With any other than the default, it attends as `masked_attention` does."""
+    rotation: int = 0
+    """Which of the step's rotations it takes."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from omnizoo.kernels import delta_rule, mixture
+from omnizoo.kernels import delta_rule, masking, mixture
 
 if TYPE_CHECKING:
     from omnizoo.kernels.fusing import DecoderWeights, FusedBlock, FusedHead
@@ -75,6 +75,25 @@ class PagedBatch:
     """`[sequences]`: the slot with each one's recurrent state before this step, or -1 for zeros."""
     state_targets: Tensor | None = None
     """`[tokens]`: the slot for the state after each token, or -1. None is a source, so a step can be run again."""
+    horizons: Tensor | None = None
+    """`[tokens]`: how many tokens of its sequence each one sees by a rule that sees ahead. None: up to itself."""
+    window_page_table: Tensor | None = None
+    window_slots: Tensor | None = None
+    """In place of `page_table` and `slots` by a rule with a window, unless None. Pages out of sight are given as 0."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionRule:
+    """Which keys a query sees, and how they are scored. The default is plain causal attention."""
+
+    scale: float | None = None
+    """Of the scores. None: `head_size ** -0.5`."""
+    soft_cap: float | None = None
+    """A scaled score s becomes `cap * tanh(s / cap)`."""
+    window: int | None = None
+    """Token i sees token j only if `i - j < window`."""
+    sees_ahead: bool = False
+    """A token also sees the later ones up to its horizon, whatever the window."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -119,6 +138,8 @@ class ExpertWeights:
     num_taken: int
     renormalizes: bool
     """Whether the shares of those taken are scaled to sum to 1."""
+    scales: Tensor | None = None
+    """Float32 `[experts]`: multiplies each one's share, after that."""
 
 
 class FusedDecoder(Protocol):
@@ -199,6 +220,21 @@ class Kernels(ABC):
         Queries are `[tokens, heads, head_size]`, keys and values `[tokens, kv_heads, head_size]`; consecutive query
         heads share a KV head. Returns `[tokens, heads * head_size]`.
         """
+
+    def masked_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        batch: PagedBatch,
+        cache: Tensor,
+        rule: AttentionRule,
+    ) -> Tensor:
+        """`paged_attention` by a rule. Without keys and values it reads those that an earlier layer wrote there.
+
+        A layer of the cache is used by one of the two operations, never by both, so each may have its own order.
+        """
+        return masking.run(queries, keys, values, batch, cache, rule)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """`x * sigmoid(gate)`, for x of `[tokens, width]` and a gate of that shape or of `[tokens, 1]`."""

@@ -35,6 +35,7 @@ class Architecture:
         blocks: list[tuple[str, DecoderBlock[Any]]] = [
             ("", Embedding(name=names.embedding, vocab_size=spec.vocab_size, scale=spec.embedding_scale))
         ]
+        blocks += [("", block) for block in spec.before_layers]
         if family.decoder_module is not None:
             module = PluginModule(factory=family.decoder_module, layers=layers_of(spec), vocab_size=spec.vocab_size)
             return cls(spec, [*blocks, ("", module)])
@@ -55,7 +56,39 @@ class Architecture:
 
     @property
     def values_per_token(self) -> int:
-        return sum(state.values_per_token for state in self.states if isinstance(state, KeysAndValues))
+        """In the layers that see the whole sequence."""
+        return sum(state.values_per_token for state in self._paged if not state.window)
+
+    @property
+    def window_values_per_token(self) -> int:
+        return sum(state.values_per_token for state in self._paged if state.window)
+
+    @property
+    def window(self) -> int | None:
+        """The longest, if any layer has one."""
+        return max((state.window for state in self._paged if state.window), default=None)
+
+    @property
+    def sees_ahead(self) -> bool:
+        return any(block.sees_ahead for _, block in self.blocks)
+
+    def states_by_block(self) -> list[slice]:
+        """Which of the `states` each block is given: its own, or the keys and values that it borrows."""
+        given, lent, start = [], {}, 0
+        for prefix, block in self.blocks:
+            for index, state in enumerate(block.states, start):
+                if isinstance(state, KeysAndValues):
+                    lent[prefix] = slice(index, index + 1)
+            if block.borrows_from is None:
+                given.append(slice(start, start + len(block.states)))
+            else:
+                given.append(lent[f"{self.spec.names.layers}.{block.borrows_from}"])
+            start += len(block.states)
+        return given
+
+    @property
+    def _paged(self) -> list[KeysAndValues]:
+        return [state for state in self.states if isinstance(state, KeysAndValues)]
 
     @property
     def slot_bytes(self) -> int:

@@ -1,19 +1,20 @@
 """One step of the language model, for any list of blocks and any mix of adapters."""
 
-from dataclasses import fields
-from itertools import accumulate, pairwise
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnizoo.blocks.block import KeysAndValues, Step
+from omnizoo.blocks.adapters import Modules
+from omnizoo.blocks.block import DecoderBlock, KeysAndValues, Step
 from omnizoo.blocks.head import Output
 from omnizoo.kernels import Cache, Kernels, PagedBatch
-from omnizoo.kernels.fusing import fuse
+from omnizoo.kernels.fusing import FusedAttention, fuse
 from omnizoo.model.architecture import Architecture, DecoderModules
 from omnizoo.model.batch import Batch
 from omnizoo.model.rotations import Rotations
+from omnizoo.plugin.decoder import layers_of
 
 _PAGED = [field.name for field in fields(PagedBatch)]
 
@@ -26,21 +27,31 @@ class Decoder:
     def __init__(self, architecture: Architecture, base: DecoderModules, kernels: Kernels) -> None:
         self._spec, self._states, self._base, self._kernels = architecture.spec, architecture.states, base, kernels
         self._blocks = blocks = [block for _, block in architecture.blocks]
-        self._own_states = [slice(*own) for own in pairwise(accumulate((len(b.states) for b in blocks), initial=0))]
-        self._rotations = Rotations(self._spec.rotary, kernels.device)
-        fused = [block.fused(own) for block, own in zip(blocks[1:], base[1:], strict=True) if block.acts_without_media]
+        self._own_states = architecture.states_by_block()
+        others = dict.fromkeys(rotary for block in blocks for rotary in block.rotaries)
+        self._rotations = {key: Rotations(key or self._spec.rotary, kernels.device) for key in (None, *others)}
+        layers = (*layers_of(self._spec), blocks)  # a decoder module is one block for all of its spec's
+        self._shares_keys = any(block.borrows_from is not None for layer in layers for block in layer)
+        fused = [self._record(b, own) for b, own in zip(blocks[1:], base[1:], strict=True) if b.acts_without_media]
         self._fused = fuse(kernels, fused[:-1], fused[-1]) if all(fused) else None
         self._fuses_media = all(block.acts_without_media for block in blocks)
 
-    def allocate_cache(self, num_pages: int, dtype: torch.dtype, num_slots: int) -> Cache:
-        """A layer for each state of the blocks, in their order. One number names a page, or a slot, in all of them."""
-        allocate, states, device = self._kernels.allocate_cache, self._states, self._kernels.device
+    def allocate_cache(
+        self, num_pages: int, dtype: torch.dtype, num_slots: int, num_window_pages: int | None = None
+    ) -> Cache:
+        """A layer for each state of the blocks, in their order. A page or a slot has one number in all of a kind."""
+        states, kernels = self._states, self._kernels
+
+        def paged(num_layers: int, state: KeysAndValues) -> Tensor:
+            count = num_window_pages if state.window and num_window_pages is not None else num_pages
+            return kernels.allocate_cache(num_layers, count, state.num_heads, state.head_size, dtype)
+
         if len(set(states)) == 1 and isinstance(states[0], KeysAndValues):
-            return allocate(len(states), num_pages, *states[0], dtype)
+            return paged(len(states), states[0])
         return _Layers(
-            allocate(1, num_pages, *state, dtype)[0]
+            paged(1, state)[0]
             if isinstance(state, KeysAndValues)
-            else torch.empty(num_slots, state.num_values, dtype=torch.float32, device=device)
+            else torch.empty(num_slots, state.num_values, dtype=torch.float32, device=kernels.device)
             for state in states
         )
 
@@ -49,9 +60,11 @@ class Decoder:
         arrays = batch.arrays
         step = Step(
             kernels=self._kernels,
+            token_ids=arrays["token_ids"],
             positions=arrays["positions"],
-            rotation=self._rotations(arrays["positions"], arrays["long_rotary"]),
-            batch=PagedBatch(**{name: arrays[name] for name in _PAGED}),
+            rotations={key: own(arrays["positions"], arrays["long_rotary"]) for key, own in self._rotations.items()},
+            batch=PagedBatch(**{name: arrays[name] for name in _PAGED if name in arrays}),
+            shares_keys=self._shares_keys,
             media_rows=batch.media_rows,
             output_rows=arrays["output_rows"],
             groups=batch.groups,
@@ -65,4 +78,14 @@ class Decoder:
                 x = block.run([own[index] for own in batch.modules], x, step, cache[self._own_states[index]])
         hidden, logits = x
         logits = logits if logits.dtype is torch.float32 else logits.float()
-        return hidden, logits if self._spec.logit_scale == 1 else logits.mul_(self._spec.logit_scale)
+        if self._spec.logit_scale != 1:
+            logits.mul_(self._spec.logit_scale)
+        if cap := self._spec.logit_soft_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return hidden, logits
+
+    def _record(self, block: DecoderBlock[Any], modules: Modules) -> Any:
+        record = block.fused(modules)
+        if isinstance(record, FusedAttention) and block.rotaries:
+            return replace(record, rotation=list(self._rotations).index(block.rotaries[0]))
+        return record

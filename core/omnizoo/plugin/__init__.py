@@ -2,16 +2,32 @@
 
 from PIL.Image import Image
 
+from omnizoo.blocks.adapters import Modules
 from omnizoo.blocks.attention import Attention
-from omnizoo.blocks.branch import Norm
+from omnizoo.blocks.block import Cut, DecoderBlock, KeysAndValues, Recurrent, Step
+from omnizoo.blocks.branch import Branch, Norm
 from omnizoo.blocks.delta_net import GatedDeltaNet
 from omnizoo.blocks.experts import Experts
 from omnizoo.blocks.mlp import GatedMLP
+from omnizoo.blocks.rotary import Rotary
+from omnizoo.blocks.stacked_experts import StackedExperts
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.fields import option
-from omnizoo.kernels import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
+from omnizoo.kernels import (
+    PAGE_SIZE,
+    Activation,
+    AttentionRule,
+    Cache,
+    Kernels,
+    Matrix,
+    PagedBatch,
+    Quantization,
+    Rotation,
+    Window,
+)
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize, thin_frames
+from omnizoo.plugin.aliases import usual_aliases
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin
@@ -38,11 +54,11 @@ from omnizoo.plugin.options import Options
 from omnizoo.plugin.prompt_format import SPLIT, PromptFormat
 from omnizoo.plugin.reasoning_format import ReasoningFormat
 from omnizoo.plugin.request import Item, Message, Request
-from omnizoo.plugin.resizing import smart_resize
-from omnizoo.plugin.rotary import Rotary
+from omnizoo.plugin.resizing import finest_layout, smart_resize
 from omnizoo.plugin.session_format import SessionFormat, SessionState
+from omnizoo.plugin.settings import require_values
 from omnizoo.plugin.speaker import Speaker, Speech
-from omnizoo.plugin.tool_format import TaggedParameters, ToolFormat
+from omnizoo.plugin.tool_format import QuotedParameters, TaggedParameters, ToolFormat
 from omnizoo.types import Audio, AudioSize, CheckpointError, ImageSize, InputError, Video, VideoSize
 
 __all__ = [
@@ -51,13 +67,18 @@ __all__ = [
     "Activation",
     "AnyModality",
     "Attention",
+    "AttentionRule",
     "Audio",
     "AudioModality",
     "AudioSize",
+    "Branch",
     "Budget",
+    "Cache",
     "Checkpoint",
     "CheckpointError",
     "Clip",
+    "Cut",
+    "DecoderBlock",
     "DecoderModule",
     "DecoderNames",
     "DecoderSpec",
@@ -80,10 +101,12 @@ __all__ = [
     "Item",
     "KernelRequest",
     "Kernels",
+    "KeysAndValues",
     "Layout",
     "Limit",
     "Matrix",
     "Message",
+    "Modules",
     "Norm",
     "Options",
     "PagedBatch",
@@ -91,7 +114,9 @@ __all__ = [
     "PluginInfo",
     "PromptFormat",
     "Quantization",
+    "QuotedParameters",
     "ReasoningFormat",
+    "Recurrent",
     "ReferenceKernels",
     "Request",
     "Rotary",
@@ -102,6 +127,8 @@ __all__ = [
     "SessionState",
     "Speaker",
     "Speech",
+    "StackedExperts",
+    "Step",
     "TaggedParameters",
     "ToolFormat",
     "Video",
@@ -110,9 +137,12 @@ __all__ = [
     "Window",
     "embedding_rows",
     "embedding_sizes",
+    "finest_layout",
     "hookimpl",
     "option",
     "register_plugin",
+    "require_values",
     "smart_resize",
     "thin_frames",
+    "usual_aliases",
 ]

@@ -1,6 +1,6 @@
 """A language model, as data. The core's one decoder runs every spec."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -10,10 +10,11 @@ from omnizoo.blocks.attention import Attention
 from omnizoo.blocks.block import DecoderBlock, KeysAndValues
 from omnizoo.blocks.branch import Norm
 from omnizoo.blocks.mlp import GatedMLP
-from omnizoo.kernels import Activation
-from omnizoo.layers import activation_named
-from omnizoo.plugin.layer_config import feed_forward_parts, mixers, num_experts
-from omnizoo.plugin.rotary import Rotary, context_length_of
+from omnizoo.blocks.rotary import Rotary
+from omnizoo.kernels import Activation, AttentionRule
+from omnizoo.log import logger
+from omnizoo.plugin.config_keys import HYBRID_KEYS, read_fields, unread_keys
+from omnizoo.plugin.layer_config import feed_forward_parts, mixers
 from omnizoo.types import CheckpointError
 
 Layer: TypeAlias = tuple[DecoderBlock[Tensor], ...]
@@ -38,6 +39,9 @@ class DecoderNames:
     down: str = "mlp.down_proj"
     query_norm: str = "self_attn.q_norm"
     key_norm: str = "self_attn.k_norm"
+    attention_post_norm: str | None = None
+    mlp_post_norm: str | None = None
+    """Norms that a branch's output passes before it joins the residual stream. None: there is none."""
 
     @classmethod
     def under(cls, body: str, *, head: str) -> "DecoderNames":
@@ -78,9 +82,26 @@ class DecoderSpec:
     """The RMSNorms multiply by `norm_offset + weight`."""
     output_gate: bool = False
     """The query projection also yields a gate for each head, whose sigmoid multiplies that head's output."""
+    attention_scale: float | None = None
+    """Multiplies the scores. None: `head_size ** -0.5`."""
+    attention_soft_cap: float | None = None
+    logit_soft_cap: float | None = None
+    """A scaled score, or a scaled logit, s becomes `cap * tanh(s / cap)`."""
+    sliding_window: int | None = None
+    """In the `sliding_layers`, a token sees only so many of the latest, itself included."""
+    sliding_layers: tuple[int, ...] | None = None
+    """None: all."""
+    sliding_rotary: Rotary | None = None
+    """What those layers have in place of `rotary`."""
+    sees_ahead: bool = False
+    """In `Rows` that say so too, a token also sees the later ones."""
     names: DecoderNames = DecoderNames()
     layers: tuple[Layer, ...] | None = None
     """Each layer's blocks, in place of the one kind of layer that the other fields describe. Provisional."""
+    before_layers: Layer = ()
+    """Blocks between the embedding and the first layer, whose tensors' names have no prefix. Provisional."""
+    unhandled_keys: tuple[str, ...] = ()
+    """Set by `from_config`: keys that change the arithmetic, and that neither it nor its caller has applied."""
 
     @property
     def feature_size(self) -> int:
@@ -94,52 +115,55 @@ class DecoderSpec:
             raise CheckpointError(f"num_layers is {self.num_layers}, but {len(layers)} layers are listed.")
         if not any(isinstance(state, KeysAndValues) for layer in layers for block in layer for state in block.states):
             raise CheckpointError("A decoder needs at least one layer of attention, and this one has none.")
-        channels = 2 * len(self.rotary.inverse_frequencies)
-        for size in {block.head_size for layer in layers for block in layer if isinstance(block, Attention)}:
-            if channels > size:
-                raise CheckpointError(f"{channels} channels cannot rotate in a head of size {size}.")
+        for index, layer in enumerate(layers):
+            for block in layer:
+                if isinstance(block, Attention):
+                    _check_rotary(block.rotary or self.rotary, self.rotary, block.head_size)
+                if block.borrows_from is not None:
+                    _check_sharing(index, block, layers)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], **changes: Any) -> "DecoderSpec":
-        """Read an ordinary transformers text config. `changes` sets the fields that it does not describe."""
-        num_heads, context_length = config["num_attention_heads"], context_length_of(config)
-        head_size = config.get("head_dim") or config["hidden_size"] // num_heads
-        if config.get("use_sliding_window") and (config.get("sliding_window") or context_length) < context_length:
-            raise CheckpointError("The config sets use_sliding_window, and sliding windows are not supported.")
-        spec = cls(
-            vocab_size=config["vocab_size"],
-            hidden_size=config["hidden_size"],
-            mlp_size=(config.get("intermediate_size") or 0) if num_experts(config) else config["intermediate_size"],
-            num_layers=config["num_hidden_layers"],
-            num_heads=num_heads,
-            num_kv_heads=config.get("num_key_value_heads") or num_heads,
-            head_size=head_size,
-            context_length=context_length,
-            rotary=Rotary.from_config(config, head_size),
-            norm_eps=config.get("rms_norm_eps", 1e-6),
-            activation=activation_named(config.get("hidden_act", "silu")),
-            qkv_bias=bool(config.get("attention_bias")),
-            output_bias=bool(config.get("attention_bias")),
-            mlp_bias=bool(config.get("mlp_bias")),
-            tied=bool(config.get("tie_word_embeddings")),
-        )
-        return replace(spec, **changes)
+    def from_config(
+        cls, config: Mapping[str, Any], *, handles: Collection[str] = (), hybrid: bool = False, **changes: Any
+    ) -> "DecoderSpec":
+        """Read an ordinary transformers text config. The fields in `changes` are not read from it.
 
-    def with_layers_from(self, config: Mapping[str, Any]) -> "DecoderSpec":
-        """With the delta nets and experts that the config lists. Set the other fields first: the layers copy them."""
-        attention, mlp = _dense_layer(self)
-        parts = mixers(config, attention, self.num_layers), feed_forward_parts(config, mlp, self.num_layers)
-        return replace(self, layers=tuple(zip(*parts, strict=True)))
+        Nor are the keys in `handles`, which the caller applies itself. Any other key that is known to change the
+        arithmetic, and is not read, gets a warning. With `hybrid`, the `layers` are the attention, delta nets and
+        experts that the config lists; they copy the other fields, so `replace` no longer reaches them.
+        """
+        if isinstance(handles, str):
+            raise TypeError(f"handles must be a tuple of keys, such as {(handles,)!r}")
+        config = {key: value for key, value in config.items() if key not in handles}
+        fields = read_fields(config, changes)
+        unread = unread_keys(config, changes, fields)
+        unread = {key: field for key, field in unread.items() if not (hybrid and key in HYBRID_KEYS)}
+        spec = cls(**{"unhandled_keys": tuple(unread), **fields})
+        for key, field in unread.items():
+            logger.warning(
+                "The config's %s changes the arithmetic and is not applied, so answers may be wrong. The plugin should "
+                "give `%s` to DecoderSpec.from_config, or list the key in `handles`.",
+                *(key, field),
+            )
+        if not hybrid:
+            return spec
+        parts = mixers(config, _attentions(spec)), feed_forward_parts(config, _mlp(spec), spec.num_layers)
+        return replace(spec, layers=tuple(zip(*parts, strict=True)))
+
+    def expand_layers(self) -> tuple[Layer, ...]:
+        """`layers`, or what the other fields expand into. Start from these to change a few blocks."""
+        return layers_of(self)
 
 
 def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
-    return (_dense_layer(spec),) * spec.num_layers if spec.layers is None else spec.layers
+    return tuple((mixer, _mlp(spec)) for mixer in _attentions(spec)) if spec.layers is None else spec.layers
 
 
-def _dense_layer(spec: DecoderSpec) -> tuple[Attention, GatedMLP]:
+def _attentions(spec: DecoderSpec) -> list[Attention]:
     names = spec.names
-    mixer = Attention(
+    full = Attention(
         norm=Norm(names.attention_norm, spec.norm_eps, spec.norm_offset),
+        post_norm=names.attention_post_norm,
         scale=spec.branch_scale,
         num_heads=spec.num_heads,
         num_kv_heads=spec.num_kv_heads,
@@ -150,9 +174,18 @@ def _dense_layer(spec: DecoderSpec) -> tuple[Attention, GatedMLP]:
         output_bias=spec.output_bias,
         head_norms=(names.query_norm, names.key_norm) if spec.qk_norm else None,
         output_gate=spec.output_gate,
+        rule=AttentionRule(scale=spec.attention_scale, soft_cap=spec.attention_soft_cap, sees_ahead=spec.sees_ahead),
     )
-    feed_forward = GatedMLP(
+    sliding = replace(full, rule=replace(full.rule, window=spec.sliding_window), rotary=spec.sliding_rotary)
+    listed = range(spec.num_layers) if spec.sliding_layers is None else spec.sliding_layers
+    return [sliding if index in listed else full for index in range(spec.num_layers)]
+
+
+def _mlp(spec: DecoderSpec) -> GatedMLP:
+    names = spec.names
+    return GatedMLP(
         norm=Norm(names.mlp_norm, spec.norm_eps, spec.norm_offset),
+        post_norm=names.mlp_post_norm,
         scale=spec.branch_scale,
         width=spec.mlp_size,
         activation=spec.activation,
@@ -160,4 +193,21 @@ def _dense_layer(spec: DecoderSpec) -> tuple[Attention, GatedMLP]:
         down=names.down,
         bias=spec.mlp_bias,
     )
-    return mixer, feed_forward
+
+
+def _check_rotary(own: Rotary, main: Rotary, head_size: int) -> None:
+    if (channels := 2 * len(own.inverse_frequencies)) > head_size:
+        raise CheckpointError(f"{channels} channels cannot rotate in a head of size {head_size}.")
+    if own.num_axes > main.num_axes or own.long_after not in (None, main.long_after):
+        raise CheckpointError("A layer's rotary table can have no more axes than the spec's, and no other long_after.")
+
+
+def _check_sharing(index: int, block: DecoderBlock[Tensor], layers: tuple[Layer, ...]) -> None:
+    lender = block.borrows_from
+    if lender is None or lender not in range(index):
+        raise CheckpointError(f"Layer {index} can share the keys of an earlier layer only, not those of {lender}.")
+    lent = [state for other in layers[lender] for state in other.states if isinstance(state, KeysAndValues)]
+    if len(lent) != 1 or (isinstance(block, Attention) and lent != [block.attended]):
+        raise CheckpointError(
+            f"Layer {index} shares the keys of layer {lender}, which needs its own, with the same heads and window."
+        )

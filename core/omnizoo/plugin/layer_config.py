@@ -1,6 +1,6 @@
 """Each layer's blocks, read from the keys that transformers' text configs have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from omnizoo.blocks.attention import Attention
@@ -10,7 +10,7 @@ from omnizoo.blocks.experts import Experts
 from omnizoo.blocks.mlp import GatedMLP
 from omnizoo.types import CheckpointError
 
-_FULL, _LINEAR = "full_attention", "linear_attention"
+FULL, SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 def num_experts(config: Mapping[str, Any]) -> int:
@@ -20,14 +20,16 @@ def num_experts(config: Mapping[str, Any]) -> int:
     return next(iter(counts), 0) or 0
 
 
-def mixers(config: Mapping[str, Any], attention: Attention, num_layers: int) -> list[Branch]:
-    interval = config.get("full_attention_interval") or 1
-    types = config.get("layer_types") or [_LINEAR if (index + 1) % interval else _FULL for index in range(num_layers)]
-    if unknown := sorted(set(types) - {_FULL, _LINEAR}):
-        raise CheckpointError(f"Layers of type {unknown[0]!r} are not supported. Supported: {_FULL}, {_LINEAR}.")
+def mixers(config: Mapping[str, Any], attentions: Sequence[Attention]) -> list[Branch]:
+    interval, num_layers = config.get("full_attention_interval") or 1, len(attentions)
+    types = config.get("layer_types") or [_LINEAR if (index + 1) % interval else FULL for index in range(num_layers)]
+    if unknown := sorted(set(types) - {FULL, SLIDING, _LINEAR}):
+        raise CheckpointError(
+            f"Layers of type {unknown[0]!r} are not supported. Supported: {FULL}, {SLIDING}, {_LINEAR}."
+        )
     if len(types) != num_layers:
         raise CheckpointError(f"The config has {num_layers} layers, but its layer_types lists {len(types)}.")
-    return [attention if kind == _FULL else _delta_net(config, attention) for kind in types]
+    return [_delta_net(config, own) if kind == _LINEAR else own for kind, own in zip(types, attentions, strict=True)]
 
 
 def feed_forward_parts(config: Mapping[str, Any], mlp: GatedMLP, num_layers: int) -> list[Branch]:
@@ -35,6 +37,7 @@ def feed_forward_parts(config: Mapping[str, Any], mlp: GatedMLP, num_layers: int
         return [mlp] * num_layers
     experts = Experts(
         norm=mlp.norm,
+        post_norm=mlp.post_norm,
         scale=mlp.scale,
         activation=mlp.activation,
         num_experts=count,
@@ -55,6 +58,7 @@ def _delta_net(config: Mapping[str, Any], attention: Attention) -> GatedDeltaNet
         raise CheckpointError(f"A delta net's activation is silu, but the config's hidden_act is {activation!r}.")
     return GatedDeltaNet(
         norm=attention.norm,
+        post_norm=attention.post_norm,
         scale=attention.scale,
         num_key_heads=config["linear_num_key_heads"],
         num_value_heads=config["linear_num_value_heads"],

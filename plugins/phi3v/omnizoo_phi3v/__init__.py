@@ -50,8 +50,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
     if checkpoint.model_type != "phi3_v":
         return None
     config = checkpoint.config
-    # These configs have no switch for their sliding window: one shorter than the context would apply.
-    decoder = DecoderSpec.from_config({"rms_norm_eps": 1e-5, **config, "use_sliding_window": True}, names=_NAMES)
+    decoder = DecoderSpec.from_config({"rms_norm_eps": 1e-5, **config}, names=_NAMES)
     tower, unused = read_tower(checkpoint)
     # The authors' code holds the token embedding under two names, and a fine-tune may store either or both.
     twin, embedding_stored = f"{PREFIX}.wte.", f"{_NAMES.embedding}.weight" in checkpoint.tensor_shapes

@@ -20,12 +20,13 @@ from omnizoo.plugin import (
     TaggedParameters,
     ToolFormat,
     hookimpl,
+    require_values,
+    usual_aliases,
 )
 from omnizoo_qwen3_5.encoder import BLOCK_NAMES, VisionEncoder
 
 _SEEING = ("qwen3_5", "qwen3_5_moe")
 _TEXT_ONLY = ("qwen3_5_text", "qwen3_5_moe_text")
-_BODY = "model.language_model"
 _IMAGE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 _VIDEO = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
 _TEXT_DEFAULTS = {
@@ -64,8 +65,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=_modalities(checkpoint, decoder.hidden_size) if sees else [],
         prompt_format=ThinkingFormat(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
-        # The names in a decoder that was saved alone, and in adapters that were trained on one.
-        aliases={f"model.{part}.": f"{_BODY}.{part}." for part in ("embed_tokens", "layers", "norm")},
+        aliases=usual_aliases(decoder.names, "model.visual"),
         unused_tensors=("mtp.*",) if sees else ("mtp.*", "model.visual.*"),
         sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
     )
@@ -81,13 +81,13 @@ def _modalities(checkpoint: Checkpoint, output_width: int) -> list[AnyModality]:
 
 
 def _decoder(text: Mapping[str, Any], *, tied: bool) -> DecoderSpec:
-    if not text.get("attn_output_gate", True):
-        raise CheckpointError("attn_output_gate false is not supported: every published model has the gate.")
+    require_values(text, "the config", attn_output_gate=True)
     if (gate := text.get("output_gate_type")) not in (None, "silu", "swish"):
         raise CheckpointError(f"output_gate_type {gate!r} is not supported: the delta nets' gate is silu.")
     # Whatever the config says, the axes are interleaved, and the chosen experts' weights sum to 1.
     rope = {**(text.get("rope_parameters") or {}), "mrope_interleaved": True}
     text = {**_TEXT_DEFAULTS, **text, "rope_parameters": rope, "norm_topk_prob": True}
-    names = DecoderNames.under(_BODY, head="lm_head")
-    spec = DecoderSpec.from_config(text, qk_norm=True, norm_offset=1.0, output_gate=True, tied=tied, names=names)
-    return spec.with_layers_from(text)
+    names = DecoderNames.under("model.language_model", head="lm_head")
+    return DecoderSpec.from_config(
+        text, hybrid=True, qk_norm=True, norm_offset=1.0, output_gate=True, tied=tied, names=names
+    )

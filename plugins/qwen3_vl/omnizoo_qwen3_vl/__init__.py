@@ -15,6 +15,7 @@ from omnizoo.plugin import (
     PromptFormat,
     ToolFormat,
     hookimpl,
+    usual_aliases,
 )
 from omnizoo_qwen3_vl.encoder import BLOCK_NAMES, VisionEncoder
 
@@ -51,6 +52,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         ],
         prompt_format=Qwen3Format(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
+        aliases=usual_aliases(decoder.names, "model.visual"),
     )
 
 
@@ -62,12 +64,12 @@ def _decoder(checkpoint: Checkpoint, feature_levels: int) -> DecoderSpec:
     # A mixture's re-saved text_config says that the head is tied when it is not.
     tying_levels = [checkpoint.config] if is_mixture else [checkpoint.config, text]
     # The model interleaves its axes whether or not the config says so.
-    spec = DecoderSpec.from_config(
+    return DecoderSpec.from_config(
         {"head_dim": 128, "rope_theta": 500_000.0, **text, "rope_parameters": rope | {"mrope_interleaved": True}},
+        hybrid=is_mixture,
+        handles=("norm_topk_prob",),  # the chosen experts' weights always sum to 1
         qk_norm=True,
         feature_levels=feature_levels,
         tied=any(level.get("tie_word_embeddings") for level in tying_levels),
         names=DecoderNames.under("model.language_model", head="lm_head"),
     )
-    # The chosen experts' weights always sum to 1, whatever the config says.
-    return spec.with_layers_from(text | {"norm_topk_prob": True}) if is_mixture else spec

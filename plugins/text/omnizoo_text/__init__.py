@@ -18,13 +18,6 @@ def omnizoo_plugin() -> PluginInfo:
 def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
     if (variant := variant_of(checkpoint.config)) is None:
         return None
-    decoder, window = variant.decoder(checkpoint.config)
-    if window:
-        _logger.warning(
-            "%s attends within a sliding window, which is not supported, so its context is limited to the window: "
-            "%d tokens.",
-            *(checkpoint.files.name, window),
-        )
     if "AutoModelForCausalLM" in (checkpoint.config.get("auto_map") or {}):
         _logger.warning(
             "%s brings code of its own (auto_map), which is never run. It is served as a plain %s.",
@@ -32,7 +25,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         )
     return Family(
         name=variant.name,
-        decoder=decoder,
+        decoder=variant.decoder(checkpoint.config),
         modalities=[],
         prompt_format=TextFormat(checkpoint),
         stop_tokens=variant.stop_tokens,

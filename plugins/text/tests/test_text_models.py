@@ -29,8 +29,8 @@ MODELS = {
         "tie_word_embeddings": True,
         "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32},
     },
-    "Mistral": {"head_dim": 16, "sliding_window": 64},
-    "Qwen2": {"rope_parameters": YARN},
+    "Mistral": {"head_dim": 16, "sliding_window": 9},
+    "Qwen2": {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "Qwen3": {"head_dim": 16, "attention_bias": True},
     "Qwen3Moe": EXPERTS,
 }
@@ -147,21 +147,23 @@ def test_yarn_added_as_the_model_cards_say_extends_the_context(folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "more", "context"),
+    ("name", "more", "windows"),
     [
-        ("Mistral", {"sliding_window": 64}, 64),
-        ("Mistral", {"sliding_window": None}, 256),
-        ("Mistral", {"max_position_embeddings": 8192}, 4096),
-        ("Qwen2", {"sliding_window": 64, "max_window_layers": 1}, 256),
-        ("Qwen2", {"sliding_window": 64, "max_window_layers": 1, "use_sliding_window": True}, 64),
-        ("Qwen2", {"sliding_window": 64, "max_window_layers": 2, "use_sliding_window": True}, 256),
-        ("Qwen3", {"sliding_window": 64, "use_sliding_window": True, "layer_types": ["sliding_attention"] * 2}, 64),
+        ("Llama", {"sliding_window": 64}, [None, None]),
+        ("Mistral", {"sliding_window": None}, [None, None]),
+        ("Mistral", {"max_position_embeddings": 8192}, [4096, 4096]),
+        ("Qwen2", {"sliding_window": 64, "max_window_layers": 1}, [None, None]),
+        ("Qwen2", {"sliding_window": 64, "max_window_layers": 1, "use_sliding_window": True}, [None, 64]),
+        (
+            "Qwen3",
+            {"sliding_window": 64, "use_sliding_window": True, "layer_types": ["sliding_attention"] * 2},
+            [64, 64],
+        ),
     ],
 )
-def test_a_sliding_window_bounds_the_context_and_says_so(tmp_path, caplog, name, more, context):
-    family = family_of(settings_only(tmp_path, name.lower(), f"{name}ForCausalLM", **more))
-    assert family.decoder.context_length == context
-    assert (f"limited to the window: {context} tokens" in caplog.text) == (context != 256)
+def test_each_architecture_reads_its_window_as_transformers_does(tmp_path, name, more, windows):
+    decoder = family_of(settings_only(tmp_path, name.lower(), f"{name}ForCausalLM", **more)).decoder
+    assert [attention.rule.window for attention, _ in decoder.expand_layers()] == windows
 
 
 @pytest.mark.parametrize(

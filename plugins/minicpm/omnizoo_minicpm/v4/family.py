@@ -14,6 +14,7 @@ from omnizoo.plugin import (
     ReasoningFormat,
     TaggedParameters,
     ToolFormat,
+    require_values,
 )
 from omnizoo_minicpm.prompts import GroundingFormat
 from omnizoo_minicpm.towers import GridTower
@@ -24,9 +25,6 @@ NAME = "MiniCPM-V 4.6"
 _SAMPLING = {"temperature": 0.7}
 _TEXT_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
 # Other values would change the result in ways that nothing has checked.
-_FIXED_CONFIG = {"merger_times": 1, "merge_kernel_size": [2, 2], "drop_vision_last_layer": False}
-_FIXED_VISION = {"window_kernel_size": [2, 2]}
-_FIXED_TEXT = {"model_type": "qwen3_5_text", "attn_output_gate": True}
 _FIXED_PROCESSING = {
     **dict.fromkeys(("slice_mode", "do_resize", "do_rescale", "do_normalize"), True),
     "rescale_factor": 1 / 255,
@@ -45,7 +43,7 @@ def family_of_v4(checkpoint: Checkpoint) -> Family | None:
     if checkpoint.model_type != "minicpmv4_6":
         return None
     config = checkpoint.config
-    _require(_FIXED_CONFIG, config, "config.json")
+    require_values(config, "config.json", merger_times=1, merge_kernel_size=[2, 2], drop_vision_last_layer=False)
     decoder = _decoder(config)
     vision = _vision(checkpoint, decoder.hidden_size)
     encoder, patch_size = partial(MergingEncoder, vision), vision.tower.patch_size
@@ -67,7 +65,7 @@ def family_of_v4(checkpoint: Checkpoint) -> Family | None:
 def _decoder(config: Mapping[str, Any]) -> DecoderSpec:
     """Qwen3.5's, but media count their positions as text does."""
     text = {**_TEXT_DEFAULTS, **config["text_config"]}
-    _require(_FIXED_TEXT, text, "text_config")
+    require_values(text, "text_config", model_type="qwen3_5_text", attn_output_gate=True)
     return DecoderSpec.from_config(
         text,
         qk_norm=True,
@@ -75,12 +73,13 @@ def _decoder(config: Mapping[str, Any]) -> DecoderSpec:
         output_gate=True,
         tied=bool(config.get("tie_word_embeddings")),
         names=DecoderNames.under("model.language_model", head="lm_head"),
-    ).with_layers_from(text)
+        hybrid=True,
+    )
 
 
 def _vision(checkpoint: Checkpoint, output_width: int) -> MergingSpec:
     vision, last_unmerged = checkpoint.config["vision_config"], checkpoint.config.get("insert_layer_id", 6)
-    _require(_FIXED_VISION, vision, "vision_config")
+    require_values(vision, "vision_config", window_kernel_size=[2, 2])
     tower = replace(GridTower.read_spec(checkpoint), num_layers=vision["num_hidden_layers"])
     if last_unmerged not in range(tower.num_layers):
         raise CheckpointError(f"insert_layer_id is {last_unmerged}, but the tower has {tower.num_layers} layers.")
@@ -89,11 +88,5 @@ def _vision(checkpoint: Checkpoint, output_width: int) -> MergingSpec:
 
 def _settings(checkpoint: Checkpoint, kind: str, patch_size: int) -> dict[str, Any]:
     settings = checkpoint.processor_config(f"{kind}_processor")
-    _require(_FIXED_PROCESSING | {"patch_size": patch_size}, settings, f"the {kind} processor's settings")
+    require_values(settings, f"the {kind} processor's settings", **_FIXED_PROCESSING, patch_size=patch_size)
     return {"downsample_mode": checkpoint.config.get("downsample_mode"), **settings}
-
-
-def _require(fixed: Mapping[str, Any], settings: Mapping[str, Any], place: str) -> None:
-    for key, value in fixed.items():
-        if settings.get(key, value) != value:
-            raise CheckpointError(f"{key} is {settings[key]!r} in {place}, and only {value!r} is supported for {NAME}.")

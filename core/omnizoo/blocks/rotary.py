@@ -11,6 +11,8 @@ from torch import Tensor
 from omnizoo.kernels import RotaryStyle
 from omnizoo.types import CheckpointError
 
+_FULL = "full_attention"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rotary:
@@ -42,9 +44,9 @@ class Rotary:
         return cls(inverse_frequencies=tuple((1 / _periods(channels, base)).tolist()), style=style)
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_size: int) -> "Rotary":
-        """Read a transformers text config, old (`rope_scaling`) or new (`rope_parameters`)."""
-        rope, kind = _settings(config)
+    def from_config(cls, config: Mapping[str, Any], head_size: int, layer_type: str = _FULL) -> "Rotary":
+        """Read a transformers text config, old (`rope_scaling`) or new (`rope_parameters`, perhaps by layer type)."""
+        rope, kind = _settings(config, layer_type)
         channels = int(head_size * rope.get("partial_rotary_factor", 1.0))
         periods = _periods(channels, rope.get("rope_theta", 10000.0))
         if kind == "longrope":
@@ -53,13 +55,18 @@ class Rotary:
             rotary = _yarn(periods, rope)
         elif kind == "llama3":
             rotary = cls(inverse_frequencies=tuple(_slow_ones_slowed(periods, rope).tolist()))
+        elif kind == "proportional":  # the pairs that rotate keep the places and the rates of a whole head's
+            rates = 1 / _periods(head_size, rope.get("rope_theta", 10000.0)) / rope.get("factor", 1.0)
+            rates[channels // 2 :] = 0
+            rotary = cls(inverse_frequencies=tuple(rates.tolist()))
         elif kind in ("default", "linear"):
             factor = rope["factor"] if kind == "linear" else 1.0
             rotary = cls(inverse_frequencies=tuple((1 / periods / factor).tolist()))
         else:
             raise CheckpointError(
                 f"Rotary scaling of type {kind!r} is not supported. Supported: default, mrope, linear, llama3, "
-                "longrope, yarn. To run within the unscaled context, remove it from the config with hf_overrides."
+                "longrope, proportional, yarn. To run within the unscaled context, remove it from the config with "
+                "hf_overrides."
             )
         if sections := rope.get("mrope_section"):
             axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
@@ -74,9 +81,19 @@ def context_length_of(config: Mapping[str, Any]) -> int:
     return max(stated, int(math.prod(_yarn_stretch(rope)))) if kind == "yarn" else stated
 
 
-def _settings(config: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def tables_by_layer_type(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Empty where one table serves all layers."""
+    tables = {**(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    return {name: table for name, table in tables.items() if isinstance(table, Mapping)}
+
+
+def _settings(config: Mapping[str, Any], layer_type: str = _FULL) -> tuple[dict[str, Any], str]:
     """With the kind of scaling. One that a user adds in the old form is not hidden by a plain table in the new."""
     old, new = config.get("rope_scaling") or {}, config.get("rope_parameters") or {}
+    if tables := tables_by_layer_type(config):
+        if layer_type not in tables and len(tables) > 1:
+            raise CheckpointError(f"The config's rope_parameters have no table for layers of type {layer_type!r}.")
+        old, new = old if layer_type == _FULL else {}, tables.get(layer_type) or next(iter(tables.values()))
     rope, kinds = {**config, **old, **new}, (part.get("rope_type") or part.get("type") for part in (new, old, config))
     kind = next((kind for kind in kinds if kind not in (None, "default", "mrope")), "default")
     # Two tables have gone by both of these names.
