@@ -54,6 +54,8 @@ class Runner:
             media_rows=self._media_rows(chunk) if start < length else (),
             state_source=sequence.slot,
             state_targets=[(count - 1 - start, slot) for count, slot in sequence.new_slots.items()],
+            whole_spans=_whole_spans(chunk) if start < length else (),
+            num_seen_only=stop - outputs.stop,
         )
 
     def _media_rows(self, chunk: Chunk) -> list[tuple[int, Tensor]]:
@@ -64,3 +66,8 @@ class Runner:
             rows = self._media.rows(chunk.sequence, span.item)[first : first + stop - start]
             found.append((start - chunk.start, rows))
         return found
+
+
+def _whole_spans(chunk: Chunk) -> list[tuple[int, int]]:
+    spans = chunk.sequence.spans_within(chunk.start, chunk.stop)
+    return [(max(span.start - chunk.start, 0), span.stop - chunk.start) for span in spans if span.sees_ahead]

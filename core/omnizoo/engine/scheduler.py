@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     outputs: range
-    """The tokens that need logits, which are the last; perhaps none."""
+    """The tokens that need logits; perhaps none. Any after them are fed only to be seen, and will be fed again."""
 
 
 class Scheduler:
@@ -78,8 +78,9 @@ class Scheduler:
         """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left.
 
         Among those the oldest and the shortest lead in turn, so that a long one holds up nobody, and is not starved.
+        The leader may overdraw the budget to finish a span that sees ahead.
         """
-        chunks = []
+        chunks, is_leading = [], True
         tokens_left, scored_left = self._max_num_tokens, SCORED_TOKENS_PER_STEP
         being_filled: set[bytes] = set()
         ready = [sequence for sequence in self.running if self._media.is_ready(sequence)]
@@ -87,35 +88,40 @@ class Scheduler:
         if len(prompts) > 1 and next(self._turns):
             prompts.sort(key=lambda sequence: (sequence.priority, sequence.num_left))
         for sequence in [sequence for sequence in ready if sequence.num_left <= 1] + prompts:
-            if not tokens_left:
+            if tokens_left <= 0:
                 break
             if keys := self._skip_cached(sequence):
                 if keys[0] in being_filled:
                     continue  # that page will soon be there to share
                 being_filled.update(keys)
-            start, wanted = sequence.num_computed, sequence.first_wanted_logits
-            stop = start + min(sequence.num_left, tokens_left)
-            if wanted < len(sequence.token_ids) - 1:
-                stop = min(stop, wanted + scored_left)
-                scored_left -= max(0, stop - wanted)
+            start, wanted, end = sequence.num_computed, sequence.first_wanted_logits, len(sequence.token_ids)
+            if is_scored := wanted < end - 1:
+                end = min(end, wanted + scored_left)
+            stop = min(end, start + tokens_left)
+            if stop > start and (span := sequence.span_cut_at(stop)):
+                may_finish = span.stop - start <= tokens_left or (is_leading and span.start <= start)
+                stop = span.stop if may_finish else span.start
             if stop > start:
-                chunks.append(Chunk(sequence, start, stop, range(min(wanted, stop), stop)))
+                end = min(end, stop)
+                chunks.append(Chunk(sequence, start, stop, range(min(wanted, end), end)))
                 tokens_left -= stop - start
+                scored_left -= is_scored * max(0, end - wanted)
+                is_leading &= sequence.num_left <= 1
         if self._states:
-            self._states.assign({chunk.sequence: chunk.stop for chunk in chunks})
+            self._states.assign({chunk.sequence: chunk.outputs.stop for chunk in chunks})
         return chunks
 
     def commit(self, chunk: Chunk) -> None:
         """Only now do its tokens count as computed, and its full pages serve other sequences."""
         sequence = chunk.sequence
-        sequence.num_computed = chunk.stop
-        first, stop = chunk.start // PAGE_SIZE, chunk.stop // PAGE_SIZE
+        sequence.num_computed = chunk.outputs.stop
+        first, stop = chunk.start // PAGE_SIZE, sequence.num_computed // PAGE_SIZE
         if self._keeps_pages(sequence) and stop > first:
             for page, key in zip(sequence.pages[first:stop], sequence.page_keys(first, stop), strict=True):
                 self._pool.publish(page, key)
         if self._states:
             self._states.commit(sequence)
-        if chunk.start < sequence.prompt_length <= chunk.stop or not sequence.num_left:
+        if chunk.start < sequence.prompt_length <= sequence.num_computed or not sequence.num_left:
             self._media.release(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:

@@ -76,8 +76,14 @@ class Sequence:
                 return
             yield spans[index]
 
+    def span_cut_at(self, position: int) -> Span | None:
+        """One that sees ahead, and has tokens on both sides."""
+        if position >= self.prompt_length:
+            return None
+        return next((span for span in self.spans_within(position, position) if span.sees_ahead), None)
+
     def page_keys(self, first: int, stop: int) -> list[bytes]:
-        """The keys of these full pages. Each covers everything that decides the page's content."""
+        """The keys of these full pages. Each covers all that decides its content, even a span's later rows."""
         keys, request = self._page_keys, self.request
         root = (request.variant.identity, self.long_rotary, request.prompt.cache_salt)
         known = request.prompt.page_keys.setdefault(root, [])
@@ -86,7 +92,7 @@ class Sequence:
             start = len(keys) * PAGE_SIZE
             before = keys[-1] if keys else root
             spans = self.spans_within(start, start + PAGE_SIZE)
-            media = [(span.item.key, span.start, span.stop, span.first_row) for span in spans]
+            media = [(span.item.key, span.start, span.stop, span.first_row, span.sees_ahead) for span in spans]
             digest = hashlib.sha256(array("i", self.token_ids[start : start + PAGE_SIZE]))
             digest.update(ascii((before, media)).encode())
             keys.append(digest.digest())

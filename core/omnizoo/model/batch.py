@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from omnizoo.blocks.block import Group
@@ -25,13 +26,20 @@ class Feed(NamedTuple):
     long_rotary: bool
     pages: Sequence[int]
     num_outputs: int
-    """Of the last so many tokens, the logits are wanted."""
+    """Of the last so many tokens before `num_seen_only`, the logits are wanted."""
     media_rows: Sequence[tuple[int, Tensor]] = ()
     """Features, each for the tokens from the given index of `token_ids` on."""
     state_source: int | None = None
     """The slot with its recurrent state at `start`."""
     state_targets: Sequence[tuple[int, int]] = ()
     """Slots for that state, each after the token at the given index of `token_ids`."""
+    whole_spans: Sequence[tuple[int, int]] = ()
+    """The start and stop, in `token_ids`, of each run of tokens that see one another."""
+    num_seen_only: int = 0
+    """The last so many tokens are there only for earlier ones to see."""
+    window_pages: Sequence[int] = ()
+    """Those of layers with a window, from the sequence's `first_window_page` on. Without any, they use `pages`."""
+    first_window_page: int = 0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -70,7 +78,7 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
             positions += feed.positions
             long_rotary += [feed.long_rotary] * count
             slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(feed.start, feed.start + count)]
-            output_rows += range(len(slots) - feed.num_outputs, len(slots))
+            output_rows += range((end := len(slots) - feed.num_seen_only) - feed.num_outputs, end)
             page_table[len(starts) - 1, : len(pages)] = pages
             starts.append(len(slots))
         groups.append(Group(*map(slice, firsts, (len(starts) - 1, len(slots), len(output_rows)))))
@@ -87,4 +95,25 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
         "state_sources": np.array([-1 if feed.state_source is None else feed.state_source for feed in feeds], np.int32),
         "state_targets": state_targets,
     }
+    if any(feed.whole_spans for feed in feeds):
+        arrays["horizons"] = np.concatenate([_horizons(feed) for feed in feeds])
+    if feeds[0].window_pages:
+        arrays["window_page_table"], arrays["window_slots"] = _window_arrays(feeds, page_table.shape)
     return Batch(arrays=arrays, groups=groups, modules=modules, media_rows=media_rows)
+
+
+def _horizons(feed: Feed) -> NDArray[np.int32]:
+    horizons = np.arange(1, len(feed.token_ids) + 1, dtype=np.int32)
+    for start, stop in feed.whole_spans:
+        horizons[start:stop] = stop
+    return horizons + np.int32(feed.start)
+
+
+def _window_arrays(feeds: Sequence[Feed], shape: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    table, slots = np.zeros(shape, np.int32), list[int]()
+    for row, feed in enumerate(feeds):
+        pages, first = feed.window_pages, feed.first_window_page
+        table[row, first : first + len(pages)] = pages
+        tokens = range(feed.start, feed.start + len(feed.token_ids))
+        slots += [pages[i // PAGE_SIZE - first] * PAGE_SIZE + i % PAGE_SIZE for i in tokens]
+    return table, np.array(slots, np.int32)

@@ -67,6 +67,8 @@ class Rows:
 
     None counts up, as text does.
     """
+    sees_ahead: bool = False
+    """In layers whose `AttentionRule` sees ahead, each of these rows sees them all. They are computed in one step."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -60,6 +60,11 @@ class Prompt:
     """Of its first full pages, under all else that decides them. The engine adds those that it works out."""
 
     @cached_property
+    def longest_whole_span(self) -> int:
+        """Of those that see ahead, which no step may cut."""
+        return max((span.stop - span.start for span in self.spans if span.sees_ahead), default=0)
+
+    @cached_property
     def items(self) -> list[PromptItem]:
         tokens: Counter[MediaItem] = Counter()
         for span in self.spans:

@@ -28,6 +28,7 @@ class Span:
     first_row: int
     positions: NDArray[np.int64] | None
     """`[tokens, axes]`, relative to the cursor."""
+    sees_ahead: bool = False
 
 
 class _Progress(NamedTuple):
@@ -90,7 +91,14 @@ def expand(
                 token_ids += [tokenizer.added_token_id(part.token)] * part.count
                 positions = None if part.positions is None else np.atleast_2d(part.positions.numpy()).T
                 spans.append(
-                    Span(start=start, stop=len(token_ids), item=owner, first_row=rows_taken[owner], positions=positions)
+                    Span(
+                        start=start,
+                        stop=len(token_ids),
+                        item=owner,
+                        first_row=rows_taken[owner],
+                        positions=positions,
+                        sees_ahead=part.sees_ahead,
+                    )
                 )
                 rows_taken[owner] += part.count
     flush()
