@@ -3,11 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeAlias, TypeVar, cast
 
+import torch
 from torch import Tensor
 
-from omnizoo.blocks.adapters import Modules, mixed
+from omnizoo.blocks.adapters import Modules, can_mix, mixed
 from omnizoo.blocks.recurrence import Recurrence, scan
 from omnizoo.blocks.rotary import Rotary
 from omnizoo.kernels import AttentionRule, Cache, Kernels, PagedBatch, Rotation
@@ -99,7 +100,7 @@ class Step:
         return scan(function, x, self.batch, states)
 
     def part(self, group: Group) -> Self:
-        """For one group's tokens alone, in a block that reads neither `media_rows` nor `groups`."""
+        """For one group's tokens alone."""
         (sequences, tokens, outputs), batch = group, self.batch
         return replace(
             self,
@@ -118,7 +119,9 @@ class Step:
                 window_page_table=_rows(batch.window_page_table, sequences),
                 window_slots=_rows(batch.window_slots, tokens),
             ),
+            media_rows=[(at - tokens.start, rows) for at, rows in self.media_rows if tokens.start <= at < tokens.stop],
             output_rows=self.output_rows[outputs] - tokens.start,
+            groups=[Group(*(slice(0, own.stop - own.start) for own in group))],
         )
 
 
@@ -130,7 +133,7 @@ class DecoderBlock(ABC, Generic[T]):
 
     @abstractmethod
     def load(self, weights: Weights, hidden_size: int) -> Modules:
-        """Its tensors, in modules that treat each row by itself."""
+        """Its tensors, bare or in modules that treat each row by itself."""
 
     @abstractmethod
     def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> T:
@@ -138,7 +141,14 @@ class DecoderBlock(ABC, Generic[T]):
 
     def run(self, modules: Sequence[Modules], x: Tensor, step: Step, cache: Cache) -> T:
         """With the modules of each of the step's groups."""
-        return self.forward(mixed(modules, [group.tokens for group in step.groups]), x, step, cache)
+        if can_mix(modules):
+            return self.forward(mixed(modules, [group.tokens for group in step.groups]), x, step, cache)
+        turns = [(own, x[group.tokens], step.part(group)) for own, group in zip(modules, step.groups, strict=True)]
+        outputs = [cast(Tensor, self.forward(own, rows, part, cache)) for own, rows, part in turns]
+        step.carried.update(
+            {name: torch.cat([part.carried[name] for *_, part in turns]) for name in turns[0][2].carried}
+        )
+        return cast(T, torch.cat(outputs))
 
     @property
     def states(self) -> Sequence[State]:

@@ -18,6 +18,8 @@ def scan(function: Recurrence, x: Tensor, batch: PagedBatch, states: Tensor) -> 
     """Take each sequence on from its source in `states`, pausing at each token whose state is to be kept."""
     sources, targets, rows = batch.state_sources, batch.state_targets, x.float()
     assert sources is not None and targets is not None
+    if len(x) != len(targets):
+        raise RuntimeError(f"A scan takes a row for each of the step's {len(targets)} tokens, not {list(x.shape)}.")
     if len(x) == len(sources):
         return _decode(function, rows, sources, targets, states).to(x.dtype)
     spans, slots, outputs = list(pairwise(batch.query_starts.tolist())), targets.tolist(), dict[int, Tensor]()

@@ -58,13 +58,16 @@ class TowerSpec:
     class_token_axes: int = 1
     """Axes of the stored class token, the leading ones being of length 1. Likewise `position_axes`."""
     position_axes: int = 2
+    flat_patches: bool = False
+    """The patch embedding is no convolution, but a linear layer over a patch's pixels with their channels last."""
 
 
 class VisionTower:
     def __init__(self, weights: Weights, spec: TowerSpec) -> None:
         names, block, side = spec.names, spec.block, spec.patch_size
         self.spec = spec
-        self.patches = Linear(weights / names.patches, (3, side, side), block.width, bias=spec.patch_bias)
+        patch_shape = 3 * side**2 if spec.flat_patches else (3, side, side)
+        self.patches = Linear(weights / names.patches, patch_shape, block.width, bias=spec.patch_bias)
         table_shape = (1,) * (spec.position_axes - 2) + (spec.num_positions, block.width)
         self.positions = weights.tensor(names.positions, *table_shape).flatten(0, -2)
         """The learned position table, `[num_positions, width]`."""
@@ -94,6 +97,6 @@ class VisionTower:
         return [rows if self.class_token is None else rows[1:] for rows in x.split(lengths)]
 
     def _embed(self, image: Tensor, positions: Tensor) -> Tensor:
-        side = self.spec.patch_size
-        x = self.patches(rearrange(image, "c (h y) (w x) -> (h w) (c y x)", y=side, x=side))
+        side, order = self.spec.patch_size, "y x c" if self.spec.flat_patches else "c y x"
+        x = self.patches(rearrange(image, f"c (h y) (w x) -> (h w) ({order})", y=side, x=side))
         return (x if self.class_token is None else torch.cat([self.class_token, x])).add_(positions)

@@ -37,7 +37,12 @@ class Architecture:
         ]
         blocks += [("", block) for block in spec.before_layers]
         if family.decoder_module is not None:
-            module = PluginModule(factory=family.decoder_module, layers=layers_of(spec), vocab_size=spec.vocab_size)
+            module = PluginModule(
+                factory=family.decoder_module,
+                layers=layers_of(spec),
+                vocab_size=spec.vocab_size,
+                feature_levels=spec.feature_levels,
+            )
             return cls(spec, [*blocks, ("", module)])
         for index, layer in enumerate(layers_of(spec)):
             levels = [DeepStack(index + 1)] if index < spec.feature_levels else []

@@ -11,7 +11,6 @@ from omnizoo.plugin.modality import AnyModality
 from omnizoo.plugin.prompt_format import PromptFormat
 from omnizoo.plugin.session_format import SessionFormat
 from omnizoo.plugin.speaker import Speech
-from omnizoo.types import CheckpointError
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -36,7 +35,3 @@ class Family:
     """How streamed input is written, where the chat format does not serve. Provisional."""
     speech: Speech | None = None
     """How answers are spoken. Provisional."""
-
-    def __post_init__(self) -> None:
-        if self.decoder_module is not None and self.decoder.feature_levels:
-            raise CheckpointError(f"{self.name} has a decoder module of its own, which cannot take feature_levels.")
