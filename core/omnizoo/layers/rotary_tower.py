@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import torch
 from einops import rearrange
@@ -32,6 +32,9 @@ class RotaryTowerSpec:
     num_positions: int
     """Rows of the position table, which is a square."""
     rotary_base: float
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """How the position table is stretched over a grid of patches. Likewise `align_corners`."""
+    align_corners: bool = True
 
     @property
     def token_side(self) -> int:
@@ -61,12 +64,22 @@ class RotaryTowerSpec:
 
 
 class RotaryTower:
-    def __init__(self, weights: Weights, spec: RotaryTowerSpec, *, patches: str, positions: str, blocks: str) -> None:
-        """The keywords name the patches' convolution, the position table and the list of blocks."""
+    def __init__(
+        self,
+        weights: Weights,
+        spec: RotaryTowerSpec,
+        *,
+        patches: str,
+        patch_norm: str | None = None,
+        positions: str | None,
+        blocks: str,
+    ) -> None:
+        """The keywords name the patches' convolution, a norm after it, the position table and the list of blocks."""
         block = spec.block
         self.spec = spec
         self.patches = Linear(weights / patches, (3, spec.frames_per_step, *[spec.patch_size] * 2), block.width)
-        self.positions = weights.tensor(positions, spec.num_positions, block.width)
+        self.patch_norm = block.norm(weights / patch_norm, block.width, block.eps) if patch_norm else None
+        self.positions = weights.tensor(positions, spec.num_positions, block.width) if positions else None
         self.blocks = [Block(weights / blocks / index, block) for index in range(spec.num_layers)]
         channels = block.head_size // 2
         periods = spec.rotary_base ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)
@@ -99,9 +112,12 @@ class RotaryTower:
         frames = frames.expand(spec.frames_per_step, -1, -1, -1)
         patch, merge = spec.patch_size, spec.merge_size
         patches = rearrange(frames, "t c (h i y) (w j x) -> (h w i j) (c t y x)", i=merge, j=merge, y=patch, x=patch)
+        x = self.patch_norm(self.patches(patches)) if self.patch_norm else self.patches(patches)
+        if self.positions is None:
+            return x
         square = rearrange(self.positions.float(), "(h w) c -> 1 c h w", h=math.isqrt(spec.num_positions))
-        stretched = interpolate(square, grid, mode="bilinear", align_corners=True)[0]
-        return self.patches(patches).add_(self._by_token(stretched).to(frames.dtype))
+        stretched = interpolate(square, grid, mode=spec.interpolation, align_corners=spec.align_corners)[0]
+        return x.add_(self._by_token(stretched).to(frames.dtype))
 
     def _angles(self, grid: tuple[int, int]) -> Tensor:
         """Half of the rotating channels follow a patch's row, and half its column."""

@@ -9,6 +9,7 @@ from omnizoo.blocks.branch import Branch, Norm
 from omnizoo.blocks.delta_net import GatedDeltaNet
 from omnizoo.blocks.experts import Experts
 from omnizoo.blocks.mlp import GatedMLP
+from omnizoo.blocks.module import ModuleState
 from omnizoo.blocks.rotary import Rotary
 from omnizoo.blocks.stacked_experts import StackedExperts
 from omnizoo.checkpoint import Checkpoint
@@ -106,6 +107,7 @@ __all__ = [
     "Limit",
     "Matrix",
     "Message",
+    "ModuleState",
     "Modules",
     "Norm",
     "Options",

@@ -1,8 +1,11 @@
-"""The size that a picture is given by an encoder that takes any resolution."""
+"""The size that a picture is given, by an encoder that takes any resolution and by a budget."""
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 
-from omnizoo.types import InputError
+from omnizoo.plugin.modality import Budget, LayoutT
+from omnizoo.types import InputError, Size
 
 
 def smart_resize(
@@ -30,3 +33,15 @@ def smart_resize(
         scale = math.sqrt(min_pixels / area)
         down, across = math.ceil(height * scale / factor), math.ceil(width * scale / factor)
     return max(down, 1) * factor, max(across, 1) * factor
+
+
+def finest_layout(size: Size, budget: Budget, layouts: Iterable[LayoutT]) -> LayoutT:
+    """The first of `layouts`, finest first, that the budget allows, or else the last. Any but the first warns."""
+    coarser = iter(layouts)
+    wanted = layout = next(coarser)
+    while not budget.allows(layout) and (following := next(coarser, None)) is not None:
+        layout = following
+    if layout is wanted:
+        return layout
+    warning = f"{size} was scaled down from {wanted.num_rows} to {layout.num_rows} tokens to fit the limits."
+    return replace(layout, warnings=(*layout.warnings, warning))

@@ -7,7 +7,7 @@ from einops import rearrange
 from torch import Tensor
 
 from omnizoo.layers import CLIP_NAMES, MLP, BlockSpec, TowerSpec, VisionTower, Weights
-from omnizoo.plugin import Checkpoint, CheckpointError, Encoder, Features, Piece
+from omnizoo.plugin import Checkpoint, CheckpointError, Encoder, Features, Piece, require_values
 from omnizoo_phi3v.geometry import CELLS, PATCH, TILE_TOKENS, CropLayout
 
 PREFIX = "model.vision_embed_tokens"
@@ -25,11 +25,8 @@ _ARRANGEMENT = {
 def read_tower(checkpoint: Checkpoint) -> tuple[TowerSpec, list[str]]:
     """The tower, and patterns for its tensors that never run. The config gives only its width."""
     arrangement, settings = checkpoint.config["embd_layer"], checkpoint.config["img_processor"]
-    for key, supported in _ARRANGEMENT.items():
-        if (found := arrangement.get(key)) != supported:
-            raise CheckpointError(f"The config's embd_layer has {key}={found!r}; only {supported!r} is supported.")
-    if (features := settings.get("type_feature", "patch")) != "patch":
-        raise CheckpointError(f"The config's img_processor has type_feature={features!r}; only 'patch' is supported.")
+    require_values(dict.fromkeys(_ARRANGEMENT) | arrangement, "embd_layer", **_ARRANGEMENT)  # none may be absent
+    require_values(settings, "img_processor", type_feature="patch")
     width, blocks = settings["image_dim_out"], f"{_TOWER}.{CLIP_NAMES.blocks}"
     mlp_widths = {
         int(name.split(".")[-4]): shape[0]

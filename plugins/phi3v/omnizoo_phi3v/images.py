@@ -1,7 +1,7 @@
 """Pictures: their option, their tokens and their pixels."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -24,6 +24,7 @@ from omnizoo.plugin import (
     Options,
     Piece,
     Rows,
+    finest_layout,
     option,
 )
 from omnizoo_phi3v.geometry import TILE, CropLayout, costliest, crop_layout, resized_sides
@@ -50,14 +51,7 @@ class Images(ImageModality[CropOptions, CropLayout]):
     def layout(self, size: ImageSize, options: CropOptions, budget: Budget) -> CropLayout:
         if resized_sides(size, options.num_crops)[1] == 0:
             raise InputError(f"{size} is too thin: its resized side is 0 pixels. Crop or pad it, or raise num_crops.")
-        wanted = crop_layout(size, options.num_crops)
-        if budget.allows(wanted):
-            return wanted
-        for num_crops in range(options.num_crops - 1, 0, -1):
-            if budget.allows(layout := crop_layout(size, num_crops)):
-                warning = f"{size} was cut with num_crops={num_crops}, not {options.num_crops}, to fit the limits."
-                return replace(layout, warnings=(warning,))
-        return crop_layout(size, 1)
+        return finest_layout(size, budget, (crop_layout(size, count) for count in range(options.num_crops, 0, -1)))
 
     def replace(self, layout: Layout, index: int) -> list[str | Rows]:
         # The authors tokenise the text between pictures stretch by stretch, each with its own start token.

@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from omnizoo.plugin import Checkpoint, DecoderNames, DecoderSpec, Family, Item, PluginInfo, PromptFormat, hookimpl
+from omnizoo.plugin import (
+    Checkpoint,
+    DecoderNames,
+    DecoderSpec,
+    Family,
+    Item,
+    PluginInfo,
+    PromptFormat,
+    hookimpl,
+    usual_aliases,
+)
 from omnizoo_qwen2_audio.sounds import Sounds
 
 # Configs leave out whatever equals transformers' default, and the published one relies on that.
@@ -27,7 +37,7 @@ class QwenAudioFormat(PromptFormat):
 
 @hookimpl
 def omnizoo_plugin() -> PluginInfo:
-    return PluginInfo(contract=(1, 0), models=("Qwen2-Audio",))
+    return PluginInfo(contract=(1, 1), models=("Qwen2-Audio",))
 
 
 @hookimpl
@@ -45,11 +55,5 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=[Sounds(checkpoint, decoder.hidden_size)],
         prompt_format=QwenAudioFormat(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
-        # The names that transformers gives the modules in memory, and so in adapters and raw state dicts.
-        aliases={
-            "model.audio_tower.": "audio_tower.",
-            "model.multi_modal_projector.": "multi_modal_projector.",
-            "model.language_model.": "language_model.model.",
-            "lm_head.": "language_model.lm_head.",
-        },
+        aliases=usual_aliases(decoder.names, "audio_tower", "multi_modal_projector"),
     )

@@ -11,6 +11,7 @@ from omnizoo.plugin import (
     PromptFormat,
     ToolFormat,
     hookimpl,
+    usual_aliases,
 )
 from omnizoo_qwen2_vl.encoder import VisionEncoder, VisionSpec
 from omnizoo_qwen2_vl.modalities import Images
@@ -47,8 +48,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=[Images(checkpoint, vision, encoder), Videos(checkpoint, vision, encoder)],
         prompt_format=(ToolCallingFormat if checkpoint.model_type == "qwen2_5_vl" else QwenFormat)(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
-        # The names that transformers gives the modules in memory, and so in adapters and raw state dicts.
-        aliases={"model.visual.": "visual.", "model.language_model.": "model."},
+        aliases=usual_aliases(decoder.names, "visual"),
     )
 
 

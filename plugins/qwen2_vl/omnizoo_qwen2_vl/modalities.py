@@ -12,7 +12,6 @@ from omnizoo.layers import CLIP_MEAN, CLIP_STD, Weights, normalize_pixels
 from omnizoo.plugin import (
     Budget,
     Checkpoint,
-    CheckpointError,
     Embedded,
     Encoder,
     Features,
@@ -27,6 +26,7 @@ from omnizoo.plugin import (
     VideoSize,
     embedding_rows,
     embedding_sizes,
+    require_values,
 )
 from omnizoo_qwen2_vl.encoder import VisionSpec
 from omnizoo_qwen2_vl.geometry import PixelOptions, costliest, shrink, token_grid
@@ -51,9 +51,7 @@ class Grids:
 
     def __init__(self, checkpoint: Checkpoint, vision: VisionSpec, encoder: Callable[[Weights], Encoder]) -> None:
         processor = checkpoint.processor_config(f"{self.kind}_processor")
-        for step in ("do_resize", "do_rescale", "do_normalize"):
-            if not processor.get(step, True):
-                raise CheckpointError(f"The {self.kind} processor turns {step} off, which is not supported.")
+        require_values(processor, f"the {self.kind} processor", do_resize=True, do_rescale=True, do_normalize=True)
         self.vision = vision
         self.encoder = encoder
         self.token = f"<|{self.kind}_pad|>"

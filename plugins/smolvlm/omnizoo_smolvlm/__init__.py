@@ -8,7 +8,6 @@ from typing import Any
 from omnizoo.plugin import (
     AnyModality,
     Checkpoint,
-    CheckpointError,
     DecoderNames,
     DecoderSpec,
     Family,
@@ -16,6 +15,7 @@ from omnizoo.plugin import (
     PluginInfo,
     PromptFormat,
     hookimpl,
+    require_values,
 )
 from omnizoo_smolvlm.encoder import TileEncoder, TileSpec
 from omnizoo_smolvlm.images import TiledImages
@@ -58,8 +58,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         return None
     config = checkpoint.config
     text = _LLAMA_DEFAULTS | config["text_config"]
-    if text["model_type"] != "llama":
-        raise CheckpointError(f"SmolVLM is served with a Llama decoder, but this one is {text['model_type']!r}.")
+    require_values(text, "text_config", model_type="llama")
     decoder = DecoderSpec.from_config(
         text,
         names=DecoderNames.under("model.text_model", head="lm_head"),

@@ -25,6 +25,7 @@ from omnizoo.plugin import (
     Rows,
     embedding_rows,
     embedding_sizes,
+    finest_layout,
     option,
 )
 from omnizoo_smolvlm.encoder import TileSpec
@@ -60,13 +61,8 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
         self.encoder = encoder
 
     def layout(self, size: ImageSize, options: TileOptions, budget: Budget) -> TileLayout:
-        wanted = layout = self._layout_at(size, options.size, options.do_image_splitting)
-        while not budget.allows(layout) and (longest := max(layout.down, layout.across)) > 1:
-            layout = self._layout_at(size, (longest - 1) * self.tile.side // 2 * 2, split=True)
-        if layout is not wanted:
-            warning = f"{size} was scaled down from {wanted.num_rows} to {layout.num_rows} tokens to fit the limits."
-            return replace(layout, warnings=(warning,))
-        if options.size > LARGEST_EDGE:
+        layout = finest_layout(size, budget, self._ever_coarser(size, options))
+        if options.size > LARGEST_EDGE and not layout.warnings:
             return replace(layout, warnings=(f"size was lowered from {options.size} to its cap of {LARGEST_EDGE}.",))
         return layout
 
@@ -111,6 +107,11 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
             "image_embeds": [item.features.rows for item in items],
             "image_tiles": torch.tensor([(layout.down, layout.across) for layout in layouts]),
         }
+
+    def _ever_coarser(self, size: ImageSize, options: TileOptions) -> Iterator[TileLayout]:
+        yield (layout := self._layout_at(size, options.size, options.do_image_splitting))
+        while (longest := max(layout.down, layout.across)) > 1:
+            yield (layout := self._layout_at(size, (longest - 1) * self.tile.side // 2 * 2, split=True))
 
     def _layout_at(self, size: ImageSize, edge: int, split: bool) -> TileLayout:
         side = self.tile.side

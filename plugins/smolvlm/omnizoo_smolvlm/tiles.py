@@ -6,7 +6,7 @@ from typing import Any
 from PIL.Image import Resampling
 
 from omnizoo.layers import normalize_pixels
-from omnizoo.plugin import CheckpointError, Image, InputError, Piece, Rows
+from omnizoo.plugin import Image, InputError, Piece, Rows, require_values
 from omnizoo_smolvlm.encoder import TileSpec
 
 BORDER = "<fake_token_around_image>"
@@ -17,10 +17,8 @@ class Pixels:
     """A processor's settings for resizing and normalising."""
 
     def __init__(self, tile: TileSpec, processor: Mapping[str, Any]) -> None:
-        supported = {"do_resize": True, "do_rescale": True, "do_normalize": True}
-        for key, value in (supported | {"max_image_size": {"longest_edge": tile.side}}).items():
-            if processor.get(key, value) != value:
-                raise CheckpointError(f"The processor sets {key} to {processor[key]}; only {value} is supported.")
+        steps = dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True)
+        require_values(processor, "the processor's settings", **steps, max_image_size={"longest_edge": tile.side})
         self.resample = Resampling(processor.get("resample", Resampling.LANCZOS))
         self.mean = processor.get("image_mean", (0.5, 0.5, 0.5))
         self.std = processor.get("image_std", (0.5, 0.5, 0.5))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.layers import Linear, RMSNorm, StackedLinear, Weights
-from omnizoo.plugin import CheckpointError, Rotation, Window
+from omnizoo.plugin import Rotation, Window, require_values
 
 MOST_FRAMES = 2050
 ROUND = 25
@@ -45,9 +45,7 @@ class SpeechConfig:
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self:
         given = {"llm_dim": config["hidden_size"], **(config.get("tts_config") or {})}
-        for key, only in {"num_vq": len(_TEMPERATURES), "num_spk_embs": 1, "use_mlp": True}.items():
-            if given.get(key, only) != only:
-                raise CheckpointError(f"tts_config has {key}={given[key]!r}, and only {only} is supported.")
+        require_values(given, "tts_config", num_vq=len(_TEMPERATURES), num_spk_embs=1, use_mlp=True)
         return cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given})
 
     def visible_text(self, frame: int) -> int:
