@@ -54,6 +54,11 @@ _QWEN3_5_SMALL = {
     **_decoder(1024, 3584, 24, 8, 2, 248320, at="text_config."),
     **_section("text_config", layer_types=_HYBRID_LAYERS * 6, linear_num_value_heads=16),
 }
+_SLIDING_LAYERS = ["sliding_attention"] * 5 + ["full_attention"]
+_GEMMA4 = {
+    **_section("text_config", head_dim=256, global_head_dim=512, vocab_size_per_layer_input=262144),
+    "vision_config.position_embedding_size": 10240,
+}
 _LARGE_ROTARY_TOWER = {
     **_section("vision_config", depth=27, hidden_size=1152, intermediate_size=4304, num_heads=16),
     **_section("vision_config", out_hidden_size=2048, num_position_embeddings=2304),
@@ -107,6 +112,33 @@ SIZES: dict[str, dict[str, Any]] = {
         **_LARGE_ROTARY_TOWER,
         "text_config.rope_parameters.mrope_section": [11, 11, 10],
     },
+    "gemma3": {  # 4B
+        **_decoder(2560, 10240, 34, 8, 4, 262208, at="text_config."),
+        **_section("text_config", head_dim=256, query_pre_attn_scalar=256, sliding_window=1024),
+        **_section("text_config", sliding_window_pattern=6, max_position_embeddings=131072),
+        **_SIGLIP,
+        "vision_config.image_size": 896,
+        "mm_tokens_per_image": 256,
+    },
+    "gemma4-e": {  # E2B
+        **_GEMMA4,
+        **_decoder(1536, 6144, 35, 8, 1, 262144, at="text_config."),
+        **_section("text_config", layer_types=_SLIDING_LAYERS[1:] * 7, num_kv_shared_layers=20, sliding_window=512),
+        **_section("text_config", hidden_size_per_layer_input=256, max_position_embeddings=131072),
+        **_section("vision_config", hidden_size=768, intermediate_size=3072, num_hidden_layers=16, head_dim=64),
+        **_section("vision_config", num_attention_heads=12, num_key_value_heads=12),
+        **_section("audio_config", hidden_size=1024, num_attention_heads=8, num_hidden_layers=12),
+        **_section("audio_config", output_proj_dims=1536, subsampling_conv_channels=[128, 32], attention_logit_cap=50),
+    },
+    "gemma4-moe": {  # 26B-A4B
+        **_GEMMA4,
+        **_decoder(2816, 2112, 30, 16, 8, 262144, at="text_config."),
+        **_section("text_config", layer_types=_SLIDING_LAYERS * 5, num_global_key_value_heads=2, sliding_window=1024),
+        **_section("text_config", num_experts=128, top_k_experts=8, moe_intermediate_size=704),
+        **_SIGLIP,
+        **_section("vision_config", head_dim=72, num_key_value_heads=16),
+        "text_config.max_position_embeddings": 262144,
+    },
     "phi3-vision": {**_PHI, "sliding_window": 131072},
     "phi3.5-vision": {**_PHI, "sliding_window": 262144},
     "minicpm-v-2.0": {**_decoder(2304, 5760, 40, 36, 36, 122753), "dim_model_base": 256},
@@ -120,13 +152,35 @@ SIZES: dict[str, dict[str, Any]] = {
     },
     "glm-4v": _GLM,
     "cogagent": _GLM,
+    "glm-4.1v": {  # 9B
+        **_decoder(4096, 13696, 40, 32, 2, 151552, at="text_config."),
+        **_section("text_config.rope_parameters", mrope_section=[8, 12, 12], rope_theta=10_000),
+        **_section("vision_config", depth=24, hidden_size=1536, intermediate_size=13696, num_heads=12),
+        **_section("vision_config", out_hidden_size=4096, image_size=336),
+        "text_config.max_position_embeddings": 65536,
+    },
+    "glm-ocr": {
+        **_decoder(1536, 4608, 16, 16, 8, 59392, at="text_config."),
+        **_section("text_config", head_dim=128, max_position_embeddings=131072),
+        **_section("text_config.rope_parameters", mrope_section=[16, 24, 24], rope_theta=10_000),
+        **_section("vision_config", depth=24, hidden_size=1024, intermediate_size=4096, num_heads=16),
+        "vision_config.out_hidden_size": 1536,
+    },
+}
+# These packs give media fewer pixels or tokens, so that short videos reach the bound and prompts stay short.
+_PROCESSORS: dict[str, tuple[str, dict[str, Any]]] = {
+    "glm-4.1v": ("video_preprocessor_config.json", {"size": {"shortest_edge": 12544, "longest_edge": 47040000}}),
+    "gemma3": ("preprocessor_config.json", {"size": {"height": 896, "width": 896}}),
+    "gemma4-e": ("processor_config.json", {"image_processor.max_soft_tokens": 280}),
+    "gemma4-moe": ("processor_config.json", {"image_processor.max_soft_tokens": 280}),
 }
 _DEPTHS = ("num_hidden_layers", "num_layers", "depth", "encoder_layers")
 # What else counts layers.
 _WITH_TWO_LAYERS = {
     "vision_config.fullatt_block_indexes": [0],
     "vision_config.deepstack_visual_indexes": [0, 1],
-    "text_config.layer_types": _HYBRID_LAYERS[-2:],
+    "text_config.sliding_window_pattern": 2,
+    "text_config.num_kv_shared_layers": 0,
     "insert_layer_id": 0,
 }
 
@@ -135,18 +189,26 @@ def two_layers(pack: str) -> dict[str, Any]:
     """Changes that keep the published widths, with two layers wherever the config counts them."""
     changes: dict[str, Any] = {key: 2 for key in SIZES[pack] if key.rpartition(".")[2] in _DEPTHS}
     changes |= {key: value for key, value in _WITH_TWO_LAYERS.items() if key in SIZES[pack]}
+    changes |= {key: value[-2:] for key, value in SIZES[pack].items() if key.endswith("layer_types")}
     return changes | ({"img_processor.layer_idx": 2} if pack.startswith("phi") else {})
 
 
 def write_published_size(pack: str, folder: Path, changes: dict[str, Any] | None = None) -> Path:
     """For `load_format="dummy"`. `changes` has further config values by dotted key, such as fewer layers."""
     shutil.copytree(PACKS / pack / "files", folder, dirs_exist_ok=True)
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    for path, value in (SIZES[pack] | (changes or {})).items():
+    _change(folder / "config.json", SIZES[pack] | (changes or {}))
+    if pack in _PROCESSORS:
+        name, settings = _PROCESSORS[pack]
+        _change(folder / name, settings)
+    return folder
+
+
+def _change(file: Path, changes: dict[str, Any]) -> None:
+    content = json.loads(file.read_text(encoding="utf-8"))
+    for path, value in changes.items():
         *sections, key = path.split(".")
-        level = config
+        level = content
         for section in sections:
             level = level[section]
         level[key] = value
-    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
-    return folder
+    file.write_text(json.dumps(content), encoding="utf-8")

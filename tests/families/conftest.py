@@ -6,8 +6,8 @@ from conformance import ROOT, pack
 
 TINY_PACKS = sorted(path.parent.name for path in ROOT.glob("*/cases.json") if (path.parent / "tensors.json").exists())
 THOROUGH = os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1"
-# Each block and encoder of these is also in qwen3.5-moe, qwen3-vl or minicpm-v-4.6.
-RECOMBINED = () if THOROUGH else ("qwen3.5", "qwen3-vl-moe")
+# Each block and encoder of these is also in qwen3.5-moe, qwen3-vl, minicpm-v-4.6 or glm-4.1v.
+RECOMBINED = () if THOROUGH else ("qwen3.5", "qwen3-vl-moe", "glm-ocr")
 
 
 @pytest.fixture(scope="module", params=[name for name in TINY_PACKS if name not in RECOMBINED])

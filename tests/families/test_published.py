@@ -14,6 +14,8 @@ SEEING = [
     "Qwen/Qwen3-VL-2B-Instruct",
     "Qwen/Qwen3-VL-30B-A3B-Instruct",
     "Qwen/Qwen3.5-0.8B",
+    "google/gemma-3-4b-it",
+    "google/gemma-4-E2B-it",
     "microsoft/Phi-3-vision-128k-instruct",
     "microsoft/Phi-3.5-vision-instruct",
     "openbmb/MiniCPM-V-2",
@@ -23,9 +25,11 @@ SEEING = [
     "openbmb/MiniCPM-o-2_6",
     "zai-org/glm-4v-9b",
     "zai-org/cogagent-9b-20241220",
+    "zai-org/GLM-4.1V-9B-Thinking",
+    "zai-org/GLM-4.6V-Flash",
     "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
 ]
-HEARING = ["Qwen/Qwen2-Audio-7B-Instruct", "openbmb/MiniCPM-o-2_6"]
+HEARING = ["Qwen/Qwen2-Audio-7B-Instruct", "google/gemma-4-E2B-it", "openbmb/MiniCPM-o-2_6"]
 
 
 def answer(name, part, question):

@@ -12,7 +12,8 @@ from omnizoo.testing.contract import run_checks
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2.5-vl", "qwen3-vl", "qwen3.5", "phi3.5-vision", "minicpm-o-2.6", "minicpm-v-4.6", "glm-4v"]
+    "name",
+    ["qwen2.5-vl", "qwen3-vl", "qwen3.5", "phi3.5-vision", "minicpm-o-2.6", "minicpm-v-4.6", "glm-4v", "glm-4.1v"],
 )
 def test_a_tiny_checkpoint_passes(name):
     check_plugin(pack(name).model)

@@ -100,6 +100,10 @@ class PromptFormat:
         """A message as one string, for a template that takes no parts."""
         return self.part_separator.join(part.placeholder if isinstance(part, Item) else part for part in message.parts)
 
+    def parts(self, message: Message, request: Request) -> str | list[dict[str, Any]]:
+        """A message for a template that takes parts. It may be one string, where the template takes that too."""
+        return [self.part(part) for part in message.parts or ("",)]
+
     def part(self, part: str | Item) -> dict[str, Any]:
         """One part, for a template that takes parts."""
         return {"type": part.kind} if isinstance(part, Item) else {"type": "text", "text": part}
@@ -116,8 +120,8 @@ class PromptFormat:
             )
 
         def content(message: Message) -> str | list[dict[str, Any]]:
-            if template.takes_parts:
-                return [self.part(part) for part in message.parts or ("",)]
+            if template.takes_parts(message.role):
+                return self.parts(message, request)
             return self.content(message, request)
 
         messages = [

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn
@@ -53,14 +54,25 @@ class ChatTemplate:
                 f"The chat template {reprlib.repr(source)} never reads `messages`. Pass Jinja text that does."
             )
 
+    def takes_parts(self, role: str) -> bool:
+        """Whether content may be a list of parts. A template for strings fails on a list, or prints it.
+
+        Some take the user's parts, and print those of other roles.
+        """
+        return "PROBE" in self._probes["user"] and not any(
+            "'PROBE'}" in self._probes.get(probed, "") for probed in ("user", role)
+        )
+
     @cached_property
-    def takes_parts(self) -> bool:
-        """Whether content may be a list of parts. A template for strings fails on a list, or prints it."""
-        try:
-            text = self.render([{"role": "user", "content": [{"type": "text", "text": "PROBE"}]}], {})
-        except InputError:
-            return False
-        return "PROBE" in text and "'PROBE'}" not in text
+    def _probes(self) -> dict[str, str]:
+        """By role, a short chat in which that role's content is one known part. Empty if it is refused."""
+        chats = {"user": ["user"], "system": ["system", "user"], "assistant": ["user", "assistant"]}
+        texts = dict.fromkeys(chats, "")
+        for probed, roles in chats.items():
+            messages = [{"role": r, "content": [{"type": "text", "text": "PROBE" * (r == probed)}]} for r in roles]
+            with suppress(InputError):
+                texts[probed] = self.render(messages, {})
+        return texts
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         try:

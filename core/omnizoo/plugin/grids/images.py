@@ -16,6 +16,8 @@ class GridImages(Grids, ImageModality[AreaOptions, GridLayout]):
 
     kind = "image"
     defaults = AreaOptions()
+    counted_frames = 1
+    """The bounds are on the area of so many copies of a picture."""
 
     def layout(self, size: ImageSize, options: AreaOptions, budget: Budget) -> GridLayout:
         return self._within(budget, size, 1, *self._sizing(options).grid(size.height, size.width))
@@ -34,4 +36,5 @@ class GridImages(Grids, ImageModality[AreaOptions, GridLayout]):
         return self._embedded(data)
 
     def _sizing(self, options: AreaOptions) -> Sizing:
-        return Sizing(unit=self.tower.token_side, least=options.min_pixels, most=options.max_pixels)
+        unit = self.tower.token_side
+        return Sizing(unit=unit, least=options.min_pixels, most=options.max_pixels, frames=self.counted_frames)

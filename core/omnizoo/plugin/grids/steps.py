@@ -1,6 +1,6 @@
 """What pictures and video share: each time step is a grid of tokens, with positions of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -13,7 +13,8 @@ from omnizoo.layers import RotaryTowerSpec, Weights, normalize_pixels
 from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
 from omnizoo.plugin.grids.geometry import squeezed
 from omnizoo.plugin.modality import Budget, Embedded, Encoder, Features, Layout, Piece, Rows
-from omnizoo.types import CheckpointError, ImageSize, InputError
+from omnizoo.plugin.settings import require_values
+from omnizoo.types import ImageSize, InputError
 
 # To meet a budget, a video's frames shrink to this many tokens before any is dropped.
 _FEWEST_TOKENS = 16
@@ -39,14 +40,23 @@ class Grids:
         encoder: Callable[[Weights], Encoder],
         *,
         markers: tuple[str, str, str],
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         """`markers` are the tokens before a grid, at its rows and after it. Together they are the placeholder.
 
-        The encoder's pieces are time steps, `[frames, 3, height, width]`.
+        `settings` are the processor's, where its file does not state them. The encoder's pieces are time steps,
+        `[frames, 3, height, width]`.
         """
-        self.processor = processor = checkpoint.processor_config(f"{self.kind}_processor")
-        if skipped := [step for step in ("do_resize", "do_rescale", "do_normalize") if not processor.get(step, True)]:
-            raise CheckpointError(f"The {self.kind} processor turns {skipped[0]} off, which is not supported.")
+        self.processor = processor = {**(settings or {}), **checkpoint.processor_config(f"{self.kind}_processor")}
+        require_values(
+            processor,
+            f"the {self.kind} processor's settings",
+            **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
+            rescale_factor=1 / 255,
+            patch_size=tower.patch_size,
+            merge_size=tower.merge_size,
+            temporal_patch_size=tower.frames_per_step,
+        )
         self.tower = tower
         self.encoder = encoder
         self.markers = markers

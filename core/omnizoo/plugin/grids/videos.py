@@ -1,6 +1,6 @@
-"""Video: each time step, usually a pair of frames, is a grid of tokens, after its time in words."""
+"""Video: each time step, usually a pair of frames, is a grid of tokens, with its time in words."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,17 +47,30 @@ class GridVideos(Grids, VideoModality[VideoOptions, GridLayout]):
         *,
         markers: tuple[str, str, str],
         time_format: str,
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
-        """Before each step's markers stands its mean time in seconds, as `time_format.format` writes it."""
-        super().__init__(checkpoint, tower, encoder, markers=markers)
+        """`time_format.format` writes a step's time in seconds."""
+        super().__init__(checkpoint, tower, encoder, markers=markers, settings=settings)
         self.time_format = time_format
 
     def choose_frames(self, clip: Clip, options: VideoOptions) -> FrameChoice:
         if options.num_frames and options.fps:
             raise InputError("fps and num_frames both say how many frames to take. Give one of them.")
-        by_rate = int(clip.duration * (options.fps or self.processor.get("fps", 2)))
+        return FrameChoice(count=options.num_frames) if options.num_frames else self.frames_at_rate(clip, options.fps)
+
+    def frames_at_rate(self, clip: Clip, fps: float | None) -> FrameChoice:
+        """The frames of a file, at the user's rate or else at the family's."""
+        by_rate = int(clip.duration * (fps or self.processor.get("fps", 2)))
         bounded = min(max(by_rate, self.processor.get("min_frames", 4)), self.processor.get("max_frames", 768))
-        return FrameChoice(count=options.num_frames or bounded)
+        return FrameChoice(count=bounded)
+
+    def step_time(self, seconds: Sequence[float]) -> float:
+        """From those of its frames."""
+        return (seconds[0] + seconds[-1]) / 2
+
+    def timed_step(self, grid: list[str | Rows], seconds: float) -> list[str | Rows]:
+        """One step in the prompt. `grid` is its markers and rows."""
+        return [self.time_format.format(seconds), *grid]
 
     def frame_use(self, layout: GridLayout) -> FrameUse:
         count, unit = layout.steps * self.tower.frames_per_step, self.tower.token_side
@@ -68,12 +81,11 @@ class GridVideos(Grids, VideoModality[VideoOptions, GridLayout]):
         steps = sizing.frames // self.tower.frames_per_step
         layout = self._within(budget, size, steps, *sizing.grid(size.height, size.width))
         times = np.array(size.timestamps or np.arange(size.num_frames) / (options.fps or _ASSUMED_FPS))
-        by_step = times[self._frames_by_step(size.num_frames, layout)]
-        seconds = (by_step[:, 0] + by_step[:, -1]) / 2
-        return replace(layout, seconds=tuple(seconds.tolist()), warnings=(*layout.warnings, *_remarks(size, options)))
+        seconds = tuple(map(self.step_time, times[self._frames_by_step(size.num_frames, layout)].tolist()))
+        return replace(layout, seconds=seconds, warnings=(*layout.warnings, *_remarks(size, options)))
 
     def replace(self, layout: GridLayout, index: int) -> list[str | Rows]:
-        return [part for time in layout.seconds for part in (self.time_format.format(time), *self._step(layout))]
+        return [part for time in layout.seconds for part in self.timed_step(self._step(layout), time)]
 
     def preprocess(self, item: Video, layout: GridLayout) -> Iterator[Piece]:
         for step in self._frames_by_step(len(item.frames), layout):
