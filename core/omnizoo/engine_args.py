@@ -72,7 +72,7 @@ class EngineArgs(Checked):
         None, "For all the media that are being decoded. Default: from 640 MiB to 4 GiB, as memory allows.", minimum=1
     )
     request_memory_bytes: int | None = option(
-        None, "For the bodies and downloads of all requests. Default: from 224 MiB to 4 GiB, likewise.", minimum=1
+        None, "For the bodies and downloads of all requests. Default: from 296 MiB to 4 GiB, likewise.", minimum=1
     )
     lora_memory_bytes: int | None = option(
         None, "For loaded adapters. Default: an eighth of the weights or of what the plan leaves.", minimum=1

@@ -8,14 +8,21 @@ import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
+
+from omnizoo.types import InputError
 
 Rank = tuple[int, int]
 
 _PRIORITY_STEP_NS = 600 * 10**9
 """A step of priority counts as arriving this much later, so that no stream of urgent requests can starve another."""
 _EXPRESS_SHARE = 8
+_AHEAD_OF_ALL = -(1 << 40)
 _arrivals = itertools.count()
+
+
+class BusyError(InputError):
+    """It would fit, but not beside the work that is under way."""
 
 
 def rank_now(priority: int) -> Rank:
@@ -66,20 +73,34 @@ class Claim:
         self.release()
 
 
+class _Waiter(NamedTuple):
+    claim: Claim
+    held_bytes: int
+
+
 class Quota:
     """Claims are granted in the order of their rank, so a large one never starves.
 
     An eighth of the bytes and a quarter of the slots are an express lane, so a small claim never waits for a large one.
+    Unless it `is_strict`, work that needs more than the largest claim takes that, and so has the main lane to itself.
     """
 
-    def __init__(self, capacity_bytes: int, slots: int | None = None, *, express: bool = True) -> None:
+    def __init__(
+        self, capacity_bytes: int, slots: int | None = None, *, express: bool = True, is_strict: bool = True
+    ) -> None:
+        self.is_strict = is_strict
         set_aside = capacity_bytes // _EXPRESS_SHARE * express
         self.largest_claim, self.largest_small_claim = capacity_bytes - set_aside, set_aside // 2
         self._express = _Lane(set_aside, math.inf if slots is None else math.ceil(slots / 4))
         self._main = _Lane(self.largest_claim, math.inf if slots is None else slots - self._express.free_slots)
         self._small: list[tuple[Rank, Claim]] = []
         self._large: list[tuple[Rank, Claim]] = []
+        self._waiters: list[_Waiter] = []
         self._lock = threading.RLock()  # a finaliser may release a claim at any time
+
+    def share_for(self, num_bytes: int) -> int:
+        """What work of this size claims."""
+        return num_bytes if self.is_strict else min(num_bytes, self.largest_claim)
 
     def claim(self, num_bytes: int, priority: int = 0, *, small: bool = True) -> Claim:
         """Wait for its `granted`. Without `small`, it stays out of the express lane whatever its size."""
@@ -92,13 +113,31 @@ class Quota:
         return claim
 
     def claim_now(self, num_bytes: int) -> Claim | None:
-        """Ahead of all that wait, or not at all. Work that holds a part could wait for ever for more."""
+        """Ahead of all that wait, or not at all."""
         claim = Claim(self, num_bytes)
         with self._lock:
             if not (self._main.take(claim) or (num_bytes <= self.largest_small_claim and self._express.take(claim))):
                 return None
         claim.granted.set_result(None)
         return claim
+
+    def claim_more(self, num_bytes: int, held_bytes: int) -> Claim | None:
+        """For work that already holds a part. None if it cannot have it now, and must not wait.
+
+        Such claims go ahead of all others, and wait only if each fits beside what all their owners hold. So the first
+        is granted at the latest when the work that does not wait has ended. Nor may they fill the express lane.
+        """
+        if not held_bytes:
+            return self.claim(num_bytes)
+        with self._lock:
+            self._waiters = [one for one in self._waiters if not (one.claim.lane or one.claim.is_released)]
+            pairs = [(num_bytes, held_bytes), *((claim.num_bytes, held) for claim, held in self._waiters)]
+            most, small = max(wanted for wanted, _ in pairs), self.largest_small_claim
+            in_express = sum(held for wanted, held in pairs if held <= small < wanted)
+            if most + sum(held for _, held in pairs) > self.largest_claim or in_express > small:
+                return self.claim_now(num_bytes)
+            self._waiters.append(_Waiter(claim := self.claim(num_bytes, _AHEAD_OF_ALL), held_bytes))
+            return claim
 
     def give_back(self, claim: Claim, kept_bytes: int | None) -> None:
         """All but `kept_bytes`, or with None its slot too."""

@@ -44,6 +44,23 @@ def test_a_quota_is_never_exceeded_and_grants_everything_in_the_end(steps):
     assert quota.claim(700).granted.done() and quota.claim(50).granted.done()
 
 
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.lists(st.integers(1, 50) | st.integers(1, 233), max_size=3), min_size=1, max_size=12), st.randoms())
+def test_work_that_claims_in_steps_never_deadlocks(needs, random):
+    quota, works, finished = Quota(800), [(steps, []) for steps in needs], 0
+    while works:
+        ready = [i for i, (_, claims) in enumerate(works) if all(claim.granted.done() for claim in claims)]
+        assert ready
+        steps, claims = works[index := random.choice(ready)]
+        if steps and (claim := quota.claim_more(steps[0], sum(claim.num_bytes for claim in claims))):
+            works[index] = steps[1:], [*claims, claim]
+            continue
+        finished += not steps
+        for claim in works.pop(index)[1]:
+            claim.release()
+    assert finished
+
+
 def test_small_claims_pass_large_ones_and_urgent_ones_come_first():
     quota = Quota(800)
     first, later, urgent, small = (quota.claim(*claim) for claim in [(700, 0), (700, 0), (700, -1), (50, 5)])
@@ -74,6 +91,25 @@ def test_large_pictures_are_decoded_in_turn_and_one_that_cannot_fit_is_refused(m
             assert_same(got, wanted)
         assert_holds_nothing(metrics(llm))
     assert most == [1] * 4
+
+
+def test_without_a_limit_only_the_machine_s_memory_refuses_an_item(monkeypatch):
+    large = picture(0, 2000, 2000)
+    monkeypatch.setattr("omnizoo.startup.memory._MOST_BUDGET", 1)
+    monkeypatch.setattr("omnizoo.startup.memory.MEDIA_BYTES", 1)
+    monkeypatch.setattr("omnizoo.startup.budgets.usable_bytes", lambda *_: 64 << 20)
+    with QWEN.llm(**SMALL) as llm:
+        assert llm.memory_plan.media_bytes < 3 * 2000 * 2000
+        large.save(file := io.BytesIO(), "BMP")
+        assert_same(ask(llm, about(large)), ask(llm, about(file.getvalue())))
+        with pytest.raises(InputError, match="this machine had 64 free"):
+            ask(llm, about(large.resize((6000, 6000), 0)))
+
+
+def test_a_session_hashes_no_picture_that_cannot_fit(monkeypatch):
+    monkeypatch.setattr("omnizoo.media.images._GivenImage.load", lambda _: pytest.fail("It was decoded."))
+    with QWEN.llm(media_memory_bytes=1 << 20, **SMALL) as llm, pytest.raises(InputError, match="media_memory_bytes"):
+        llm.session().append({"role": "user", "content": [{"type": "image", "image": picture(0, 1000, 1000)}]})
 
 
 def test_a_data_url_beyond_the_budget_waits_on_disk(plain, tmp_path, monkeypatch):
@@ -138,7 +174,18 @@ def test_adapters_make_room_for_each_other_and_one_that_cannot_fit_is_refused(pl
     sizes = [4 * sum(math.prod(tensor["shape"]) for tensor in tensors) for tensors in listed]
     with QWEN.llm(lora_memory_bytes=max(sizes), language_model_only=True) as llm:
         assert llm.memory_plan.adapter_bytes == max(sizes)
+        with pytest.raises(InputError, match="in a call of its own"):
+            llm.generate(["Go"] * len(adapters), lora_request=adapters)
         for adapter in adapters * 2:
             assert_same(ask(llm, "Go", lora_request=adapter), ask(plain, "Go", lora_request=adapter))
     with QWEN.llm(lora_memory_bytes=min(sizes) - 1) as llm, pytest.raises(InputError, match="lora_memory_bytes"):
         ask(llm, "Go", lora_request=adapters[0])
+
+
+def test_without_a_limit_one_call_takes_any_adapters(plain, monkeypatch):
+    adapters = [LoRARequest(name, 1, QWEN.model / "adapters" / name) for name in QWEN.adapters]
+    monkeypatch.setattr("omnizoo.model.loading.adapter._FLOAT_BYTES", 1 << 30)
+    with QWEN.llm(language_model_only=True) as llm:
+        outputs = llm.generate(["Go"] * len(adapters), greedy(), lora_request=adapters, use_tqdm=False)
+    for output, adapter in zip(outputs, adapters, strict=True):
+        assert_same(output, ask(plain, "Go", lora_request=adapter))

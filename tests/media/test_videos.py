@@ -10,6 +10,8 @@ import pytest
 from media.clips import numbered, numbers_in, write_clip
 from omnizoo import InputError
 from omnizoo.media import load_video
+from omnizoo.media.settings import MediaLimits, MediaSettings
+from omnizoo.media.videos import open_video
 
 
 @pytest.mark.parametrize(
@@ -85,6 +87,11 @@ def test_damage_that_no_wanted_frame_needs_does_no_harm(tmp_path):
     data = bytearray(path.read_bytes())
     data[last : last + 4] = b"\x7f\xff\xff\xff"
     assert numbers_in(load_video(data, num_frames=4).frames) == [0, 13, 26, 39]
+
+
+def test_frames_that_are_given_are_no_download():
+    settings = MediaSettings(limits=MediaLimits(max_download_bytes=100))
+    assert open_video([PIL.Image.new("RGB", (8, 8))] * 2, settings, None).load().frames.shape == (2, 8, 8, 3)
 
 
 def test_frames_in_a_data_url():

@@ -13,13 +13,13 @@ from starlette.testclient import TestClient
 from conformance import pack
 from omnizoo import EngineArgs, InputError
 from omnizoo.prompt.messages import read_chat
-from omnizoo.quota import Quota
 from omnizoo.serve.app import build_app
 from omnizoo.serve.download import is_public
 from omnizoo.serve.holding import Holding
 from omnizoo.serve.media import MediaGuard
 from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
+from omnizoo.startup.budgets import RequestQuotas
 
 LISTED = {"allowed_media_domains": ["Media.test"]}
 SPELLINGS = [
@@ -63,7 +63,8 @@ def host():
 
 
 def vetted_part(guard, part):
-    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}]), Holding(Quota(1 << 30))))
+    holding = Holding(RequestQuotas.of(1 << 30, True), 60)
+    chat = asyncio.run(guard.vet(read_chat([{"role": "user", "content": [part]}]), holding))
     assert chat.media == chat.messages[0].parts
     return chat.media[0]
 
@@ -148,3 +149,49 @@ def test_health_tells_that_the_engine_died(monkeypatch):
     monkeypatch.setattr("omnizoo.engine.engine.Engine.step", lambda _: 1 / 0)
     assert client.post("/v1/completions", json={"prompt": "A"}).status_code in (500, 503)
     assert (client.get("/health").status_code, client.get("/metrics").status_code) == (503, 200)
+
+
+def fetched(host, holding, *paths, **settings):
+    guard = MediaGuard(ServerSettings(**LISTED, **settings), None, lambda _: ["127.0.0.1"])
+    parts = [{"image_url": f"{host.url}/{path}"} for path in paths]
+    return guard.vet(read_chat([{"role": "user", "content": parts}]), holding)
+
+
+def test_chats_of_several_downloads_do_not_wait_for_each_other_for_ever(host):
+    quotas = RequestQuotas.of(16_000, True)  # for three of the files
+
+    async def status():
+        with Holding(quotas, 60) as holding:
+            try:
+                chat = await fetched(host, holding, "large", "large", "large", max_fetch_seconds=600)
+            except InputError as error:
+                return error.status
+            return 200 if [part.payload for part in chat.media] == [bytes(2000)] * 3 else None
+
+    async def main():
+        return await asyncio.wait_for(asyncio.gather(*(status() for _ in range(6))), 30)
+
+    assert {200} <= set(asyncio.run(main())) <= {200, 429}
+    assert quotas.kept.claim_now(quotas.kept.largest_claim)
+
+
+def test_a_download_that_lost_time_waiting_for_memory_gets_429(host):
+    quotas = RequestQuotas.of(16_000, True)
+    other = quotas.kept.claim(quotas.kept.largest_claim)
+
+    async def main(holding):
+        fetching = asyncio.ensure_future(fetched(host, holding, "large", "drip", max_fetch_seconds=1))
+        while not (holding.num_waits or fetching.done()):
+            await asyncio.sleep(0.01)
+        other.release()
+        await fetching
+
+    with Holding(quotas, 60) as holding, pytest.raises(InputError, match="Retry soon"):
+        asyncio.run(main(holding))
+
+
+def test_only_a_limit_that_was_given_refuses_downloads_beyond_the_plan(host):
+    with Holding(RequestQuotas.of(8000, False), 60) as holding:
+        assert len(asyncio.run(fetched(host, holding, "large", "large", "large")).media) == 3
+    with Holding(RequestQuotas.of(8000, True), 60) as holding, pytest.raises(InputError, match="--request-memory"):
+        asyncio.run(fetched(host, holding, "large", "large", "large"))

@@ -203,5 +203,4 @@ def _frames_of(source: Any, settings: MediaSettings) -> NDArray[np.uint8] | list
     for index, size in enumerate(sizes):
         if size != sizes[0]:
             raise InputError(f"frame {index} has the size {size} and frame 0 {sizes[0]}. Resize them alike.")
-    _check_room(len(frames), *sizes[0], settings.limits)
     return frames

@@ -23,7 +23,7 @@ from omnizoo.model.loading.formats import Formats
 from omnizoo.model.loading.shard import Shard
 from omnizoo.model.loading.store import WeightStore
 from omnizoo.plugin import Encoder
-from omnizoo.quota import Claim, Quota
+from omnizoo.quota import BusyError, Claim, Quota
 from omnizoo.types import EngineError, InputError, Kind
 
 _ADAPTERS_KEPT = 16
@@ -70,6 +70,8 @@ class Model:
         loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
         self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
         self._adapters: OrderedDict[object, Variant] = OrderedDict()
+        self._loaded = weakref.WeakValueDictionary[object, Variant]()
+        """Those too that were let go, and that a request still uses."""
         self._adapters_lock = threading.Lock()
         self._is_closed = False
 
@@ -81,20 +83,21 @@ class Model:
         with self._adapters_lock:
             if self._is_closed:
                 raise EngineError("The engine was shut down.")
-            if version not in self._adapters:
+            if (variant := self._loaded.get(version)) is None:
                 notes = passed_over(files, self._checkpoint, self.family)
                 with closing(self._tensors), ExitStack() as unless_built:
                     adapter = AdaptedWeights(self._store, files, TensorFiles(paths), self.family.aliases, notes)
                     if room is None:
                         return self._build(adapter)
                     claim = unless_built.enter_context(self._make_room(adapter, room))
-                    self._adapters[version] = self._build(adapter)
-                    weakref.finalize(self._adapters[version], claim.release)
+                    self._loaded[version] = variant = self._build(adapter)
+                    weakref.finalize(variant, claim.release)
                     unless_built.pop_all()
-                if len(self._adapters) > _ADAPTERS_KEPT:
-                    self._adapters.popitem(last=False)
+            self._adapters[version] = variant
             self._adapters.move_to_end(version)
-            return self._adapters[version]
+            if len(self._adapters) > _ADAPTERS_KEPT:
+                self._adapters.popitem(last=False)
+            return variant
 
     @property
     def is_lost(self) -> bool:
@@ -107,21 +110,25 @@ class Model:
     def close(self) -> None:
         """Let go of the weights, once the engine has stopped, whoever still refers to the model or a variant."""
         with self._adapters_lock:
-            for variant in (self.base, *self._adapters.values()):
+            for variant in (self.base, *self._loaded.values()):
                 del variant.decoder, variant.encoders
             del self.decoder, self._store
             self._is_closed = True
 
     def _make_room(self, adapter: AdaptedWeights, room: Quota) -> Claim:
         """An adapter that is let go stays in memory while a request uses it."""
-        while not (claim := room.claim_now(adapter.num_bytes)):
-            if not (self._adapters or gc.collect()) or adapter.num_bytes > room.largest_claim:
-                raise InputError(
-                    f"{adapter.label} takes {adapter.num_bytes:,} bytes, and beside those in use it does not fit the "
-                    f"{room.largest_claim:,} that the memory plan has for adapters. Raise lora_memory_bytes."
-                )
-            if self._adapters:
-                self._adapters.popitem(last=False)
+        finding = f"{adapter.label} takes {adapter.num_bytes:,} bytes, and adapters have {room.largest_claim:,}"
+        if adapter.num_bytes > room.largest_claim:
+            raise InputError(f"{finding} in the memory plan. Raise lora_memory_bytes.")
+        while not (claim := room.claim_now(adapter.num_bytes)) and self._adapters:
+            self._adapters.popitem(last=False)
+        if not claim:
+            gc.collect()
+        if not (claim := claim or room.claim_now(adapter.num_bytes)):
+            raise BusyError(
+                f"{finding}, of which those in use leave too little. Send it once their requests have ended, in a "
+                "call of its own, or raise lora_memory_bytes."
+            )
         return claim
 
     def _decoder_modules(self, source: WeightSource) -> DecoderModules:

@@ -21,8 +21,7 @@ from omnizoo.protocol.errors import error_response
 from omnizoo.protocol.responses import ResponseBuilder, is_large
 from omnizoo.protocol.sound import encode, media_type
 from omnizoo.protocol.spoken import Transcripts
-from omnizoo.quota import Quota
-from omnizoo.serve.media import MediaGuard
+from omnizoo.serve.media import MediaGuard, unpack
 from omnizoo.serve.metrics import Metrics
 from omnizoo.serve.middleware import AdmissionMiddleware, ErrorMiddleware, json_response
 from omnizoo.serve.models import ServedModels
@@ -32,6 +31,7 @@ from omnizoo.serve.request_log import RequestLogMiddleware, tally_of
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.serve.streams import EventStream, JsonInParts, ShutdownMiddleware, merged
 from omnizoo.speech.voices import audio_of
+from omnizoo.startup.budgets import RequestQuotas
 from omnizoo.work import off_loop
 
 _POST_ROUTES: dict[str, tuple[str, Any]] = {
@@ -49,7 +49,7 @@ _MOST_HEADER_WARNINGS = 8
 
 def build_app(models: ServedModels, settings: ServerSettings, guard: MediaGuard) -> FastAPI:
     app = build_routes(models, settings, guard)
-    add_guards(app, settings, models.front.config.budgets.requests)
+    add_guards(app, settings, models.front.config.budgets.request_quotas)
     return app
 
 
@@ -73,8 +73,8 @@ def build_routes(models: ServedModels, settings: ServerSettings, guard: MediaGua
     return app
 
 
-def add_guards(app: FastAPI, settings: ServerSettings, quota: Quota) -> None:
-    app.add_middleware(AdmissionMiddleware, settings, quota, _needs_no_key, _POST_ROUTES.keys())
+def add_guards(app: FastAPI, settings: ServerSettings, quotas: RequestQuotas) -> None:
+    app.add_middleware(AdmissionMiddleware, settings, quotas, _needs_no_key, _POST_ROUTES.keys())
     app.add_middleware(ErrorMiddleware)
     app.add_middleware(ShutdownMiddleware)
     if settings.logs_requests:
@@ -138,8 +138,10 @@ class _Routes:
         if self._models.adapter(body.model):
             raise RequestError("A given text is spoken without adapters. Name the base model.", "model")
         self._models.require_speech("model")
-        chat = await self._guard.vet(await off_loop(body.parse, self._policy), request.state.holding)
-        _let_go(request, body)
+        async with request.state.holding.parsing():
+            chat = await off_loop(lambda: unpack(body.parse(self._policy)))
+            _let_go(request, body)
+        chat = await self._guard.vet(chat, request.state.holding)
         script = body.input, chat.messages or None, body.temperature, body.mm_processor_kwargs
         outputs = front.handle().stream(partial(front.prepare_speech, front.next_id(), *script))
         (output,) = [output async for output in tally_of(request.scope).counted(outputs)]
@@ -209,12 +211,16 @@ class _Routes:
     async def _parse(self, request: Request, body: requests.GenerationRequest) -> requests.ParsedRequest:
         self._require_engine()
         self._models.adapter(body.model)
-        parsed = await off_loop(body.parse, self._policy)
+        async with request.state.holding.parsing():
+            parsed = await off_loop(self._unpacked, body)
+            _let_go(request, body)
         if parsed.audio_format:
             self._models.require_speech("modalities")
-        parsed = replace(parsed, prompts=[await self._guard.vet(p, request.state.holding) for p in parsed.prompts])
-        _let_go(request, body)
-        return parsed
+        return replace(parsed, prompts=[await self._guard.vet(p, request.state.holding) for p in parsed.prompts])
+
+    def _unpacked(self, body: requests.GenerationRequest) -> requests.ParsedRequest:
+        parsed = body.parse(self._policy)
+        return replace(parsed, prompts=[unpack(prompt) for prompt in parsed.prompts])
 
     async def _generate(self, request: Request, body: requests.GenerationRequest) -> Response:
         parsed, tally = await self._parse(request, body), tally_of(request.scope)
@@ -235,8 +241,7 @@ class _Routes:
 
 
 def _let_go(request: Request, body: Any) -> None:
-    """Once a chat has been read and vetted, its JSON is a second copy of its files."""
+    """Once a chat has been read and unpacked, its JSON is a second copy of its files."""
     for messages in (request.state.body.get("messages"), getattr(body, "messages", None)):
         if isinstance(messages, list):
             messages.clear()
-    request.state.holding.settle()

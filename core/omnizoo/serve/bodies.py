@@ -3,15 +3,16 @@
 import asyncio
 import codecs
 import json
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pydantic_core
 from starlette.requests import Request
 
 from omnizoo.protocol.errors import RequestError
-from omnizoo.serve.holding import Holding, busy
+from omnizoo.serve.holding import Holding
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.work import off_loop
 
@@ -19,64 +20,90 @@ _MOST_DEPTH = 64
 _MOST_VALUES = 1 << 20
 _SMALL_BYTES = 1 << 16
 """So little is read without a claim, and parsed on the event loop."""
-_PASSING_COPIES = 2
-"""The bytes and their parsed strings exist at once, and then those strings, a part's URL and its decoded file."""
+_LEAST_SILENCE_SECONDS = 10
 # What Python keeps, from the parsed JSON down to the prompt.
 _VALUE_BYTES, _CONTAINER_BYTES = 64, 768
+_SURROGATE_FAULTS = ("hex escape", "unicode code point")
+"""As pydantic words them."""
+_WIDE_COPIES = 5
+"""`json.loads` first makes one string of it all, which a single emoji makes four times as large."""
+
+
+class _BeyondPydanticError(Exception):
+    """It is not UTF-8, or has a lone surrogate. `json.loads` takes these, as it does in a small body."""
 
 
 async def read_body(request: Request, settings: ServerSettings, holding: Holding) -> Any:
-    """It waits unread for as long as an upload may take."""
-    data, reserved = bytearray(), int(request.headers.get("content-length", 0))
-    async with _within_time(settings, holding):
-        await _reserve(0, reserved, settings, holding)
-    async with _within_time(settings, holding):
-        async for chunk in request.stream():
-            if (length := len(data) + len(chunk)) > reserved:
-                await _reserve(reserved, length, settings, holding)
-                reserved = length
-            data += chunk
-    return await _parse_json(data, settings, holding)
+    """It waits unread for its memory, and that time does not count as its upload's."""
+    data, chunks = bytearray(), request.stream()
+    _expect(length := int(request.headers.get("content-length", 0)), settings, holding)
+    if (reserved := max(length, _SMALL_BYTES)) > _SMALL_BYTES:
+        await holding.wait_for(reserved - _SMALL_BYTES)
+    left = settings.max_body_seconds
+    silence = max(left / 8, _LEAST_SILENCE_SECONDS)
+    while True:
+        started, allowed = time.monotonic(), min(left, silence) if reserved > _SMALL_BYTES else left
+        try:
+            async with asyncio.timeout(allowed):
+                chunk = await anext(chunks)
+        except StopAsyncIteration:
+            break
+        except TimeoutError:
+            fault = f"sent nothing for {silence:g} s, which is too long for" if allowed < left else "took longer than"
+            message = f"The upload {fault} --max-body-seconds ({settings.max_body_seconds:g})."
+            raise RequestError(message, None, 408) from None
+        left -= time.monotonic() - started
+        _expect(length := len(data) + len(chunk), settings, holding)
+        if length > reserved:
+            await holding.wait_for(step := holding.step_for(length - reserved, settings.max_body_bytes - reserved))
+            reserved += step
+        data += chunk
+    holding.give_back(reserved - max(len(data), _SMALL_BYTES))
+    return await _parse_json(data, holding)
 
 
 async def parse_event(data: bytes, settings: ServerSettings, holding: Holding) -> Any:
-    async with _within_time(settings, holding):
-        await _reserve(0, len(data), settings, holding)
-    return await _parse_json(data, settings, holding)
+    """Unlike a body, an event stays beside the files that are decoded from it."""
+    _expect(len(data), settings, holding)
+    if len(data) > _SMALL_BYTES:
+        await holding.wait_for(2 * (len(data) - _SMALL_BYTES))
+    return await _parse_json(data, holding)
 
 
-async def _reserve(before: int, length: int, settings: ServerSettings, holding: Holding) -> None:
+def _expect(length: int, settings: ServerSettings, holding: Holding) -> None:
     if length > (most := settings.max_body_bytes):
         raise RequestError(f"The body exceeds --max-body-bytes ({most}). Send media by URL, or less.", None, 413)
-    if (more := length - max(before, _SMALL_BYTES)) > 0:
-        await holding.wait_for(more, _PASSING_COPIES * more)
+    holding.expect_body(max(length - _SMALL_BYTES, 0))
 
 
-@asynccontextmanager
-async def _within_time(settings: ServerSettings, holding: Holding) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(seconds := settings.max_body_seconds):
-            yield
-    except TimeoutError:
-        too_slow = RequestError(f"The upload took longer than --max-body-seconds ({seconds:g}).", None, 408)
-        raise busy() if holding.is_waiting else too_slow from None
-
-
-async def _parse_json(data: bytes | bytearray, settings: ServerSettings, holding: Holding) -> Any:
+async def _parse_json(data: bytes | bytearray, holding: Holding) -> Any:
     if len(data) <= _SMALL_BYTES:
         return _parse(data, json.loads)
-    async with _within_time(settings, holding):
-        return await off_loop(_parse_large, data, holding)
+    if (num_bytes := await off_loop(_structure_bytes, data)) > len(data):
+        await holding.wait_for(num_bytes)
+    with suppress(_BeyondPydanticError):
+        async with holding.parsing():
+            return await off_loop(_parse, data, _load_in_place)
+    async with holding.parsing() if await off_loop(data.isascii) else holding.parsing(_WIDE_COPIES):
+        return await off_loop(_parse, data, json.loads)
 
 
-def _parse_large(data: bytes | bytearray, holding: Holding) -> Any:
+def _structure_bytes(data: bytes | bytearray) -> int:
     if (num_values := data.count(b",")) > _MOST_VALUES:  # parsing them would hold the interpreter's lock for seconds
         raise RequestError(f"The body has more than {_MOST_VALUES} values or commas. Send less.", None, 413)
     num_containers = min(data.count(b"{") + data.count(b"["), _MOST_DEPTH * (num_values + 1))
-    if (num_bytes := num_values * _VALUE_BYTES + num_containers * _CONTAINER_BYTES) > len(data):
-        holding.take(num_bytes)
-    # `json.loads` would first make one string of it all, which a single emoji makes four times as large.
-    return _parse(data.removeprefix(codecs.BOM_UTF8) if data[:3] == codecs.BOM_UTF8 else data, pydantic_core.from_json)
+    return num_values * _VALUE_BYTES + num_containers * _CONTAINER_BYTES
+
+
+def _load_in_place(data: bytes | bytearray) -> Any:
+    if not json.detect_encoding(data).startswith("utf-8"):
+        raise _BeyondPydanticError
+    try:
+        return pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8) if data[:3] == codecs.BOM_UTF8 else data)
+    except ValueError as error:
+        if any(fault in str(error) for fault in _SURROGATE_FAULTS):
+            raise _BeyondPydanticError from None
+        raise
 
 
 def _parse(data: bytes | bytearray, loads: Callable[[bytes | bytearray], Any]) -> Any:

@@ -14,7 +14,7 @@ from urllib3.connection import HTTPConnection
 
 from omnizoo.media.urls import DownloadError, download
 from omnizoo.protocol import RequestError
-from omnizoo.serve.holding import Holding
+from omnizoo.serve.holding import Holding, busy
 
 Resolver = Callable[[str], list[str]]
 
@@ -48,21 +48,24 @@ class Downloads:
     def __init__(self, allowed_hosts: Collection[str], resolver: Resolver, max_bytes: int, holding: Holding) -> None:
         self._allowed_hosts, self._resolver = allowed_hosts, resolver
         self._max_bytes = self._bytes_left = max_bytes
-        self._holding, self._reserved = holding, 0
-        """For the current download."""
+        self._holding = holding
+        self._reserved: int | None = None
+        """For the current download, once its headers have come."""
         self._socket: socket.socket | None = None
         self._cancelled = False
 
     def get(self, url: str) -> bytes:
-        data, self._reserved = io.BytesIO(), 0
+        data, self._reserved, num_waits = io.BytesIO(), None, self._holding.num_waits
         try:
             download(url, self._send, self._require_room, data.write, _MOST_REDIRECTS)
         except DownloadError as error:
-            raise RequestError(str(error), status=422) from None
+            # A host may hang up on a download that is not read.
+            raise busy() if self._holding.num_waits > num_waits else RequestError(str(error), status=422) from None
         finally:
             if self._socket:
                 self._socket.close()
         self._bytes_left -= data.tell()
+        self._holding.give_back((self._reserved or 0) - data.tell())
         return data.getvalue()
 
     def cancel(self) -> None:
@@ -100,9 +103,12 @@ class Downloads:
     def _require_room(self, num_bytes: int) -> None:
         if num_bytes > self._bytes_left:
             raise RequestError(f"the request's downloads exceed --max-fetch-bytes ({self._max_bytes}).", status=413)
-        if num_bytes > self._reserved:
-            self._holding.take(num_bytes - self._reserved)
-            self._reserved = num_bytes
+        reserved = self._reserved or 0
+        if (more := max(num_bytes - reserved, 0)) > 0:
+            if self._reserved is not None:  # beyond what the headers promised
+                more = self._holding.step_for(more, self._bytes_left - reserved)
+            self._holding.take(more)
+        self._reserved = reserved + more
 
 
 def _connect(addresses: list[str], port: int) -> socket.socket:

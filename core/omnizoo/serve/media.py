@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,26 +37,22 @@ class MediaGuard:
         if not chat.media:
             return chat
         downloads = Downloads(self._allowed_hosts, self._resolver, self._settings.max_fetch_bytes, holding)
+        num_waits = holding.num_waits
         try:
             async with asyncio.timeout(seconds := self._settings.max_fetch_seconds):
-                return await off_loop(replace_payloads, chat, partial(self._vetted_payload, downloads))
+                return await off_loop(_with_sources, chat, partial(self._vetted, downloads))
         except TimeoutError:
             message = f"messages: the downloads take longer than --max-fetch-seconds ({seconds:g})."
-            raise busy() if holding.is_waiting else RequestError(message, "messages", 422) from None
+            raise busy() if holding.num_waits > num_waits else RequestError(message, "messages", 422) from None
         finally:
             downloads.cancel()
 
-    def _vetted_payload(self, downloads: Downloads, part: MediaInput) -> Any:
-        if part.embedded or isinstance(part.payload, Audio | None):  # the engine opens nothing for these
-            return part.payload
-        if part.kind == "video" and isinstance(part.payload, list):
-            return [self._vetted(frame, downloads) for frame in part.payload]
-        return self._vetted(part.payload, downloads)
-
-    def _vetted(self, source: Any, downloads: Downloads) -> str | bytes | Path:
+    def _vetted(self, downloads: Downloads, source: Any) -> str | bytes | Path:
+        if isinstance(source := _unpacked(source), bytes):
+            return source
         if isinstance(source, str):
-            if _DATA_URL.match(source):  # decoded here, so that the body need not be kept
-                return source if FRAME_LIST.match(source) else decode_data_url(source)
+            if FRAME_LIST.match(source):
+                return source
             if _WEB_URL.match(source):
                 return downloads.get(source.strip())
             if local := _LOCAL_FILE.fullmatch(source):
@@ -72,3 +69,24 @@ class MediaGuard:
         except (OSError, ValueError, RuntimeError):
             pass
         raise InputError("the file is not under --allowed-local-media-path. Send a data URL.")
+
+
+def unpack(chat: PromptInput) -> PromptInput:
+    """With its data URLs decoded, so that the body need not be kept while it downloads. It must still be vetted."""
+    return _with_sources(chat, _unpacked) if chat.media else chat
+
+
+def _unpacked(source: Any) -> Any:
+    is_file = isinstance(source, str) and _DATA_URL.match(source) and not FRAME_LIST.match(source)
+    return decode_data_url(source) if is_file else source
+
+
+def _with_sources(chat: PromptInput, change: Callable[[Any], Any]) -> PromptInput:
+    def payload_for(part: MediaInput) -> Any:
+        if part.embedded or isinstance(part.payload, Audio | None):  # the engine opens nothing for these
+            return part.payload
+        if part.kind == "video" and isinstance(part.payload, list):
+            return [change(frame) for frame in part.payload]
+        return change(part.payload)
+
+    return replace_payloads(chat, payload_for)

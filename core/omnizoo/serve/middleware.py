@@ -15,10 +15,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
 from omnizoo.protocol.errors import RequestError, error_response
-from omnizoo.quota import Quota
+from omnizoo.quota import BusyError
 from omnizoo.serve.bodies import read_body
 from omnizoo.serve.holding import Holding
 from omnizoo.serve.settings import ServerSettings
+from omnizoo.startup.budgets import RequestQuotas
 
 _KEY_PROTOCOL = "openai-insecure-api-key."
 """With the key after it, this WebSocket subprotocol stands in for the header that browsers cannot set."""
@@ -31,6 +32,7 @@ def json_response(body: Any, status: int = 200) -> Response:
 
 
 def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
+    error = RequestError(str(error), None, 429) if isinstance(error, BusyError) else error
     status, body = error_response(error, request_body)
     if status == 500:
         logger.error("A request failed.", exc_info=error)
@@ -69,13 +71,13 @@ class AdmissionMiddleware:
         self,
         app: ASGIApp,
         settings: ServerSettings,
-        quota: Quota,
+        quotas: RequestQuotas,
         is_open: Callable[[str], bool],
         post_paths: Collection[str],
     ) -> None:
         self._app, self._settings, self._is_open, self._post_paths = app, settings, is_open, post_paths
         self._key_digests = [_digest(key.encode()) for key in settings.api_key or ()]
-        self._quota, self._num_requests = quota, 0
+        self._quotas, self._num_requests = quotas, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._connect if scope["type"] == "websocket" else self._admit)(scope, receive, send)
@@ -126,7 +128,7 @@ class AdmissionMiddleware:
             self._num_requests -= 1
 
     async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._place(), Holding(self._quota) as holding:
+        with self._place(), Holding(self._quotas, self._settings.max_body_seconds) as holding:
             request = Request(scope, receive)
             request.state.holding = holding
             request.state.body = await read_body(request, self._settings, holding)

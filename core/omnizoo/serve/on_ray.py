@@ -28,13 +28,13 @@ from omnizoo.cluster import Replicas
 from omnizoo.log import logger
 from omnizoo.prompt.messages import read_chat
 from omnizoo.protocol import RequestError
-from omnizoo.quota import Quota
 from omnizoo.serve.app import add_guards
 from omnizoo.serve.middleware import explain, json_response
 from omnizoo.serve.replica import Replica
 from omnizoo.serve.request_log import tally_of
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.serve.streams import last_events
+from omnizoo.startup.budgets import RequestQuotas
 from omnizoo.types import EngineError, InputError
 from omnizoo.work import off_loop
 
@@ -74,7 +74,8 @@ def replicated_app(settings: ServerSettings, replicas: Replicas) -> Iterator[Fas
         app.get("/ping")(ingress.health)
         app.get("/metrics")(ingress.metrics)
         app.mount("", ingress.forward)
-        add_guards(app, settings, Quota(replicas.args.request_memory_bytes or _REQUEST_BYTES))
+        given = replicas.args.request_memory_bytes
+        add_guards(app, settings, RequestQuotas.of(given or _REQUEST_BYTES, is_strict=bool(given)))
         yield app
     finally:
         serve.delete(name)

@@ -106,7 +106,7 @@ class RealtimeConnection:
                 await self._session.close()
 
     async def _take(self, data: bytes) -> None:
-        event, holding = None, Holding(self._models.front.config.budgets.requests)
+        event, holding = None, Holding(self._models.front.config.budgets.request_quotas, self._server.max_body_seconds)
         try:
             event = ClientEvent.read(await parse_event(data, self._server, holding))
             kind, size = str(event.type), max(len(data), _LEAST_EVENT_BYTES)

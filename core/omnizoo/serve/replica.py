@@ -25,7 +25,7 @@ class Replica:
         _keep_to_node_address()
         args = replicas.take_share()
         guard = MediaGuard(settings, args.allowed_local_media_path)
-        self._models = ServedModels(args, settings)
+        self._models, self._patience = ServedModels(args, settings), settings.max_body_seconds
         self._app = build_routes(self._models, settings, guard, engine_number=serve.get_replica_context().rank.rank)
         self._app.add_middleware(ErrorMiddleware)
 
@@ -52,7 +52,7 @@ class Replica:
         return start["status"], b"".join(message["body"] for message in rest)
 
     async def _route(self, scope: Scope, send: Send) -> None:
-        with Holding(self._models.front.config.budgets.requests) as holding:
+        with Holding(self._models.front.config.budgets.request_quotas, self._patience) as holding:
             scope.setdefault("state", {})["holding"] = holding
             await self._app(scope, asyncio.Future, send)
 

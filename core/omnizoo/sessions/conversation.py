@@ -115,8 +115,7 @@ class Conversation:
         prompt = context.prompt()
         self._require_room(len(prompt.token_ids), "with this message it would have")
         items_to_encode = [item for item in items if item.source is not None]
-        for item in items_to_encode:
-            _ = item.key  # hashed here, off any event loop
+        self._front.config.budgets.admit(items_to_encode)  # here, off any event loop
         self._front.model.kernels.release_threads()  # reading embeddings or an adapter computes on this thread
         warnings = [*held.warnings, *(warning for item in items for warning in item.warnings)]
         drafted = Held(context=context, counts=counts, num_bytes=self._bytes_of(prompt, counts), warnings=warnings)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from omnizoo.checkpoint import Checkpoint, Files, open_files
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Kernels
@@ -49,6 +51,8 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
     plugins, checkpoint = Plugins(), _open_checkpoint(args, needs_weights)
     family = plugins.family(checkpoint, args.plugin)
     precision = choose_precision(args, stored_dtype(checkpoint))
+    if family.overflows_float16 and precision.activations == torch.float16:
+        raise InputError(f'{family.name} overflows float16 on {precision.device}. Pass dtype="bfloat16" or "float32".')
     if family.decoder_module is not None:
         args = _for_own_decoder(args, family.name, on_gpu=precision.device.type == "cuda")
     limits = Limits.read(args.limit_mm_per_prompt, family, text_only=args.language_model_only)
@@ -62,7 +66,7 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         if limits.declared[m.kind].count != 0
     }
     plan, sizing = plan_memory(args, blueprint, precision, worst_cases)
-    budgets = Budgets(sizing)
+    budgets = Budgets(sizing, args)
     limits = replace(
         limits,
         budgets={kind: worst.budget for kind, worst in worst_cases.items() if kind != "audio"},

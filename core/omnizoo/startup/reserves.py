@@ -14,8 +14,8 @@ from omnizoo.types import CheckpointError, Kind
 MIB = 1 << 20
 MEDIA_BYTES = 640 * MIB
 """Takes a photo of 64 megapixels."""
-REQUEST_BYTES = 224 * MIB
-"""Takes the server's largest body."""
+REQUEST_BYTES = 296 * MIB
+"""Takes two of the server's largest bodies, and the parsing of one."""
 
 # Resident memory beyond that of a Python which has imported torch, as measured on Linux.
 _PROGRAM_BYTES = 96 * MIB
