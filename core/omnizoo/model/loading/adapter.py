@@ -14,7 +14,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Files, Shape, TensorFiles
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
-from omnizoo.model.loading.fused_experts import FusedLayout, Part
+from omnizoo.model.loading.fused_experts import Part
 from omnizoo.model.loading.store import WeightStore, canonical_name, list_names, without_matches
 from omnizoo.types import InputError
 
@@ -121,7 +121,7 @@ class AdaptedWeights:
             if is_a and (b := f"{prefix}.lora_B.weight") in shapes:
                 module = canonical_name(_WRAPPERS.sub("", a), aliases).removesuffix(is_a)
                 pairs.setdefault(module, {})[prefix] = shapes[a], shapes[b]
-        for layout in FusedLayout.all_in(self._base.shard.whole):
+        for layout in self._base.experts:
             whole = {name: self._shape(name) for name in layout.shapes(False) if name in names}
             if whole == layout.shapes(transposed := layout.is_transposed(whole)):
                 parts = {name: part._replace(source=names[part.source]) for name, part in layout.weights(transposed)}
@@ -163,7 +163,7 @@ class AdaptedWeights:
         # The patterns were written against the module's name in the file, not against ours.
         target = _WRAPPERS.sub("", self._stored_names[down_name]).rpartition(".lora_")[0]
         if down_name in self._parts:
-            target += ".down_proj" if down_name.endswith(".down_proj.lora_A.weight") else ".gate_up_proj"
+            target += f".{self._parts[down_name].fused}"
         elif any(f".{target}.weight".endswith(f".{name}") for name in self._config.get("target_parameters") or ()):
             target += ".weight"
         patterns: dict[str, Any] = self._config.get("alpha_pattern") or {}

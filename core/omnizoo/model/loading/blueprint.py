@@ -11,7 +11,6 @@ from omnizoo.kernels import packed_bytes
 from omnizoo.layers import Weights
 from omnizoo.model.architecture import Architecture
 from omnizoo.model.loading.formats import Formats
-from omnizoo.model.loading.fused_experts import FusedLayout
 from omnizoo.model.loading.shard import Shard
 from omnizoo.model.loading.store import MetaWeights, RandomTensors, StoredTensors, Tensors
 from omnizoo.plugin import Family
@@ -27,9 +26,7 @@ class Blueprint:
         self.is_dummy = dummy
         self.architecture = Architecture.of(family)
         self.tensors: Tensors = (
-            RandomTensors(stored_dtype(checkpoint))
-            if dummy
-            else StoredTensors(checkpoint.tensors, family.aliases, FusedLayout.all_in(self.architecture))
+            RandomTensors(stored_dtype(checkpoint)) if dummy else StoredTensors(checkpoint.tensors, family.aliases)
         )
         head, embedding = f"{family.decoder.names.head}.weight", f"{family.decoder.names.embedding}.weight"
         self.ties = {head: embedding} if family.decoder.tied and not self.tensors.has(head) else {}
@@ -40,7 +37,9 @@ class Blueprint:
         for modality in family.modalities:
             self.encoders[modality.kind] = MetaWeights(self.ties)
             modality.encoder(Weights(self.encoders[modality.kind]))
-        self.shapes = {n: s for part in (self.decoder, *self.encoders.values()) for n, s in part.shapes.items()}
+        parts = (self.decoder, *self.encoders.values())
+        self.tensors.separate(list(dict.fromkeys(layout for part in parts for layout in part.experts)))
+        self.shapes = {n: s for part in parts for n, s in part.shapes.items()}
         """As they are asked for: experts one by one, however they are stored."""
         if isinstance(self.tensors, StoredTensors):
             self.tensors.check(self.shapes, family.unused_tensors, checkpoint.files.name)

@@ -1,13 +1,11 @@
 """Experts that are stored as one tensor for a whole layer, seen as the separate modules that their block asks for."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from torch import Tensor
 
-from omnizoo.blocks.experts import Experts
 from omnizoo.checkpoint import Shape, TensorFiles
-from omnizoo.model.architecture import Architecture
 from omnizoo.types import InputError
 
 _ALL = slice(None)
@@ -20,6 +18,8 @@ class Part(NamedTuple):
     shape: Shape
     place: tuple[int | slice, ...]
     transposed: bool
+    fused: str
+    """`gate_up_proj` or `down_proj`: the tensor that it is part of, or updates."""
 
     def read(self, files: TensorFiles, stored_name: str) -> Tensor:
         part = files.read(stored_name, self.place)
@@ -33,14 +33,8 @@ class FusedLayout(NamedTuple):
     num_experts: int
     width: int
     hidden_size: int
-
-    @classmethod
-    def all_in(cls, decoder: Architecture) -> list[Self]:
-        return [
-            cls(f"{prefix}.{block.name}.experts", block.num_experts, block.width, decoder.spec.hidden_size)
-            for prefix, block in decoder.blocks
-            if isinstance(block, Experts)
-        ]
+    modules: tuple[str, str, str]
+    """The gate, values and output of an expert, as its block names them."""
 
     def shapes(self, transposed: bool) -> dict[str, Shape]:
         """An expert is `[outputs, inputs]`, or the other way round if `transposed`."""
@@ -58,7 +52,7 @@ class FusedLayout(NamedTuple):
         for expert, module, fused, rows in self._modules():
             place = (expert, _ALL, rows) if transposed else (expert, rows)
             shape = (rows.stop - rows.start, self._sides[fused][1])
-            yield f"{module}.weight", Part(f"{self.module}.{fused}", shape, place, transposed)
+            yield f"{module}.weight", Part(f"{self.module}.{fused}", shape, place, transposed, fused)
 
     def low_rank_factors(self, pairs: Mapping[str, tuple[Shape, Shape]], label: str) -> Iterator[tuple[str, Part]]:
         """From PEFT's `target_parameters`. `pairs` has the shapes of `lora_A` and `lora_B` under each prefix.
@@ -82,9 +76,9 @@ class FusedLayout(NamedTuple):
                 b, in_b = f"{prefix}.lora_B.weight", slice(expert, None, self.num_experts)
                 down, up = (rank, self._sides[fused][1]), (rows.stop - rows.start, rank)
                 if transposed:
-                    parts = Part(b, down, (_ALL, in_b), True), Part(a, up, (in_a, rows), True)
+                    parts = Part(b, down, (_ALL, in_b), True, fused), Part(a, up, (in_a, rows), True, fused)
                 else:
-                    parts = Part(a, down, (in_a,), False), Part(b, up, (rows, in_b), False)
+                    parts = Part(a, down, (in_a,), False, fused), Part(b, up, (rows, in_b), False, fused)
                 yield from zip((f"{module}.lora_A.weight", f"{module}.lora_B.weight"), parts, strict=True)
 
     def _updated_by(self, pairs: Mapping[str, tuple[Shape, Shape]], transposed: bool) -> dict[str, str]:
@@ -100,10 +94,10 @@ class FusedLayout(NamedTuple):
     def _modules(self) -> Iterator[tuple[int, str, str, slice]]:
         """Each with its expert, the fused tensor that holds it, and its outputs there."""
         for expert in range(self.num_experts):
-            own = f"{self.module}.{expert}"
-            yield expert, f"{own}.gate_proj", "gate_up_proj", slice(0, self.width)
-            yield expert, f"{own}.up_proj", "gate_up_proj", slice(self.width, 2 * self.width)
-            yield expert, f"{own}.down_proj", "down_proj", slice(0, self.hidden_size)
+            gate, up, down = (f"{self.module}.{expert}.{name}" for name in self.modules)
+            yield expert, gate, "gate_up_proj", slice(0, self.width)
+            yield expert, up, "gate_up_proj", slice(self.width, 2 * self.width)
+            yield expert, down, "down_proj", slice(0, self.hidden_size)
 
     @property
     def _sides(self) -> dict[str, tuple[int, int]]:

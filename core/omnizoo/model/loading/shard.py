@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.blocks.block import Cut, share_of
-from omnizoo.blocks.experts import UnsummedCut
+from omnizoo.blocks.stacked_experts import UnsummedCut
 from omnizoo.checkpoint import Shape
 from omnizoo.model.architecture import Architecture
 from omnizoo.types import InputError
@@ -23,7 +23,6 @@ class Shard:
     ) -> None:
         spec = whole.spec
         self.rank, self.size, self.tokens = rank, size, share_of(spec.vocab_size, rank, size)
-        self.whole = whole
         self.decoder = whole
         """What this rank runs."""
         self.summed: set[str] = set()

@@ -4,14 +4,15 @@ import fnmatch
 import math
 import mmap
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from omnizoo.blocks.stacked_experts import ExpertsRecorder, StackedExperts
 from omnizoo.checkpoint import Shape, TensorFiles
 from omnizoo.kernels import Kernels, Matrix
 from omnizoo.kernels.reference import ReferenceKernels
@@ -74,29 +75,42 @@ def _zeros(*shape: int) -> Tensor:
     return torch.zeros(()).expand(shape)
 
 
-class Tensors(Protocol):
+class Tensors(ABC):
     """Tensors on the CPU, by canonical name."""
 
+    experts: Sequence[FusedLayout] = ()
+
+    def separate(self, experts: Sequence[FusedLayout]) -> None:
+        """From now on these can be read one by one, however they are stored."""
+        self.experts = experts
+
+    @abstractmethod
     def has(self, name: str) -> bool: ...
 
+    @abstractmethod
     def dtype(self, name: str) -> torch.dtype: ...
 
+    @abstractmethod
     def read(self, name: str, shape: Shape) -> Tensor: ...
 
+    @abstractmethod
     def close(self) -> None:
         """Let go of mapped files. Reading stays possible."""
 
 
-class StoredTensors:
-    def __init__(self, files: TensorFiles, aliases: Mapping[str, str], experts: Iterable[FusedLayout] = ()) -> None:
+class StoredTensors(Tensors):
+    def __init__(self, files: TensorFiles, aliases: Mapping[str, str]) -> None:
         self._files = files
         self._stored_names = {canonical_name(name, aliases): name for name in files.shapes}
         self._fused: dict[str, Shape] = {}
         """The shapes that fused experts should have, in the layers that store theirs so."""
         self._parts: dict[str, Part] = {}
+
+    def separate(self, experts: Sequence[FusedLayout]) -> None:
+        super().separate(experts)
         for layout in experts:
             names = layout.shapes(False).keys() & self._stored_names.keys()
-            if stored := {name: files.shapes[self._stored_names[name]] for name in names}:
+            if stored := {name: self._files.shapes[self._stored_names[name]] for name in names}:
                 transposed = layout.is_transposed(stored)
                 self._fused |= layout.shapes(transposed)
                 self._parts.update(layout.weights(transposed))
@@ -141,7 +155,7 @@ class StoredTensors:
         return self._stored_names[self._parts[name].source if name in self._parts else name]
 
 
-class RandomTensors:
+class RandomTensors(Tensors):
     """Repeatable noise, scaled so that activations stay near 1."""
 
     _POOL_SIZE = 1_000_003  # a prime, so that the rows of a matrix differ
@@ -167,7 +181,7 @@ class RandomTensors:
         return
 
 
-class MetaWeights(BlockRecorder):
+class MetaWeights(BlockRecorder, ExpertsRecorder):
     """Hands out zeros that take no memory, and notes what was asked for."""
 
     def __init__(self, ties: Mapping[str, str]) -> None:
@@ -177,6 +191,7 @@ class MetaWeights(BlockRecorder):
         self.matrices: dict[MatrixSpec, Matrix] = {}
         self.parts: list[BlockSize | Matrix] = []
         """In the order in which they were built. A block follows its own matrices."""
+        self.experts: list[FusedLayout] = []
 
     @property
     def num_values(self) -> int:
@@ -202,6 +217,9 @@ class MetaWeights(BlockRecorder):
     def note_block(self, size: BlockSize) -> None:
         self.parts.append(size)
 
+    def note_experts(self, module: str, experts: StackedExperts, hidden_size: int) -> None:
+        self.experts.append(FusedLayout(module, experts.num_experts, experts.width, hidden_size, experts.modules))
+
     def update(self, module: str, outputs: int, inputs: int) -> None:
         return None
 
@@ -218,6 +236,7 @@ class WeightStore:
         self.kernels = kernels
         self.ties = ties
         self.shard = shard
+        self.experts = tensors.experts
         self.read = partial(shard.read, tensors.read)
         self._formats = formats
         self._tensors: dict[tuple[str, torch.dtype | None], Tensor] = {}
