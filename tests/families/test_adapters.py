@@ -12,6 +12,7 @@ from omnizoo import InputError, LoRARequest
 from .support import cheapest_with_each_kind
 
 RANK, ALPHA = 3, 6
+BODIES = ("model", "model.language_model", "language_model.model")
 
 
 def save_adapter(folder, tensors, **config):
@@ -24,7 +25,7 @@ def save_adapter(folder, tensors, **config):
 def is_linear_or_convolution(name, tensor):
     """By the names that PEFT's users target; tables of positions and tokens are other kinds of module."""
     is_table = any(word in name for word in ("position", "pos_embed", "embed_tokens", "word_embeddings"))
-    is_depthwise = name.endswith("linear_attn.conv1d.weight")  # it has no matrix to factor
+    is_depthwise = name.endswith(("linear_attn.conv1d.weight", "depthwise_conv1d.weight"))  # it has no matrix to factor
     return name.endswith(".weight") and tensor.ndim > 1 and not (is_table or is_depthwise or name.startswith("tts."))
 
 
@@ -49,7 +50,7 @@ def every_tensor_saved_whole(weights):
 def test_an_adapter_equals_merged_weights(family, llm, tmp_path, change):
     torch.manual_seed(0)
     weights = {name: tensor.float() for name, tensor in load_file(family.model / "model.safetensors").items()}
-    for name in weights.keys() & {"model.embed_tokens.weight", "model.language_model.embed_tokens.weight"}:
+    for name in weights.keys() & {f"{body}.embed_tokens.weight" for body in BODIES}:
         # As in PEFT, an adapter changes a tied head apart from the embedding.
         weights.setdefault("lm_head.weight", weights[name].clone())
     adapter = save_adapter(tmp_path / "adapter", change(weights))

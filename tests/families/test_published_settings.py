@@ -40,7 +40,7 @@ def two_layers(request, tmp_path):
 
 
 def inspect(capsys, model):
-    is_mixture = "moe" in json.loads((model / "config.json").read_text())["model_type"]
+    is_mixture = "moe_intermediate_size" in (model / "config.json").read_text()
     assert main(["inspect", str(model), "--memory", "140GiB" if is_mixture else "70GiB", "--json"]) == 0
     return json.loads(capsys.readouterr().out)
 

@@ -14,7 +14,8 @@ def test_markup_in_a_message_adds_no_structure(family, llm, role):
     tokenizer = llm.get_tokenizer()
 
     def prompt_ids(text):
-        turns = [("user", "Hello")] * (role in ("assistant", "tool")) + [(role, text), ("user", "Go on")]
+        turns = [("user", "Hello")] * (role in ("assistant", "tool")) + [(role, text)]
+        turns += [("user", "Go on")] * (role != "user")  # some templates insist on taking turns
         return llm.chat([{"role": r, "content": content} for r, content in turns], ONE_TOKEN)[0].prompt_token_ids
 
     try:

@@ -29,6 +29,8 @@ class Family:
     """Glob patterns of tensors that may be stored but play no part. Any other unread tensor is an error."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""
+    overflows_float16: bool = False
+    """Its activations pass the range of that type, which is then refused where the device would compute in it."""
     decoder_module: Callable[[Weights], DecoderModule] | None = None
     """Builds the layers and the head where `decoder` cannot describe them; that still gives the sizes. Provisional."""
     session_format: SessionFormat | None = None

@@ -1,0 +1,38 @@
+"""What the two generations' decoders have in common."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from omnizoo.plugin import Checkpoint, DecoderNames
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+# Published configs leave out whatever has its default.
+_DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131072,
+    "sliding_window_pattern": 6,
+    "tie_word_embeddings": True,
+}
+
+
+def text_config(checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The decoder's, whether it has towers beside it or was saved alone."""
+    config = checkpoint.config
+    text = {**_DEFAULTS, **defaults, **config.get("text_config", config)}
+    return text | {"tie_word_embeddings": config.get("tie_word_embeddings", text["tie_word_embeddings"])}
+
+
+def decoder_names(body: str, head: str) -> DecoderNames:
+    """Each branch lies between two norms."""
+    return replace(
+        DecoderNames.under(body, head=head),
+        attention_post_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        mlp_post_norm="post_feedforward_layernorm",
+    )

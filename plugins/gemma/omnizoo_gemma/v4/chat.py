@@ -1,0 +1,44 @@
+"""Thoughts in a channel, tool calls in a syntax of their own, and what the published templates need mended."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from omnizoo.plugin import Message, PromptFormat, QuotedParameters, ReasoningFormat, Request, ToolFormat
+
+_THOUGHTS = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
+
+
+class ChannelFormat(PromptFormat):
+    reasoning_format = ReasoningFormat(opening="<|channel>thought\n", closing="<channel|>")
+    tool_format = ToolFormat(
+        opening="<|tool_call>",
+        closing="<tool_call|>",
+        result_opening="<|tool_response>",
+        result_closing="<tool_response|>",
+        separator="",
+        parameters=QuotedParameters(before_name="call:", quote='<|"|>'),
+    )
+
+    def arrange(self, request: Request) -> Request:
+        """Earlier answers lose their thoughts. A template would not find the tags, which the core keeps as text."""
+        count = len(request.messages) - (not request.add_generation_prompt)
+        earlier, continued = request.messages[:count], request.messages[count:]
+        return replace(request, messages=(*map(_without_thoughts, earlier), *continued))
+
+    def parts(self, message: Message, request: Request) -> str | list[dict[str, Any]]:
+        """As a list, a system prompt gains a space in one template, and no text counts as an answer in another."""
+        is_plain = not message.items and len(message.parts) < 2
+        return self.content(message, request) if is_plain else super().parts(message, request)
+
+    def render(self, request: Request, template_source: str | None = None) -> str:
+        """After results whose calls came with text, the published templates close the turn and open no other."""
+        text = super().render(request, template_source)
+        follows_results = request.add_generation_prompt and request.messages[-1].role == "tool"
+        return text + "<|turn>model\n" if follows_results and text.endswith("<turn|>\n") else text
+
+
+def _without_thoughts(message: Message) -> Message:
+    if message.role != "assistant":
+        return message
+    return replace(message, parts=tuple(_THOUGHTS.sub("", p) if isinstance(p, str) else p for p in message.parts))
