@@ -98,7 +98,7 @@ def decoder_step(
     # Other embeddings take other experts, so that none is found in a cache.
     embeddings = cycle(torch.randn(16, num_tokens, len(head.norm)))
     read = [*cache, *(matrix.data for matrix in matrices_of([*blocks, head] if has_outputs else blocks))]
-    return lambda: decoder(next(embeddings), rotation, batch, cache, rows), sum(each.nbytes for each in read)
+    return lambda: decoder(next(embeddings), [rotation], batch, cache, rows), sum(each.nbytes for each in read)
 
 
 def main() -> None:

@@ -96,6 +96,22 @@ class Sequences:
         )
 
 
+def with_window_pages(batch, num_pages):
+    """Layers with a window get the same pages from the other end."""
+    slots = (num_pages - 1 - batch.slots // PAGE_SIZE) * PAGE_SIZE + batch.slots % PAGE_SIZE
+    return replace(batch, window_page_table=num_pages - 1 - batch.page_table, window_slots=slots)
+
+
+def with_horizons(batch, spans):
+    """Tokens within one of these ranges of positions see to its end, or to that of their chunk."""
+    horizons = [
+        min(length, max([position + 1, *(stop for start, stop in spans if start <= position)]))
+        for length, count in zip(batch.lengths.tolist(), batch.query_starts.diff().tolist(), strict=True)
+        for position in range(length - count, length)
+    ]
+    return replace(batch, horizons=int32(horizons))
+
+
 class RecurrentSequences(Sequences):
     """Each also takes turns between two slots of state."""
 

@@ -8,7 +8,7 @@ from omnizoo.kernels.cpu import CpuKernels
 from .helpers import Sequences, assert_close, fused, int32, random_decoder, random_rotation, strided
 
 
-def decode_op_by_op(kernels, weights, x, rotation, batch, cache, output_rows):
+def decode_op_by_op(kernels, weights, x, rotations, batch, cache, output_rows):
     def project(x, projection):
         return kernels.linear(x, projection.matrix, projection.bias)
 
@@ -16,8 +16,8 @@ def decode_op_by_op(kernels, weights, x, rotation, batch, cache, output_rows):
         qkv = project(kernels.rms_norm(x, layer.attention_norm, weights.norm_eps), layer.qkv)
         heads = qkv.unflatten(1, (-1, weights.head_size))
         queries, keys, values = heads.split([weights.num_heads, weights.num_kv_heads, weights.num_kv_heads], dim=1)
-        kernels.rotate_(queries, rotation)
-        kernels.rotate_(keys, rotation)
+        kernels.rotate_(queries, rotations[0])
+        kernels.rotate_(keys, rotations[0])
         attended = kernels.paged_attention(queries, keys, values, batch, layer_cache)
         x = x + weights.branch_scale * project(attended, layer.output)
         gate_up = project(kernels.rms_norm(x, layer.mlp_norm, weights.norm_eps), layer.gate_up)
@@ -30,7 +30,7 @@ def random_steps(sequences, hidden_size, num_pairs, style="neox"):
     """Prefills, decodes and mixtures, which ask for no rows, some rows, or one row twice."""
     for counts, rows in [((5, 140, 0), []), ((1, 1, 33), [0, 1, 34]), ((0, 1, 0), [0, 0]), ((1, 1, 1), [2, 0, 1])]:
         rotation = random_rotation(sum(counts), num_pairs, style)
-        yield strided(sum(counts), hidden_size), rotation, sequences.feed(counts), int32(rows)
+        yield strided(sum(counts), hidden_size), [rotation], sequences.feed(counts), int32(rows)
 
 
 @pytest.mark.parametrize(

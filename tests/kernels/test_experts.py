@@ -1,4 +1,5 @@
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from .helpers import assert_close, random_experts, strided
         {},
         {"dtype": torch.float16, "activation": "gelu", "renormalizes": False, "count": 37, "num_taken": 8},
         {"dtype": torch.float32, "hidden_size": 301, "width": 270, "count": 2, "num_taken": 2},
+        {"scales": torch.linspace(-1, 2, 7)},
+        {"scales": torch.linspace(-1, 2, 7), "renormalizes": False},
         {"hidden_size": 1, "width": 1, "count": 1, "num_taken": 1},
     ],
 )
@@ -30,6 +33,14 @@ def test_approximate_experts_match_their_own_products(kernels, quantization):
     kernels = CpuKernels(is_approximate=True)
     experts, x, scores = random_experts(kernels, quantization=quantization), strided(90, 52), strided(90, 7)
     assert_close(kernels.mix_experts(x, scores, experts), mixture.run(kernels, x, scores, experts))
+
+
+def test_a_scale_is_as_good_as_scaled_weights(reference):
+    experts, scales = random_experts(reference, dtype=torch.float32), torch.randn(7)
+    x, scores = torch.randn(9, 52), torch.randn(9, 7)
+    down = [reference.pack(matrix.data * scale) for matrix, scale in zip(experts.down, scales, strict=True)]
+    expected = reference.mix_experts(x, scores, replace(experts, down=down))
+    assert_close(reference.mix_experts(x, scores, replace(experts, scales=scales)), expected)
 
 
 def test_the_first_of_equal_scores_is_taken(kernels, reference):

@@ -1,22 +1,34 @@
-"""Delta nets, gated attention and experts inside the one native step."""
+"""Every kind of block, with every field, inside the one native step."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
+from omnizoo.kernels import AttentionRule
 from omnizoo.kernels.cpu import CpuKernels
 from omnizoo.kernels.fusing import (
     FusedAttention,
     FusedDeltaNet,
     FusedExperts,
+    FusedGatedMLP,
     FusedHead,
     Projection,
     SharedExpert,
     fuse,
 )
 
-from .helpers import RecurrentSequences, int32, random_experts, random_rotation, random_rule, random_weight, strided
+from .helpers import (
+    RecurrentSequences,
+    int32,
+    random_experts,
+    random_rotation,
+    random_rule,
+    random_weight,
+    strided,
+    with_horizons,
+    with_window_pages,
+)
 
 HIDDEN = 52
 
@@ -49,11 +61,25 @@ def random_blocks(kernels, quantization=None):
         weights = random_experts(kernels, count, quantization=quantization)
         return FusedExperts(**branch(), router=projection(count, quantization=None), experts=weights, shared=shared)
 
+    def mlp(width):
+        return FusedGatedMLP(
+            **branch(), gate_up=projection(2 * width), down=projection(HIDDEN, width), activation="gelu"
+        )
+
     mixers = [delta_net(), attention(20, tuple(torch.rand(2, 20) + 0.5)), delta_net(1, 3, 32, 9, 2)]
     mixers += [attention(13, None), delta_net(1, 2, 41, 35, 3)]
     mlps = [experts(7, 75), experts(7, 0), experts(20, 5), experts(7, 0), experts(3, 0)]
+    windowed, capped = AttentionRule(window=21, sees_ahead=True), AttentionRule(scale=0.4, soft_cap=1.5)
+    mixers += [
+        replace(attention(20, None), rule=windowed, rotation=1),
+        replace(attention(20, None), rule=capped, rotation=2),
+    ]
+    mlps += [mlp(70), mlp(9)]
     head = FusedHead(norm=torch.rand(HIDDEN) + 0.5, norm_eps=1e-5, output=projection(101))
-    return [block for layer in zip(mixers, mlps, strict=True) for block in layer], head
+    blocks = [block for layer in zip(mixers, mlps, strict=True) for block in layer]
+    for index in (0, 1, 10, 11, 13):  # one of each kind, and an MLP narrower than the stream
+        blocks[index] = replace(blocks[index], post_norm=torch.rand(HIDDEN) + 0.5)
+    return blocks, head
 
 
 def new_cache(kernels, blocks, sequences):
@@ -65,7 +91,7 @@ def new_cache(kernels, blocks, sequences):
     ]
 
 
-def decode_op_by_op(kernels, blocks, head, x, rotation, batch, cache):
+def decode_op_by_op(kernels, blocks, head, x, rotations, batch, cache):
     def project(x, projection):
         return kernels.linear(x, projection.matrix, projection.bias)
 
@@ -78,9 +104,9 @@ def decode_op_by_op(kernels, blocks, head, x, rotation, batch, cache):
         queries, gate = paired[:, ::2].contiguous(), paired[:, 1::2].flatten(1)
         for heads, norm in zip((queries, keys), block.head_norms or (), strict=False):
             heads[:] = kernels.rms_norm(heads.flatten(0, 1), norm, block.norm_eps).view_as(heads)
-        kernels.rotate_(queries, rotation)
-        kernels.rotate_(keys, rotation)
-        attended = kernels.paged_attention(queries, keys, values, batch, next(layers))
+        kernels.rotate_(queries, rotations[block.rotation])
+        kernels.rotate_(keys, rotations[block.rotation])
+        attended = kernels.masked_attention(queries, keys, values, batch, next(layers), block.rule)
         return project(kernels.sigmoid_gate(attended, gate), block.output)
 
     def experts(block, x):
@@ -90,14 +116,20 @@ def decode_op_by_op(kernels, blocks, head, x, rotation, batch, cache):
             y += kernels.sigmoid_gate(project(gated, shared.down), project(x, shared.gate))
         return y
 
-    layers, branches = iter(cache), {"delta_net": delta_net, "attention": attention, "experts": experts}
+    def gated_mlp(block, x):
+        return project(kernels.gated_activation(project(x, block.gate_up), block.activation), block.down)
+
+    layers, branches = iter(cache), {branch.__name__: branch for branch in (delta_net, attention, experts, gated_mlp)}
     for block in blocks:
-        x = x + block.scale * branches[block.kind](block, kernels.rms_norm(x, block.norm, block.norm_eps))
+        y = branches[block.kind](block, kernels.rms_norm(x, block.norm, block.norm_eps))
+        x = x + block.scale * (y if block.post_norm is None else kernels.rms_norm(y, block.post_norm, block.norm_eps))
     return project(kernels.rms_norm(x, head.norm, head.norm_eps), head.output)
 
 
 def random_step(sequences, counts):
-    return strided(sum(counts), HIDDEN), random_rotation(sum(counts), 3), sequences.feed(counts)
+    rotations = [random_rotation(sum(counts), *table) for table in [(3, "neox"), (10, "interleaved"), (0, "neox")]]
+    batch = with_window_pages(sequences.feed(counts), sequences.num_pages)
+    return strided(sum(counts), HIDDEN), rotations, with_horizons(batch, [(2, 5), (20, 140)])
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
@@ -110,6 +142,14 @@ def test_fusing_changes_no_bit(kernels, quantization):
         inputs = random_step(sequences, counts)
         _, logits = decoder(*inputs, cache, int32(range(sum(counts))))
         assert torch.equal(logits, decode_op_by_op(kernels, blocks, head, *inputs, expected_cache))
+
+
+def test_a_norm_after_a_branch_of_many_slabs(kernels):
+    """The last product's results replace its inputs, a slab of rows at a time."""
+    (blocks, head), x = random_blocks(kernels), torch.randn(1100, HIDDEN)
+    inputs = (x, [], RecurrentSequences(1, 1100).feed([1100]), [])
+    _, logits = fuse(kernels, blocks[-1:], head)(*inputs, int32(range(1100)))
+    assert torch.equal(logits, decode_op_by_op(kernels, blocks[-1:], head, *inputs))
 
 
 def test_workers_that_fall_behind_change_no_bit(kernels, set_num_threads):
@@ -128,9 +168,11 @@ def test_mistakes_leave_the_cache_alone(kernels):
     inputs, cache = random_step(sequences, [3]), new_cache(kernels, blocks, sequences)
     delta_net, experts, attention, *others = blocks
     mistakes = {
-        "cache must have 5 layers": (blocks, cache[1:]),
+        "cache must have 7 layers": (blocks, cache[1:]),
         "states must have shape": (blocks, cache[::-1]),
         "state_targets must be slots": (blocks, [*cache[:2], cache[2][:0], *cache[3:]]),
+        "post_norm must have shape": ([replace(delta_net, post_norm=torch.ones(3)), *blocks[1:]], cache),
+        "10 rotary pairs do not fit": ([*blocks[:6], replace(blocks[6], rotation=1), *blocks[7:]], cache),
         "gates must have shape": ([replace(delta_net, gates=experts.router), *blocks[1:]], cache),
         "router must have shape": ([delta_net, replace(experts, router=delta_net.gates), *blocks[2:]], cache),
         "qkv must have shape": ([delta_net, experts, replace(attention, output_gate=False), *others], cache),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omnizoo.kernels import Window
+from omnizoo.kernels import AttentionRule, Window
 
 from .helpers import (
     RecurrentSequences,
@@ -85,7 +85,29 @@ def test_a_wrong_batch_leaves_the_cache_alone(kernels, field, values):
     with pytest.raises(ValueError, match=field):
         kernels.paged_attention(x, x, x, batch, cache[0])
     with pytest.raises(ValueError, match=field):
-        decoder(torch.randn(3, 52), random_rotation(3, 10), batch, cache, int32([2]))
+        decoder(torch.randn(3, 52), [random_rotation(3, 10)], batch, cache, int32([2]))
+    assert cache.isnan().all()
+
+
+def test_wrong_masked_attention_leaves_the_cache_alone(kernels):
+    sequences, x, rule = Sequences(2, 16), torch.randn(3, 2, 20), AttentionRule(window=2, sees_ahead=True)
+    cache, batch = sequences.new_cache(kernels, 1, 2, 20)[0], sequences.feed([2, 1])
+    batch = replace(batch, window_page_table=batch.page_table, window_slots=batch.slots)
+    right = {"queries": x, "keys": x, "values": x, "batch": batch, "cache": cache, "rule": rule}
+    mistakes = [
+        ("both be None", "values", None),
+        ("window must be finite and above 0", "rule", replace(rule, window=0)),
+        ("soft_cap must be finite and above 0", "rule", replace(rule, soft_cap=torch.inf)),
+        ("horizons must have shape", "batch", replace(batch, horizons=int32([2, 2]))),
+        ("horizons must include", "batch", replace(batch, horizons=int32([2, 1, 1]))),
+        ("horizons must include", "batch", replace(batch, horizons=int32([2, 2, 2]))),
+        ("slots must lie inside", "batch", replace(batch, window_slots=int32([0, 1, 32]))),
+        ("page_table must name", "batch", replace(batch, window_page_table=int32([[0], [2]]))),
+        ("page_table must have a page", "batch", replace(batch, window_page_table=int32([[], []]))),
+    ]
+    for message, name, value in mistakes:
+        with pytest.raises(ValueError, match=message):
+            kernels.masked_attention(**right | {name: value})
     assert cache.isnan().all()
 
 
@@ -126,6 +148,7 @@ def test_wrong_experts(kernels):
         ("cannot take 8 of 7", "experts", replace(experts, num_taken=8)),
         ("cannot take 0 of 7", "experts", replace(experts, num_taken=0)),
         ("cannot take 3 of 0", "experts", replace(experts, gate_up=[], down=[])),
+        ("scales must have shape", "experts", replace(experts, scales=torch.ones(6))),
         ("but 6 in down", "experts", replace(experts, down=others)),
         (r"down\[6\] must have shape", "experts", replace(experts, down=[*others, kernels.pack(torch.ones(52, 20))])),
         ("the same type", "experts", replace(experts, down=[*others, kernels.pack(torch.ones(52, 19))])),
@@ -138,9 +161,11 @@ def test_wrong_experts(kernels):
 def test_wrong_decoder_arguments(kernels):
     weights, sequences = random_decoder(kernels), Sequences(1, 16)
     decoder, cache = fused(kernels, weights), sequences.new_cache(kernels, 2, 2, 20)
-    inputs = (torch.randn(3, 52), random_rotation(3, 10), sequences.feed([3]))
+    inputs = (torch.randn(3, 52), [random_rotation(3, 10)], sequences.feed([3]))
     with pytest.raises(ValueError, match="output_rows"):
         decoder(*inputs, cache, int32([3]))
+    with pytest.raises(ValueError, match=r"takes rotations\[0\], but 0 are given"):
+        decoder(inputs[0], [], inputs[2], cache, int32([2]))
     with pytest.raises(ValueError, match="cache must have 2 layers"):
         decoder(*inputs, cache[:1], int32([2]))
     with pytest.raises(ValueError, match="cache must be contiguous"):

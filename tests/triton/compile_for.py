@@ -5,6 +5,7 @@ The tensors have shapes and no values, so reading one back to the host fails. Pr
 
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -12,9 +13,11 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from omnizoo.kernels import DeltaRule, ExpertWeights, PagedBatch, Rotation, Window
+from omnizoo.kernels import AttentionRule, DeltaRule, ExpertWeights, PagedBatch, Rotation, Window
 from omnizoo.kernels.fusing import FusedAttention, FusedGatedMLP, FusedHead, Projection
 from omnizoo.kernels.triton import TritonKernels
+
+RULE = AttentionRule(scale=1.0, soft_cap=50.0, window=512, sees_ahead=True)
 
 
 def compile_instead_of_launching(capability):
@@ -49,10 +52,11 @@ def paged_batch(tokens, sequences):
     return PagedBatch(
         query_starts=indices(sequences + 1), lengths=indices(sequences), page_table=indices(sequences, tokens),
         slots=indices(tokens), state_sources=indices(sequences), state_targets=indices(tokens),
+        horizons=indices(tokens), window_page_table=indices(sequences, tokens), window_slots=indices(tokens),
     )  # fmt: skip
 
 
-def decode(size, tokens, sequences, style="neox", is_fused=True):
+def decode(size, tokens, sequences, style="neox", is_fused=True, rule=None):
     cache, batch = kernels.allocate_cache(1, 1 << 20, 2, size, kernels.dtype), paged_batch(tokens, sequences)
     is_gated = size == 256  # as published, and only a quarter of such a head rotates
     if not is_fused:
@@ -69,8 +73,10 @@ def decode(size, tokens, sequences, style="neox", is_fused=True):
         head_norms=(empty(size), empty(size)) if style == "neox" else None,
     )  # fmt: skip
     mlp = FusedGatedMLP(**norm, gate_up=projection(2 * 8960, 1536), down=projection(1536, 8960), activation="silu")
+    if rule:
+        mixer = replace(mixer, rule=rule, post_norm=empty(1536), rotation=int(size == 512))
     decoder = kernels.fuse_blocks([mixer, mlp], FusedHead(**norm, output=projection(1000, 1536)))
-    angles = rotation(tokens, size // (8 if is_gated else 2), style)
+    angles = [rotation(tokens, pairs, style) for pairs in (size // (8 if is_gated else 2), 0)]
     decoder(empty(tokens, 1536), angles, batch, cache, indices(sequences))
 
 
@@ -100,16 +106,23 @@ def recur(tokens, sequences, key_size=128, value_size=128):
 def mix(quantization, tokens, hidden=2048, width=512):
     gate_up, down = (kernels.pack(empty(*shape), quantization) for shape in [(2 * width, hidden), (hidden, width)])
     experts = ExpertWeights(
-        gate_up=[gate_up] * 256, down=[down] * 256, activation="silu", num_taken=8, renormalizes=True
-    )
+        gate_up=[gate_up] * 256, down=[down] * 256, activation="silu", num_taken=8, renormalizes=True,
+        scales=empty(256, dtype=torch.float32) if quantization is None else None,
+    )  # fmt: skip
     kernels.sigmoid_gate(kernels.mix_experts(empty(tokens, hidden), empty(tokens, 256), experts), empty(tokens, 1))
 
 
 def run_everything(sizes, is_quick, one, few, many):
     """With three lengths, which select different tiles."""
     for size in sizes:
-        encode(size, many)
         decode(size, one, one)
+        if size >= 256:
+            for tokens, sequences in [(one, one), (many, one), (many, many)]:
+                decode(size, tokens, sequences, rule=RULE)
+        if size > 256:  # no encoder has such heads
+            decode(size, many, one)
+            continue
+        encode(size, many)
         if not is_quick:
             decode(size, many, one)
             decode(size, many, many, "interleaved")

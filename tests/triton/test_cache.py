@@ -7,7 +7,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from omnizoo.kernels import PAGE_SIZE, PagedBatch, Rotation
+from omnizoo.kernels import PAGE_SIZE, AttentionRule, PagedBatch, Rotation
 from omnizoo.kernels.fusing import FusedAttention, FusedGatedMLP, FusedHead, Projection
 
 PAGES = 40
@@ -56,14 +56,49 @@ def test_a_context_of_several_blocks_and_splits(trial):
     check_steps(trial, [[(0, 70)], [(70, 1)]], 1, 1, 16)
 
 
+def ruled_batch(spans, window, device="cpu"):
+    """Tokens 3 to 37 see each other. Only a window's pages are right, and those out of sight are given as page 0."""
+    batch = paged_batch(spans, device)
+    table = batch.page_table.clone()
+    for pages, (cached, _) in zip(table, spans, strict=True):
+        pages[: max(cached + 1 - window, 0) // PAGE_SIZE] = 0
+    ends = [
+        min(38, cached + fed) if 3 <= i < 38 else i + 1 for cached, fed in spans for i in range(cached, cached + fed)
+    ]
+    return replace(
+        batch, horizons=batch.slots.new_tensor(ends), window_page_table=table, window_slots=batch.slots,
+        page_table=batch.page_table.flip(1), slots=batch.slots.flip(0),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("rule", "heads", "size", "programs"),
+    [
+        (AttentionRule(window=7, sees_ahead=True, scale=0.3), 3, 24, 1),
+        (AttentionRule(window=40, soft_cap=2), 2, 512, 6),
+    ],
+)
+def test_attention_by_a_rule(trial, rule, heads, size, programs):
+    trial.tiling.busy_programs = programs
+    cache, reference_cache = (new_cache(kernels, 1, size)[0] for kernels in (trial.kernels, trial.reference))
+    for spans in [[(0, 57), (0, 2)], [(57, 3), (2, 1)], [(60, 1), (3, 1)]]:
+        qkv = trial.random(sum(fed for _, fed in spans), heads + 2, size).split([heads, 1, 1], 1)
+        batch, placed = ruled_batch(spans, rule.window), ruled_batch(spans, rule.window, trial.device)
+        got = trial.kernels.masked_attention(*map(trial.put, qkv), placed, cache, rule)
+        trial.check(got, trial.reference.masked_attention(*qkv, batch, reference_cache, rule))
+    got = trial.kernels.masked_attention(trial.put(-qkv[0]), None, None, placed, cache, rule)
+    trial.check(got, trial.reference.masked_attention(-qkv[0], None, None, batch, reference_cache, rule))
+
+
+@pytest.mark.parametrize("rule", [AttentionRule(), AttentionRule(window=4, soft_cap=3.0)], ids=["causal", "ruled"])
 @pytest.mark.parametrize("programs", [1, 8], ids=["whole", "split"])
-def test_padding_writes_nothing_and_gets_zeros(trial, programs):
+def test_padding_writes_nothing_and_gets_zeros(trial, programs, rule):
     trial.tiling.busy_programs = programs
     batch = paged_batch([(0, 1), (0, 1)], trial.device)
     batch.slots[1], batch.lengths[1] = -1, 0
     queries, keys, values = trial.put(trial.random(3, 2, 1, 16))
     cache = new_cache(trial.kernels, 1, 16, layers=2)
-    got = trial.kernels.paged_attention(queries, keys, values, batch, cache[1])
+    got = trial.kernels.masked_attention(queries, keys, values, batch, cache[1], rule)
     assert got.tolist() == [values[0, 0].tolist(), [0] * 16]
     assert cache.isfinite().sum() == 2 * 16
 
@@ -94,27 +129,33 @@ def decoder_weights(kernels, put, tensors):
         ))  # fmt: skip
         mlp = {"gate_up": projection(gate_up), "down": projection(down), "activation": "silu"}
         blocks.append(FusedGatedMLP(**common, norm=put(norms[1]), **mlp))
+    blocks[2] = replace(blocks[2], rule=AttentionRule(window=3, sees_ahead=True, soft_cap=1.0), rotation=1)
+    blocks[2:] = [replace(block, post_norm=put(tensors["norm"].flip(0)), norm_eps=0.1) for block in blocks[2:]]
     return blocks, FusedHead(norm=put(tensors["norm"]), norm_eps=1e-5, output=projection(tensors["head"]))
 
 
-def run_by_operation(kernels, weights, x, rotation, batch, cache, rows):
+def run_by_operation(kernels, weights, x, rotations, batch, cache, rows):
     def project(x, projection):
         return kernels.linear(x, projection.matrix, projection.bias)
 
+    def finish(y, block):
+        return 0.5 * (y if block.post_norm is None else kernels.rms_norm(y, block.post_norm, block.norm_eps))
+
     blocks, last = weights
     for mixer, mlp, pages in zip(blocks[::2], blocks[1::2], cache, strict=True):
-        heads = project(kernels.rms_norm(x, mixer.norm, 1e-5), mixer.qkv).view(len(x), 4, 24)
+        heads = project(kernels.rms_norm(x, mixer.norm, mixer.norm_eps), mixer.qkv).view(len(x), 4, 24)
         for head, norm in enumerate(mixer.head_norms[:1] + mixer.head_norms if mixer.head_norms else ()):
-            heads[:, head] = kernels.rms_norm(heads[:, head], norm, 1e-5)
-        kernels.rotate_(heads[:, :3], rotation)
-        x = x + 0.5 * project(kernels.paged_attention(*heads.split([2, 1, 1], 1), batch, pages), mixer.output)
-        y = project(kernels.rms_norm(x, mlp.norm, 1e-5), mlp.gate_up)
-        x = x + 0.5 * project(kernels.gated_activation(y, "silu"), mlp.down)
+            heads[:, head] = kernels.rms_norm(heads[:, head], norm, mixer.norm_eps)
+        kernels.rotate_(heads[:, :3], rotations[mixer.rotation])
+        attended = kernels.masked_attention(*heads.split([2, 1, 1], 1), batch, pages, mixer.rule)
+        x = x + finish(project(attended, mixer.output), mixer)
+        y = project(kernels.rms_norm(x, mlp.norm, mlp.norm_eps), mlp.gate_up)
+        x = x + finish(project(kernels.gated_activation(y, "silu"), mlp.down), mlp)
     hidden = kernels.rms_norm(x[rows], last.norm, 1e-5)
     return hidden, project(hidden, last.output)
 
 
-@pytest.mark.parametrize(("style", "pairs"), [("neox", 12), ("neox", 5), ("interleaved", 6)])
+@pytest.mark.parametrize(("style", "pairs"), [("neox", (12, 0)), ("neox", (5, 12)), ("interleaved", (6, 2))])
 def test_the_fused_decoder(trial, style, pairs):
     trial.tiling.busy_programs = 1
     shapes = [(96, 40), (96,), (40, 48), (112, 40), (40, 56)]
@@ -126,11 +167,12 @@ def test_the_fused_decoder(trial, style, pairs):
     cache, reference_cache = (new_cache(kernels, 1, 24, layers=2) for kernels in (trial.kernels, trial.reference))
     for spans, wanted_rows in [([(0, 5), (0, 2)], [4, 6]), ([(5, 1), (2, 1)], [1])]:
         x = trial.random(sum(fed for _, fed in spans), 40)
-        angles, rows = trial.random(len(x), pairs), torch.tensor(wanted_rows, dtype=torch.int32)
-        rotation = Rotation(cos=angles.cos(), sin=angles.sin(), style=style)
-        placed = replace(rotation, cos=rotation.cos.to(trial.device), sin=rotation.sin.to(trial.device))
-        embeddings = trial.put(x)
-        got = decoder(embeddings, placed, paged_batch(spans, trial.device), cache, rows.to(trial.device))
-        wanted = run_by_operation(trial.reference, weights, x, rotation, paged_batch(spans), reference_cache, rows)
+        tables, rows = [trial.random(len(x), count) for count in pairs], torch.tensor(wanted_rows, dtype=torch.int32)
+        rotations = [Rotation(cos=angles.cos(), sin=angles.sin(), style=style) for angles in tables]
+        plain, embeddings = paged_batch(spans), trial.put(x)
+        batch = replace(ruled_batch(spans, 3), page_table=plain.page_table, slots=plain.slots)
+        batch = replace(batch, window_page_table=batch.window_page_table - 2, window_slots=plain.slots - 2 * PAGE_SIZE)
+        got = decoder(embeddings, [*map(trial.placed, rotations)], trial.placed(batch), cache, rows.to(trial.device))
+        wanted = run_by_operation(trial.reference, weights, x, rotations, batch, reference_cache, rows)
         for ours, theirs in zip((*got, embeddings), (*wanted, x), strict=True):
             trial.check(ours, theirs)

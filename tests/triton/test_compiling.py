@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-HEAD_SIZES = "64 72 80 96 112 128 256"
+HEAD_SIZES = "64 72 80 96 112 128 256 512"
 JOBS = [(90, "bfloat16", "quick", "80")]
 if os.environ.get("OMNIZOO_TEST_TRITON") == "all":
     JOBS = [(capability, "bfloat16", "all", HEAD_SIZES) for capability in SHARED_BYTES]
-    JOBS += [(capability, "float32", "all", "128 256") for capability in SHARED_BYTES]
+    JOBS += [(capability, "float32", "all", "128 256 512") for capability in SHARED_BYTES]
 
 
 def run_uninterpreted(*arguments):

@@ -42,6 +42,11 @@ def test_experts_of_any_size_and_format(trial, quantization, tokens, hidden):
     check(trial, experts, trial.random(tokens, hidden + 3)[:, :hidden], trial.random(tokens, 4)[:, :3])
 
 
+def test_a_scale_for_each_expert(exact):
+    ours, theirs = both_experts(exact, random_weights(exact, 3, 16, 8), scales=exact.random(3))
+    check(exact, (exact.placed(ours), theirs), exact.random(4, 16), exact.random(4, 3))
+
+
 def test_weights_of_another_type_and_shares_that_are_not_scaled(trial):
     settings = {"activation": "gelu", "num_taken": 3, "renormalizes": False}
     experts = both_experts(trial, random_weights(trial, 5, 16, 16), stored=torch.bfloat16, **settings)

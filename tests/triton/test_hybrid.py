@@ -85,5 +85,5 @@ def test_a_prompt_and_then_a_token(trial):
         batch = PagedBatch(**{name: torch.tensor(x, dtype=torch.int32) for name, x in fields.items()})
         x, angles = trial.random(len(slots), HIDDEN), trial.random(len(slots), 3)
         rotation, rows = Rotation(cos=angles.cos(), sin=angles.sin()), torch.arange(len(x), dtype=torch.int32)
-        _, logits = decoder(trial.put(x), trial.placed(rotation), trial.placed(batch), cache, rows.to(trial.device))
+        _, logits = decoder(trial.put(x), [trial.placed(rotation)], trial.placed(batch), cache, rows.to(trial.device))
         trial.check(logits, run_by_operation(trial.reference, blocks, head, x, rotation, batch, reference_cache))

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from omnizoo.kernels.interface import Activation, AttentionRule, DeltaRule, ExpertWeights, FusedDecoder, Kernels, Matrix
+from omnizoo.kernels.interface import Activation, AttentionRule, DeltaRule, ExpertWeights, FusedStep, Kernels, Matrix
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -126,7 +126,7 @@ class DecoderWeights:
 _DENSE = {"attention": ("scale", "head_norms"), "gated_mlp": ("scale",)}
 
 
-def fuse(kernels: Kernels, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder | None:
+def fuse(kernels: Kernels, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedStep | None:
     """None if the back end would ignore anything."""
     for block in blocks:
         if (applied := (kernels.fusable or _DENSE).get(block.kind)) is None:
@@ -138,7 +138,11 @@ def fuse(kernels: Kernels, blocks: Sequence[FusedBlock], head: FusedHead) -> Fus
                 return None
     if kernels.fusable:
         return kernels.fuse_blocks(blocks, head)
-    return kernels.fuse_decoder(weights) if (weights := _as_dense(blocks, head)) else None
+    if (weights := _as_dense(blocks, head)) is None or (decoder := kernels.fuse_decoder(weights)) is None:
+        return None
+    return lambda embeddings, rotations, batch, cache, output_rows: decoder(
+        embeddings, rotations[0], batch, cache, output_rows
+    )
 
 
 def _as_dense(blocks: Sequence[FusedBlock], head: FusedHead) -> DecoderWeights | None:

@@ -6,7 +6,7 @@ strided, as slices of a fused projection are. No operation changes an argument u
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -76,10 +76,17 @@ class PagedBatch:
     state_targets: Tensor | None = None
     """`[tokens]`: the slot for the state after each token, or -1. None is a source, so a step can be run again."""
     horizons: Tensor | None = None
-    """`[tokens]`: how many tokens of its sequence each one sees by a rule that sees ahead. None: up to itself."""
+    """`[tokens]`: the end of what each one sees by a rule that sees ahead, from just past itself to its length."""
     window_page_table: Tensor | None = None
     window_slots: Tensor | None = None
     """In place of `page_table` and `slots` by a rule with a window, unless None. Pages out of sight are given as 0."""
+
+    def under(self, rule: "AttentionRule") -> "PagedBatch":
+        """As a layer with this rule reads it: with that layer's pages, and horizons only if it sees ahead."""
+        batch = self if rule.sees_ahead else replace(self, horizons=None)
+        if rule.window is None or self.window_page_table is None or self.window_slots is None:
+            return batch
+        return replace(batch, page_table=self.window_page_table, slots=self.window_slots)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +101,9 @@ class AttentionRule:
     """Token i sees token j only if `i - j < window`."""
     sees_ahead: bool = False
     """A token also sees the later ones up to its horizon, whatever the window."""
+
+    def scale_for(self, head_size: int) -> float:
+        return head_size**-0.5 if self.scale is None else self.scale
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -142,18 +152,25 @@ class ExpertWeights:
     """Float32 `[experts]`: multiplies each one's share, after that."""
 
 
-class FusedDecoder(Protocol):
+class FusedStep(Protocol):
     def __call__(
-        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Cache, output_rows: Tensor
+        self, embeddings: Tensor, rotations: Sequence[Rotation], batch: PagedBatch, cache: Cache, output_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Run all layers on `[tokens, hidden]`, writing keys and values into `cache`.
+        """Run all blocks on `[tokens, hidden]`, writing their states into `cache`.
 
         For the rows listed in `output_rows` (int32, perhaps none), return the final norm's output and the head's.
         """
 
 
+class FusedDecoder(Protocol):
+    def __call__(
+        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Cache, output_rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The same for layers that are all alike, and so take one rotation."""
+
+
 class Kernels(ABC):
-    """A back end. Attention is scaled by `head_size ** -0.5`, and every head size must work."""
+    """A back end. Attention is scaled by `head_size ** -0.5` unless a rule says otherwise. Any head size must work."""
 
     name: str
     device: torch.device
@@ -233,8 +250,9 @@ class Kernels(ABC):
         """`paged_attention` by a rule. Without keys and values it reads those that an earlier layer wrote there.
 
         A layer of the cache is used by one of the two operations, never by both, so each may have its own order.
+        Pages that none of a sequence's new tokens sees may hold NaN, and are not read.
         """
-        return masking.run(queries, keys, values, batch, cache, rule)
+        return masking.run(queries, keys, values, batch.under(rule), cache, rule)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """`x * sigmoid(gate)`, for x of `[tokens, width]` and a gate of that shape or of `[tokens, 1]`."""
@@ -252,7 +270,7 @@ class Kernels(ABC):
     def mix_experts(self, x: Tensor, scores: Tensor, experts: ExpertWeights) -> Tensor:
         """For each row, the sum of the experts with its highest `scores`, weighted by the softmax of all scores.
 
-        Of equal scores the first is taken. An expert that no row takes is not read.
+        Of equal scores the first is taken. An expert that no row takes is not read. Every field of `experts` applies.
         """
         return mixture.run(self, x, scores, experts)
 
@@ -266,7 +284,7 @@ class Kernels(ABC):
         shape = (num_layers, 2, num_pages, num_kv_heads, PAGE_SIZE * head_size)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def fuse_blocks(self, blocks: Sequence["FusedBlock"], head: "FusedHead") -> FusedDecoder | None:
+    def fuse_blocks(self, blocks: Sequence["FusedBlock"], head: "FusedHead") -> FusedStep | None:
         """A whole step as one call, or None to have the core run it operation by operation."""
         return None
 

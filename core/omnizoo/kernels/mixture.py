@@ -14,6 +14,8 @@ def run(kernels: "Kernels", x: Tensor, scores: Tensor, experts: "ExpertWeights")
     shares = scores.float().softmax(dim=1).gather(1, taken)
     if experts.renormalizes:
         shares = shares / shares.sum(dim=1, keepdim=True)
+    if experts.scales is not None:
+        shares = shares * experts.scales[taken]
     y = torch.zeros_like(x, dtype=torch.float32)
     for expert in taken.unique().tolist():
         rows, places = torch.where(taken == expert)

@@ -72,7 +72,7 @@ class Decoder:
         x: Any = self._blocks[0].run([own[0] for own in batch.modules], arrays["token_ids"], step, ())
         is_base = all(own is self._base for own in batch.modules)
         if self._fused and is_base and (self._fuses_media or not step.media_rows):
-            x = self._fused(x, step.rotation, step.batch, cache, step.output_rows)
+            x = self._fused(x, list(step.rotations.values()), step.batch, cache, step.output_rows)
         else:
             for index, block in enumerate(self._blocks[1:], 1):
                 x = block.run([own[index] for own in batch.modules], x, step, cache[self._own_states[index]])

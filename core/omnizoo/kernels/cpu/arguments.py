@@ -1,7 +1,8 @@
 """Checks what callers pass, and describes it to native code, which trusts every shape and address that it is given."""
 
+import math
 from collections.abc import Collection, Sequence
-from ctypes import Array
+from ctypes import Array, c_float
 from dataclasses import dataclass
 from typing import get_args
 
@@ -12,6 +13,7 @@ from omnizoo.kernels.cpu import native
 from omnizoo.kernels.interface import (
     PAGE_SIZE,
     Activation,
+    AttentionRule,
     DeltaRule,
     ExpertWeights,
     Matrix,
@@ -82,6 +84,14 @@ def describe_heads(num_heads: int, num_kv_heads: int, head_size: int, is_approxi
     if min(num_heads, num_kv_heads, head_size) < 1 or num_heads % num_kv_heads:
         raise ValueError(f"{num_heads} query heads cannot share {num_kv_heads} KV heads of size {head_size}")
     return native.Heads(num_heads, num_kv_heads, head_size, is_approximate)
+
+
+def describe_rule(rule: AttentionRule, head_size: int) -> native.AttentionRule:
+    for name, value in (("soft_cap", rule.soft_cap), ("window", rule.window)):
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"a rule's {name} must be finite and above 0, or None, but is {value}")
+    scale = 1 / c_float(math.sqrt(head_size)).value if rule.scale is None else rule.scale  # as float32 computes it
+    return native.AttentionRule(scale, rule.soft_cap or 0, rule.window or 0, rule.sees_ahead)
 
 
 class Arguments:
@@ -163,6 +173,14 @@ class Arguments:
         if batch.state_sources is not None and batch.state_targets is not None:
             described.state_sources = self.address("state_sources", batch.state_sources, (num_sequences,), torch.int32)
             described.state_targets = self.address("state_targets", batch.state_targets, (num_tokens,), torch.int32)
+        if batch.horizons is not None:
+            described.horizons = self.address("horizons", batch.horizons, (num_tokens,), torch.int32)
+        if (table := batch.window_page_table) is not None and batch.window_slots is not None:
+            described.window_page_table = self.address(
+                "window_page_table", table, (num_sequences, "pages"), torch.int32
+            )
+            described.window_slots = self.address("window_slots", batch.window_slots, (num_tokens,), torch.int32)
+            described.window_table_width = table.shape[1]
         return described
 
     def cache(self, cache: Tensor, heads: native.Heads) -> native.KvCache:
@@ -215,6 +233,7 @@ class Arguments:
             experts.num_taken,
             activation_code(experts.activation),
             experts.renormalizes,
+            None if experts.scales is None else self.address(f"{name}.scales", experts.scales, (count,)),
         )
 
     def _alike(self, name: str, matrices: Sequence[Matrix], *shape: int) -> "Array[native.Projection]":

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from omnizoo.kernels.cpu import native
-from omnizoo.kernels.cpu.arguments import Arguments, activation_code, check_matrix, describe_heads, new_output
+from omnizoo.kernels.cpu.arguments import (
+    Arguments,
+    activation_code,
+    check_matrix,
+    describe_heads,
+    describe_rule,
+    new_output,
+)
 from omnizoo.kernels.fusing import (
     FusedAttention,
     FusedBlock,
@@ -21,7 +28,7 @@ from omnizoo.kernels.interface import Cache, PagedBatch, Rotation
 
 
 class _Branch(Structure):
-    _fields_ = (("norm", c_void_p), ("norm_eps", c_float), ("scale", c_float))
+    _fields_ = (("norm", c_void_p), ("norm_eps", c_float), ("scale", c_float), ("post_norm", c_void_p))
 
 
 class _Attention(Structure):
@@ -34,6 +41,8 @@ class _Attention(Structure):
         ("key_norm", c_void_p),
         ("cache", native.KvCache),
         ("has_output_gate", c_bool),
+        ("rule", native.AttentionRule),
+        ("rotation", c_int64),
     )
 
 
@@ -81,7 +90,7 @@ class CpuDecoder:
         self._latest: _Description | None = None
 
     def __call__(
-        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Cache, output_rows: Tensor
+        self, embeddings: Tensor, rotations: Sequence[Rotation], batch: PagedBatch, cache: Cache, output_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         if (described := self._latest) is None or described.cache is not cache:
             described = _Description(self._library, self._blocks, self._head, cache, self._is_approximate)
@@ -92,10 +101,15 @@ class CpuDecoder:
         wanted = arguments.address("output_rows", output_rows, ("rows",), torch.int32)
         num_tokens, num_outputs = embeddings.shape[0], output_rows.shape[0]
         hidden_states, logits = new_output(num_outputs, hidden_size), new_output(num_outputs, vocab_size)
+        angles = (native.Rotation * len(rotations))()
+        for index, head_size in described.least_head_sizes.items():
+            if not 0 <= index < len(rotations):
+                raise ValueError(f"a block takes rotations[{index}], but {len(rotations)} are given")
+            angles[index] = arguments.rotation(rotations[index], num_tokens, head_size)
         self._library.decode(
             described.decoder,
             inputs,
-            arguments.rotation(rotation, num_tokens, described.least_head_size),
+            angles,
             arguments.batch(batch, num_tokens),
             native.DecoderOutputs(
                 wanted,
@@ -113,11 +127,12 @@ class _Description:
     def __init__(
         self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, cache: Cache, is_approximate: bool
     ) -> None:
-        head_sizes = [block.head_size for block in blocks if isinstance(block, FusedAttention)]
         num_layers = sum(isinstance(block, FusedAttention | FusedDeltaNet) for block in blocks)
         if len(cache) != num_layers:
             raise ValueError(f"cache must have {num_layers} layers, but has {len(cache)}")
-        self.cache, self.least_head_size = cache, min(head_sizes, default=1 << 30)
+        self.cache = cache
+        self.least_head_sizes: dict[int, int] = {}
+        """For each rotation that is taken."""
         self._held, self._is_approximate = Arguments(library), is_approximate
         self._hidden_size = size = head.output.matrix.num_inputs
         layers = iter(cache)
@@ -132,9 +147,10 @@ class _Description:
         )
 
     def _block(self, name: str, block: FusedBlock, layers: Iterator[Tensor]) -> Structure:
-        branch = _Branch(
-            self._held.address(f"{name}.norm", block.norm, (self._hidden_size,)), block.norm_eps, block.scale
-        )
+        shape = (self._hidden_size,)
+        branch = _Branch(self._held.address(f"{name}.norm", block.norm, shape), block.norm_eps, block.scale)
+        if block.post_norm is not None:
+            branch.post_norm = self._held.address(f"{name}.post_norm", block.post_norm, shape)
         if isinstance(block, FusedAttention):
             return self._attention(name, block, branch, next(layers))
         if isinstance(block, FusedDeltaNet):
@@ -151,8 +167,18 @@ class _Description:
         norms = [held.address(f"{name}.head_norms", norm, (block.head_size,)) for norm in block.head_norms or ()]
         qkv = self._projection(f"{name}.qkv", block.qkv, queries * (1 + block.output_gate) + 2 * keys, size)
         output = self._projection(f"{name}.output", block.output, size, queries)
+        least = self.least_head_sizes.get(block.rotation, block.head_size)
+        self.least_head_sizes[block.rotation] = min(least, block.head_size)
         return _Attention(
-            branch, qkv, output, heads, *norms or (None, None), held.cache(cache, heads), block.output_gate
+            branch,
+            qkv,
+            output,
+            heads,
+            *norms,
+            cache=held.cache(cache, heads),
+            has_output_gate=block.output_gate,
+            rule=describe_rule(block.rule, block.head_size),
+            rotation=block.rotation,
         )
 
     def _delta_net(self, name: str, block: FusedDeltaNet, branch: _Branch, states: Tensor) -> _DeltaNet:

@@ -14,6 +14,8 @@ from omnizoo.kernels.cpu.arguments import (
     PanelMatrix,
     activation_code,
     check,
+    describe_heads,
+    describe_rule,
     has_contiguous_rows,
     new_output,
     panel_layout,
@@ -22,9 +24,10 @@ from omnizoo.kernels.cpu.decoder import CpuDecoder
 from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
+    AttentionRule,
     DeltaRule,
     ExpertWeights,
-    FusedDecoder,
+    FusedStep,
     Kernels,
     Matrix,
     PagedBatch,
@@ -36,6 +39,7 @@ from omnizoo.kernels.quantization import check_quantization
 
 # A sum of more int8 products than this could overflow 32 bits.
 _MAX_QUANTIZED_INPUTS = 1 << 17
+_CAUSAL = AttentionRule()
 
 
 class CpuKernels(Kernels):
@@ -49,10 +53,10 @@ class CpuKernels(Kernels):
     dtype = torch.float32
     fusable = MappingProxyType(
         {
-            "attention": ("scale", "head_norms", "output_gate"),
-            "delta_net": ("scale",),
-            "experts": ("scale", "shared"),
-            "gated_mlp": ("scale",),
+            "attention": ("scale", "post_norm", "head_norms", "output_gate", "rule", "rotation"),
+            "delta_net": ("scale", "post_norm"),
+            "experts": ("scale", "post_norm", "shared"),
+            "gated_mlp": ("scale", "post_norm"),
         }
     )
 
@@ -169,13 +173,33 @@ class CpuKernels(Kernels):
     def paged_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, cache: Tensor
     ) -> Tensor:
+        return self.masked_attention(queries, keys, values, batch, cache, _CAUSAL)
+
+    def masked_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        batch: PagedBatch,
+        cache: Tensor,
+        rule: AttentionRule,
+    ) -> Tensor:
         arguments = Arguments(self._library)
-        heads, *inputs = arguments.attention_inputs(queries, keys, values, self.is_approximate)
+        query_rows, written = arguments.rows("queries", queries, ("tokens", "heads", "head_size")), [native.Rows()] * 2
         num_tokens, num_heads, head_size = queries.shape
-        check("keys", keys, (num_tokens, "kv_heads", head_size))
+        if keys is not None and values is not None:
+            key_rows = arguments.rows("keys", keys, (num_tokens, "kv_heads", head_size))
+            written, num_kv_heads = [key_rows, arguments.rows("values", values, tuple(keys.shape))], keys.shape[1]
+        elif keys is None and values is None:
+            check("cache", cache, (2, "pages", "kv_heads", "values"), native.FORMATS)
+            num_kv_heads = cache.shape[2]
+        else:
+            raise ValueError("keys and values must both be given, or both be None")
+        heads = describe_heads(num_heads, num_kv_heads, head_size, self.is_approximate)
+        paged, pages = arguments.batch(batch, num_tokens), arguments.cache(cache, heads)
         output = new_output(num_tokens, num_heads * head_size)
-        self._library.paged_attention(
-            heads, *inputs, arguments.batch(batch, num_tokens), arguments.cache(cache, heads), output.data_ptr()
+        self._library.masked_attention(
+            heads, query_rows, *written, paged, pages, describe_rule(rule, head_size), output.data_ptr()
         )
         return output
 
@@ -212,7 +236,7 @@ class CpuKernels(Kernels):
         self._library.mix_experts(rows, x.shape[0], score_rows, described, output.data_ptr())
         return output
 
-    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:
+    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedStep:
         return CpuDecoder(self._library, blocks, head, self.is_approximate)
 
     def release_threads(self) -> None:

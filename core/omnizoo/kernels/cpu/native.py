@@ -49,6 +49,10 @@ class Heads(Structure):
     _fields_ = (("num_heads", c_int64), ("num_kv_heads", c_int64), ("head_size", c_int64), ("is_approximate", c_bool))
 
 
+class AttentionRule(Structure):
+    _fields_ = (("scale", c_float), ("soft_cap", c_float), ("window", c_int64), ("sees_ahead", c_bool))
+
+
 class KvCache(Structure):
     _fields_ = (("data", c_void_p), ("format", c_int64), ("num_pages", c_int64))
 
@@ -64,6 +68,10 @@ class PagedBatch(Structure):
         ("table_width", c_int64),
         ("state_sources", c_void_p),
         ("state_targets", c_void_p),
+        ("horizons", c_void_p),
+        ("window_page_table", c_void_p),
+        ("window_slots", c_void_p),
+        ("window_table_width", c_int64),
     )
 
 
@@ -94,6 +102,7 @@ class Experts(Structure):
         ("num_taken", c_int64),
         ("activation", c_int64),
         ("renormalizes", c_bool),
+        ("scales", c_void_p),
     )
 
 
@@ -135,7 +144,9 @@ class Library:
         self.layer_norm = bind("layer_norm", Rows, index, index, address, address, c_float, address)
         self.rotate = bind("rotate", Rows, index, index, index, Rotation)
         self.attention = bind("attention", Heads, Rows, Rows, Rows, address, index, address)
-        self.paged_attention = bind("paged_attention", Heads, Rows, Rows, Rows, PagedBatch, KvCache, address)
+        self.masked_attention = bind(
+            "masked_attention", Heads, Rows, Rows, Rows, PagedBatch, KvCache, AttentionRule, address
+        )
         self.gated_delta_rule = bind("gated_delta_rule", Rows, Rows, DeltaRule, PagedBatch, StateSlots, address)
         self.mix_experts = bind("mix_experts", Rows, index, Rows, Experts, address)
         self.decode = bind("decode", Decoder, Rows, Rotation, PagedBatch, DecoderOutputs)

@@ -31,14 +31,14 @@ class TritonDecoder:
     head: FusedHead
 
     def __call__(
-        self, embeddings: Tensor, rotation: Rotation, batch: PagedBatch, cache: Cache, output_rows: Tensor
+        self, embeddings: Tensor, rotations: Sequence[Rotation], batch: PagedBatch, cache: Cache, output_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         readers: list[FusedBlock | FusedHead] = [*self.blocks, self.head]
         layers = iter(cache)
         x, y = embeddings, self.kernels.rms_norm(embeddings, readers[0].norm, readers[0].norm_eps)
         for block, reader in zip(self.blocks, readers[1:], strict=True):
             if isinstance(block, FusedAttention):
-                y = self._attend(block, y, rotation, batch, next(layers))
+                y = self._attend(block, y, rotations[block.rotation], batch, next(layers))
             elif isinstance(block, FusedDeltaNet):
                 y = self._recur(block, y, batch, next(layers))
             elif isinstance(block, FusedExperts):
@@ -46,16 +46,17 @@ class TritonDecoder:
             else:
                 assert isinstance(block, FusedGatedMLP)
                 y = self._feed_forward(block, y, block.activation)
-            x, y = add_and_normalize(self.tiling, x, y, block.scale, reader.norm, reader.norm_eps)
+            x, y = add_and_normalize(self.tiling, x, y, block, reader.norm, reader.norm_eps)
         hidden = y.index_select(0, output_rows)
         return hidden, self._project(hidden, self.head.output)
 
     def _attend(self, block: FusedAttention, x: Tensor, rotation: Rotation, batch: PagedBatch, pages: Tensor) -> Tensor:
+        batch = batch.under(block.rule)
         qkv = self._project(x, block.qkv).unflatten(1, (-1, block.head_size))
         queries = rotate_and_write(
             self.tiling, qkv, rotation, batch.slots, pages, block.head_norms, block.norm_eps, block.output_gate
         )
-        y = attend_to_cache(self.tiling, queries, batch, pages)
+        y = attend_to_cache(self.tiling, queries, batch, pages, block.rule)
         if block.output_gate:
             y = sigmoid_gate(self.tiling, y, qkv[:, 1 : 2 * block.num_heads : 2])
         return self._project(y, block.output)

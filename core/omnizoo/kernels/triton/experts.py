@@ -37,6 +37,8 @@ def addresses(experts: ExpertWeights) -> tuple[Tensor, Tensor]:
     """Where the matrices of `gate_up` and of `down` lie. The first call uploads them, so a graph cannot record it."""
     if experts not in _addresses:
         check_activation(experts.activation)
+        if experts.scales is not None and experts.scales.shape != (len(experts.down),):
+            raise ValueError(f"scales must have shape [{len(experts.down)}], but has {list(experts.scales.shape)}")
         _addresses[experts] = _address_table(experts.gate_up), _address_table(experts.down)
     return _addresses[experts]
 
@@ -47,9 +49,10 @@ def mix_experts(
     (tokens, width), count, taken = x.shape, len(experts.down), experts.num_taken
     gate_up, down = addresses(experts)
     chosen, shares = (x.new_empty(tokens * taken, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    scales = None if experts.scales is None else experts.scales.contiguous()
     rows = tiling.rows(tokens, power_of_two(count))
     launch(
-        _route, (count_tiles(tokens, rows),), scores, chosen, shares, tokens, scores.stride(0),
+        _route, (count_tiles(tokens, rows),), scores, scales, chosen, shares, tokens, scores.stride(0),
         EXPERTS=count, TAKEN=taken, RENORMALIZES=experts.renormalizes,
         ROWS=rows, COLUMNS=power_of_two(count), RANKS=power_of_two(taken),
     )  # fmt: skip
@@ -108,7 +111,7 @@ def _multiply(
 
 @jit("tokens")
 def _route(
-    scores, chosen, shares, tokens, stride,
+    scores, scales, chosen, shares, tokens, stride,
     EXPERTS: tl.constexpr, TAKEN: tl.constexpr, RENORMALIZES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
 ):  # fmt: skip
@@ -128,6 +131,8 @@ def _route(
         score = tl.where(expert == first, float("-inf"), score)
     if RENORMALIZES:
         share /= tl.sum(share, 1)[:, None]
+    if scales is not None:
+        share *= tl.load(scales + taken)
     exists = (token < tokens) & (rank < TAKEN)
     tl.store(chosen + token * TAKEN + rank, taken, exists)
     tl.store(shares + token * TAKEN + rank, share, exists)

@@ -10,9 +10,10 @@ from torch import Tensor
 from omnizoo.kernels.fusing import FusedBlock, FusedExperts, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
+    AttentionRule,
     DeltaRule,
     ExpertWeights,
-    FusedDecoder,
+    FusedStep,
     Kernels,
     Matrix,
     PagedBatch,
@@ -42,10 +43,10 @@ class TritonKernels(Kernels):
     name = "triton"
     fusable = MappingProxyType(
         {
-            "attention": ("scale", "head_norms", "output_gate"),
-            "delta_net": ("scale",),
-            "gated_mlp": ("scale",),
-            "experts": ("scale", "shared"),
+            "attention": ("scale", "post_norm", "head_norms", "output_gate", "rule", "rotation"),
+            "delta_net": ("scale", "post_norm"),
+            "gated_mlp": ("scale", "post_norm"),
+            "experts": ("scale", "post_norm", "shared"),
         }
     )
 
@@ -109,8 +110,21 @@ class TritonKernels(Kernels):
     def paged_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: PagedBatch, cache: Tensor
     ) -> Tensor:
-        heads.write_cache(self._tiling, keys, values, batch.slots, cache)
-        return attend_to_cache(self._tiling, queries, batch, cache)
+        return self.masked_attention(queries, keys, values, batch, cache, AttentionRule())
+
+    def masked_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
+        batch: PagedBatch,
+        cache: Tensor,
+        rule: AttentionRule,
+    ) -> Tensor:
+        batch = batch.under(rule)
+        if keys is not None and values is not None:
+            heads.write_cache(self._tiling, keys, values, batch.slots, cache)
+        return attend_to_cache(self._tiling, queries, batch, cache, rule)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return sigmoid_gate(self._tiling, x, gate.expand_as(x)[:, :, None])
@@ -121,7 +135,7 @@ class TritonKernels(Kernels):
     def mix_experts(self, x: Tensor, scores: Tensor, experts: ExpertWeights) -> Tensor:
         return mix_experts(self._tiling, x, scores, experts)
 
-    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedDecoder:
+    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedStep:
         for block in blocks:
             if isinstance(block, FusedExperts):
                 addresses(block.experts)

@@ -6,6 +6,7 @@ from typing import get_args
 import triton.language as tl
 from torch import Tensor
 
+from omnizoo.kernels.fusing import FusedBlock
 from omnizoo.kernels.interface import Activation
 from omnizoo.kernels.triton.launching import jit, launch
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
@@ -13,15 +14,15 @@ from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
 
 def normalize(tiling: Tiling, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     """LayerNorm with a bias, RMSNorm without."""
-    return _launch_norm(tiling, x, None, None, 1.0, weight, bias, eps)
+    return _launch_norm(tiling, x, None, None, None, weight, bias, eps)
 
 
 def add_and_normalize(
-    tiling: Tiling, x: Tensor, branch: Tensor, scale: float, weight: Tensor, eps: float
+    tiling: Tiling, x: Tensor, branch: Tensor, block: FusedBlock, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """`x + scale * branch`, and its RMSNorm."""
+    """`x + scale * post_norm(branch)` as the block has it, and its RMSNorm."""
     total = x.new_empty(x.shape)
-    return total, _launch_norm(tiling, x, branch.contiguous(), total, scale, weight, None, eps)
+    return total, _launch_norm(tiling, x, branch.contiguous(), total, block, weight, None, eps)
 
 
 def activate(
@@ -64,7 +65,7 @@ def _launch_norm(
     x: Tensor,
     branch: Tensor | None,
     total: Tensor | None,
-    scale: float,
+    block: FusedBlock | None,
     weight: Tensor,
     bias: Tensor | None,
     eps: float,
@@ -73,9 +74,11 @@ def _launch_norm(
     result = x.new_empty(x.shape)
     columns = power_of_two(width)
     rows = tiling.rows(count, columns)
+    post_norm, post_eps, scale = (block.post_norm, block.norm_eps, block.scale) if block else (None, 0, 1)
     launch(
         _normalize, (count_tiles(count, rows),),
-        x, branch, total, weight, bias, result, count, x.stride(0), float(scale), float(eps),
+        x, branch, post_norm, total, weight, bias, result, count, x.stride(0),
+        float(post_eps), float(scale), float(eps),
         WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=4 if columns <= 1024 else 8,
     )  # fmt: skip
     return result
@@ -83,7 +86,7 @@ def _launch_norm(
 
 @jit("count")
 def _normalize(
-    inputs, branch, total, weight, bias, result, count, stride, scale, eps,
+    inputs, branch, post_norm, total, weight, bias, result, count, stride, post_eps, scale, eps,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -93,7 +96,11 @@ def _normalize(
     dense = row * WIDTH + column
     x = tl.load(inputs + row * stride + column, exists, 0.0).to(tl.float32)
     if branch is not None:
-        rounded = (x + scale * tl.load(branch + dense, exists, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        y = tl.load(branch + dense, exists, 0.0).to(tl.float32)
+        if post_norm is not None:
+            y *= tl.rsqrt(tl.sum(y * y, 1) / WIDTH + post_eps)[:, None]
+            y *= tl.load(post_norm + column, in_row, 0.0).to(tl.float32)
+        rounded = (x + scale * y).to(total.dtype.element_ty)
         tl.store(total + dense, rounded, exists)
         x = rounded.to(tl.float32)
     if bias is not None:

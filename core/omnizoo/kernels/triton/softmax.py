@@ -11,6 +11,8 @@ from omnizoo.kernels.triton.heads import PAGE, cache_offset
 from omnizoo.kernels.triton.launching import jit, loop
 from omnizoo.kernels.triton.tiling import dot_side
 
+_LOG2_E = tl.constexpr(1.4426950408889634)  # for exp2
+
 
 def head_parts(size: int) -> dict[str, int]:
     whole = dot_side(size)
@@ -19,15 +21,24 @@ def head_parts(size: int) -> dict[str, int]:
 
 
 @jit()
-def attend(
-    queries, results, is_query, last_keys, keys, values, key_stride, value_stride, pages, kv_head, start, stop,
-    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
-    """Attend to keys `start:stop`, each row up to its last key, and return log2 of each row's softmax denominator.
+def _tanh(x):
+    """Near zero the exponentials would cancel, so the Taylor series takes over."""
+    square, decay = x * x, tl.exp(-2.0 * tl.abs(x))
+    near = x * (1.0 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return tl.where(square < 0.0625, near, tl.where(x < 0, decay - 1.0, 1.0 - decay) / (1.0 + decay))
 
+
+@jit()
+def attend(
+    queries, results, is_query, first_keys, last_keys, keys, values, key_stride, value_stride, pages, kv_head,
+    start, stop, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+):  # fmt: skip
+    """Attend to keys `start:stop`, and return log2 of each row's softmax denominator.
+
+    A row sees from its first key, unless those are None, to its last. CAP is the soft cap, or None.
     `queries` and `results` point at each row's channels. Keys are found through `pages`, or if that is None by the
-    strides. Nothing past `stop` is read, for it may be NaN. A row that sees no key gets zeros.
+    strides. No other key is read, for it may be NaN. A row that sees no key gets zeros.
     """
     front = tl.arange(0, FRONT)[None, :]
     query_front = tl.load(queries[:, None] + front, is_query[:, None] & (front < SIZE), 0.0)
@@ -56,8 +67,11 @@ def attend(
             in_back = is_key[:, None] & (back < SIZE)
             key_back = tl.load(keys + key_offset + back, in_back, 0.0).to(query_front.dtype)
             scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
-        scores *= 1.4426950408889634 * SIZE**-0.5  # log2(e), for exp2
-        scores = tl.where(key[None, :] <= last_keys[:, None], scores, float("-inf"))
+        scores = scores * (_LOG2_E * SCALE) if CAP is None else _tanh(scores * (SCALE / CAP)) * (_LOG2_E * CAP)
+        is_seen = key[None, :] <= last_keys[:, None]
+        if first_keys is not None:
+            is_seen &= key[None, :] >= first_keys[:, None]
+        scores = tl.where(is_seen, scores, float("-inf"))
 
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         decay = tl.exp2(highest - new_highest)

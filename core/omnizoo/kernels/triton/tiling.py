@@ -29,6 +29,11 @@ def dot_side(size: int, most: int = 1 << 30) -> int:
     return min(max(16, power_of_two(size)), most)
 
 
+def _for_wide_heads(rows: int, dtype: torch.dtype) -> Tile:
+    """Few enough keys that they fit in shared memory, and enough warps that the sums fit in registers."""
+    return Tile(rows, 16 if dtype.itemsize > 2 else 32, warps=8)
+
+
 class Tiling:
     """For a GPU."""
 
@@ -45,9 +50,13 @@ class Tiling:
         return Tile(64, 64) if longest <= 64 else Tile(128, 64, warps=8, stages=3)
 
     def prefill(self, rows: int, head_size: int, dtype: torch.dtype) -> Tile:
+        if head_size > 256:
+            return _for_wide_heads(16, dtype)
         return Tile(32, 32) if dtype.itemsize > 2 or head_size > 128 else Tile(128, 64, warps=8, stages=3)
 
     def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
+        if head_size > 256:
+            return _for_wide_heads(dot_side(group), dtype)
         return Tile(dot_side(group), 32 if dtype.itemsize > 2 or head_size > 128 else 64, stages=3)
 
     def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:

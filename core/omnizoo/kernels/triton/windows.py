@@ -54,7 +54,7 @@ def _attend_in_windows(
     stop = tl.load(window + 3)
     attend(
         queries + query * query_stride + head * SIZE, result + (query * HEADS + head) * SIZE,
-        query < tl.load(window + 1), tl.full((ROWS,), -1, tl.int32) + stop,
+        query < tl.load(window + 1), None, tl.full((ROWS,), -1, tl.int32) + stop,
         keys, values, key_stride, value_stride, None, head // (HEADS // KV_HEADS), tl.load(window + 2), stop,
-        KV_HEADS, SIZE, FRONT, BACK, ROWS, KEYS,
+        KV_HEADS, SIZE, FRONT, BACK, ROWS, KEYS, SIZE**-0.5, None,
     )  # fmt: skip

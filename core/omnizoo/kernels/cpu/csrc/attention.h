@@ -6,6 +6,7 @@
 // Any other source has `HeadKeys head(Index span, Index column) const`.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "scratch.h"
@@ -40,10 +41,10 @@ struct BlockRequest {
 // A plan for some spans, with its working memory. One plan serves every layer of a step.
 class Attention {
  public:
-  // If attention is causal, a span's tokens are the last of its keys.
-  Attention(Index num_threads, Heads heads, const std::vector<Span>& spans, bool is_causal)
+  // A causal source needs a mask, and then a span's tokens are the last of its keys.
+  Attention(Index num_threads, Heads heads, const std::vector<Span>& spans, std::optional<Mask> mask = {})
       : heads_(heads),
-        is_causal_(is_causal),
+        mask_(mask),
         plan_(make_plan(num_threads, spans)),
         worker_memory_(num_threads * floats_per_worker()),
         block_results_(plan_.num_block_results * Partial::size(heads.head_size)) {}
@@ -74,7 +75,7 @@ class Attention {
   struct Task {
     Index span, kv_head;
     Index first_token, num_tokens;
-    Index num_seen_by_first;  // keys that the first token sees in all
+    Index first_position;  // of the first token, among its span's keys
     Index key_start, key_stop;
     bool is_split = false;  // then it covers one block, and leaves its results to be merged
     Index first_result = 0;
@@ -101,13 +102,31 @@ class Attention {
     return tokens[task.first_token + row / group_size] + head * heads_.head_size;
   }
 
+  // Blocks lie at fixed places in a sequence, so a task's first may be a short one.
+  static Index block_stop(Index key) { return round_up(key + 1, kBlockKeys); }
+
+  static Index num_blocks_of(const Task& task) {
+    return ceil_div(task.key_stop, kBlockKeys) - task.key_start / kBlockKeys;
+  }
+
+  Sight sight_of(const Task& task, Index token) const {
+    return mask_->sight_of(task.first_token + token, task.first_position + token);
+  }
+
+  void narrow_to_sight(Task& task) const {
+    task.key_start = task.key_stop = sight_of(task, 0).start / kPageSize * kPageSize;
+    for (Index token = 0; token < task.num_tokens; ++token) {
+      task.key_stop = std::max(task.key_stop, sight_of(task, token).stop);
+    }
+  }
+
   Plan make_plan(Index num_threads, const std::vector<Span>& spans) const {
     Index num_rows = 0;
     for (const Span& span : spans) num_rows += span.num_tokens * heads_.num_heads;
     const Index wanted_tasks = num_threads == 1 ? 1 : kTasksPerWorker * num_threads;
     const Index task_rows = std::max(kMinTaskRows, std::min(num_rows / wanted_tasks, kTaskValues / heads_.head_size));
     const bool lacks_tasks = Index(spans.size()) * heads_.num_kv_heads < wanted_tasks;
-    const Index grain = is_causal_ ? 1 : UnmaskedAttention<FloatOperands>::kBandQueries;
+    const Index grain = mask_ ? 1 : UnmaskedAttention<FloatOperands>::kBandQueries;
 
     Plan plan;
     for (Index index = 0; index < Index(spans.size()); ++index) {
@@ -118,11 +137,11 @@ class Attention {
         for (Index chunk = chunks.num_parts - 1; chunk >= 0; --chunk) {
           const Index start = chunks.start(chunk) * grain;
           const Index size = std::min(chunks.size(chunk) * grain, span.num_tokens - start);
-          const Index num_seen = is_causal_ ? span.num_keys - span.num_tokens + start + 1 : span.num_keys;
-          const Index key_stop = is_causal_ ? num_seen + size - 1 : num_seen;
-          const Task task{index, kv_head, span.first_token + start, size, num_seen, 0, key_stop};
+          const Index position = span.num_keys - span.num_tokens + start;
+          Task task{index, kv_head, span.first_token + start, size, position, 0, span.num_keys};
+          if (mask_) narrow_to_sight(task);
           plan.max_rows = std::max(plan.max_rows, rows_of(task));
-          if (is_causal_ && lacks_tasks && span.num_tokens == 1 && key_stop > kBlockKeys) {
+          if (mask_ && lacks_tasks && span.num_tokens == 1 && num_blocks_of(task) > 1) {
             add_split(plan, task);
           } else {
             plan.tasks.push_back(task);
@@ -138,8 +157,8 @@ class Attention {
     whole.is_split = true;
     whole.first_result = plan.num_block_results;
     plan.merges.push_back(whole);
-    for (Task part = whole; part.key_start < whole.key_stop; part.key_start += kBlockKeys) {
-      part.key_stop = std::min(part.key_start + kBlockKeys, whole.key_stop);
+    for (Task part = whole; part.key_start < whole.key_stop; part.key_start = part.key_stop) {
+      part.key_stop = std::min(block_stop(part.key_start), whole.key_stop);
       part.first_result = plan.num_block_results;
       plan.tasks.push_back(part);
       plan.num_block_results += rows_of(part);
@@ -148,7 +167,7 @@ class Attention {
 
   Index floats_per_worker() const {
     const Index head_size = heads_.head_size;
-    if (!is_causal_) return UnmaskedAttention<FloatOperands>::memory_size(plan_.max_rows, head_size);
+    if (!mask_) return UnmaskedAttention<FloatOperands>::memory_size(plan_.max_rows, head_size);
     const Index partials = (plan_.max_rows + kTileRows) * Partial::size(head_size);
     return round_up(KeyBlock::size(head_size) + StagedRows::size(plan_.max_rows, head_size) + partials, kPanelWidth);
   }
@@ -177,13 +196,13 @@ class Attention {
   template <class Source>
   void run_causal(const Task& task, Workspace workspace, Rows queries, const Source& source, Rows output) const {
     const Index num_rows = rows_of(task), head_size = heads_.head_size;
-    const float scale = 1 / std::sqrt(float(head_size));
     if (task.is_split) workspace.running = results_of(task);
     for (Index row = 0; row < num_rows; ++row) {
-      workspace.queries.write(row, head_size, scaled(head_of(queries, task, row), scale));
+      workspace.queries.write(row, head_size, scaled(head_of(queries, task, row), mask_->rule.scale));
     }
-    for (Index key = task.key_start; key < task.key_stop; key += kBlockKeys) {
-      const BlockRequest request{task.span, task.kv_head, key, std::min(kBlockKeys, task.key_stop - key), num_rows};
+    for (Index key = task.key_start; key < task.key_stop; key = block_stop(key)) {
+      const Index num_keys = std::min(block_stop(key), task.key_stop) - key;
+      const BlockRequest request{task.span, task.kv_head, key, num_keys, num_rows};
       source.with_block(request, workspace.block, [&](const auto& block) { absorb(task, key, block, workspace); });
     }
     if (task.is_split) return;
@@ -195,16 +214,20 @@ class Attention {
     const Partition tiles(rows_of(task), kTileRows);
     for (Index tile = 0; tile < tiles.num_parts; ++tile) {
       const Index first_row = tiles.start(tile), num_rows = tiles.size(tile);
-      Index num_seen[kTileRows];
+      Sight sights[kTileRows];
+      Index num_keys = 0;
       for (Index row = 0; row < num_rows; ++row) {
-        const Index later_keys = (first_row + row) / heads_.group_size();
-        num_seen[row] = std::clamp<Index>(task.num_seen_by_first + later_keys - first_key, 0, kBlockKeys);
+        const Sight whole = sight_of(task, (first_row + row) / heads_.group_size());
+        const Index start = std::max(whole.start, first_key), stop = std::min(whole.stop, block_stop(first_key));
+        sights[row] = start < stop ? Sight{start - first_key, stop - first_key} : Sight{0, 0};
+        num_keys = std::max(num_keys, sights[row].stop);
       }
-      if (num_seen[num_rows - 1] == 0) continue;
+      if (num_keys == 0) continue;
 
-      const Partials running = workspace.running.from_row(first_row);
-      const bool is_first = first_key == task.key_start;
-      attend_block(workspace.queries, first_row, num_rows, num_seen, block, is_first ? running : workspace.latest);
+      // No row's sight starts before that of the row above. One that sees nothing yet gets a sum of no terms.
+      const bool is_first = task.is_split || sight_of(task, first_row / heads_.group_size()).start >= first_key;
+      const Partials running = workspace.running.from_row(first_row), results = is_first ? running : workspace.latest;
+      attend_block(workspace.queries, first_row, num_rows, sights, num_keys, mask_->rule.soft_cap, block, results);
       if (is_first) continue;
       for (Index row = 0; row < num_rows; ++row) running[row].merge(workspace.latest[row], heads_.head_size);
     }
@@ -212,7 +235,7 @@ class Attention {
 
   void merge_blocks(const Task& task, Rows output) const {
     const Partials results = results_of(task);
-    const Index num_rows = rows_of(task), num_blocks = ceil_div(task.key_stop, kBlockKeys);
+    const Index num_rows = rows_of(task), num_blocks = num_blocks_of(task);
     for (Index row = 0; row < num_rows; ++row) {
       for (Index block = 1; block < num_blocks; ++block) {
         results[row].merge(results[block * num_rows + row], heads_.head_size);
@@ -222,7 +245,7 @@ class Attention {
   }
 
   const Heads heads_;
-  const bool is_causal_;
+  const std::optional<Mask> mask_;
   const Plan plan_;
   const Scratch worker_memory_;
   const Scratch block_results_;

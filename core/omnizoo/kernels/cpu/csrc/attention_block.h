@@ -1,4 +1,4 @@
-// Causal self-attention over the paged cache, as a block of the decoder.
+// Self-attention over the paged cache, as a block of the decoder.
 #pragma once
 
 #include "step.h"
@@ -14,13 +14,15 @@ struct AttentionBlock {
   const float* key_norm;
   KvCache cache;
   bool has_output_gate;  // then `qkv` gives each query head, and after it that head's gate
+  AttentionRule rule;
+  Index rotation;  // which of the step's
 
   Widths widths() const {
     const Index width = output.matrix.num_inputs;
     return {qkv.matrix.num_outputs + (has_output_gate ? 3 : 1) * width, width};
   }
 
-  void prepare(Step& step) const { step.plan_attention(heads, cache); }
+  void prepare(Step& step) const { step.plan_attention(heads, rule, cache); }
 
   void run(Worker& worker, const Step& step) const {
     const Index num_tokens = step.batch.num_tokens, size = heads.head_size, kv_width = heads.num_kv_heads * size;
@@ -28,10 +30,10 @@ struct AttentionBlock {
     const Rows attended = step.scratch.from_column(qkv.matrix.num_outputs), gates = attended.from_column(width);
     const Rows values = attended.from_column(-kv_width), keys = values.from_column(-kv_width);
     const Rows queries = has_output_gate ? gates.from_column(width) : step.scratch;
-    const CacheLayer pages(cache, heads, step.batch);
+    const CacheLayer pages(cache, heads, rule, step.batch);
     const auto normalize_and_rotate = [&](float* head, const float* norm, Index token) {
       if (norm) write_row(head, size, rms_normed(head, size, norm, branch.norm_eps));
-      rotate_head(head, step.rotation, token);
+      rotate_head(head, step.rotations[rotation], token);
     };
 
     step.linear.run(worker, num_tokens, step.normed(branch.norm, branch.norm_eps), qkv, {step.scratch});
@@ -47,11 +49,10 @@ struct AttentionBlock {
       normalize_and_rotate(keys[token] + kv_head * size, key_norm, token);
       pages.write(token, kv_head, keys[token] + kv_head * size, values[token] + kv_head * size);
     });
-    step.attention_for(heads, cache)->run(worker, queries, pages, attended);
-    const Epilogue epilogue = step.add_to_stream(branch);
-    if (!has_output_gate) return step.linear.run(worker, num_tokens, PlainInput{attended}, output, epilogue);
+    step.attention_for(heads, rule, cache)->run(worker, queries, pages, attended);
+    if (!has_output_gate) return step.add_product(worker, branch, PlainInput{attended}, output);
     const auto gate = [&](Index token) { return sigmoid_gated(attended[token], gates[token]); };
-    step.linear.run(worker, num_tokens, gate, output, epilogue);
+    step.add_product(worker, branch, gate, output);
   }
 };
 

@@ -15,8 +15,12 @@ struct PagedBatch {
   Index num_sequences;
   Index num_tokens;
   Index table_width;
-  const int32_t* state_sources;  // may be null, like state_targets
+  const int32_t* state_sources;  // may be null, like all that follow
   const int32_t* state_targets;
+  const int32_t* horizons = nullptr;
+  const int32_t* window_page_table = nullptr;
+  const int32_t* window_slots = nullptr;
+  Index window_table_width = 0;
 };
 
 inline void require(bool condition, const char* message) {

@@ -40,14 +40,14 @@ struct DecoderOutputs {
   Rows logits;
 };
 
-inline void decode(Index num_threads, const Decoder& decoder, Rows embeddings, const Rotation& rotation,
+inline void decode(Index num_threads, const Decoder& decoder, Rows embeddings, const Rotation* rotations,
                    const PagedBatch& batch, const DecoderOutputs& outputs) {
-  Widths most{0, 0};
+  const Index hidden_size = decoder.head.matrix.num_inputs;
+  Widths most{hidden_size, 0};  // a branch's results fit in `scratch`
   decoder.for_each_block([&](const auto& block) {
     most = {std::max(most.scratch, block.widths().scratch), std::max(most.inputs, block.widths().inputs)};
   });
-  const Index hidden_size = decoder.head.matrix.num_inputs;
-  Step step(num_threads, hidden_size, most, std::max(batch.num_tokens, outputs.num_rows), rotation, batch);
+  Step step(num_threads, hidden_size, most, std::max(batch.num_tokens, outputs.num_rows), rotations, batch);
   decoder.for_each_block([&](const auto& block) { block.prepare(step); });
   require(all_below(outputs.rows, outputs.num_rows, batch.num_tokens), "output_rows must name rows being fed");
 

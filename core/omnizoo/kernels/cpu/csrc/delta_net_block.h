@@ -28,7 +28,7 @@ struct DeltaNetBlock {
     step.linear.run(worker, num_tokens, normed, inputs, {layer.inputs});
     step.linear.run(worker, num_tokens, normed, gates, {layer.gates});
     step.recurrence_for(rule, states)->run(worker, layer, layer.values());
-    step.linear.run(worker, num_tokens, PlainInput{layer.values()}, output, step.add_to_stream(branch));
+    step.add_product(worker, branch, PlainInput{layer.values()}, output);
   }
 };
 

@@ -33,10 +33,7 @@ struct ExpertsBlock {
     step.linear.run(worker, num_tokens, normed, router, {spare});
     step.mixture_for(experts)->run(worker, normed, spare, experts, mixed);
     if (shared) add_shared(worker, step, mixed, spare);
-    worker.for_each(num_tokens, [&](Index token) {
-      float* stream = step.stream[token];
-      write_row(stream, hidden_size, added(stream, scaled(mixed[token], branch.scale)));
-    });
+    step.add_scratch(worker, branch);
   }
 
  private:

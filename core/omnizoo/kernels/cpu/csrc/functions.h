@@ -46,6 +46,13 @@ ALWAYS_INLINE Floats sigmoid(Floats x) {
   return (x < 0 ? decay : splat(1)) / (1 + decay);
 }
 
+// Near zero the exponentials would cancel, so the Taylor series takes over.
+ALWAYS_INLINE Floats tanh(Floats x) {
+  constexpr float kSeries[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
+  const Floats decay = exp_nonpositive(-2 * abs(x)), far = (1 - decay) / (1 + decay);
+  return abs(x) < 0.25f ? x * polynomial(x * x, kSeries) : x < 0 ? -far : far;
+}
+
 // Computed from the tail's area, which keeps its relative accuracy where 1 + erf would cancel.
 ALWAYS_INLINE Floats normal_cdf(Floats x) {
   // A minimax fit of cdf(-|x|) * e^(x^2 / 2) / t.

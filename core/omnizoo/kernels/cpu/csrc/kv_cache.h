@@ -17,30 +17,50 @@ struct KvCache {
   Index num_pages;
 };
 
+// The batch as a layer with this rule reads it: with that layer's pages, and horizons only if it sees ahead.
+inline PagedBatch under_rule(PagedBatch batch, const AttentionRule& rule) {
+  if (!rule.sees_ahead) batch.horizons = nullptr;
+  if (rule.window && batch.window_slots) {
+    batch.page_table = batch.window_page_table;
+    batch.slots = batch.window_slots;
+    batch.table_width = batch.window_table_width;
+  }
+  return batch;
+}
+
 // Checks every index that will be followed.
-inline std::vector<Span> checked_spans(const PagedBatch& batch, const KvCache& cache) {
+inline Attention plan_over_cache(Index num_threads, const Heads& heads, const AttentionRule& rule,
+                                 const PagedBatch& whole_batch, const KvCache& cache) {
+  const PagedBatch batch = under_rule(whole_batch, rule);
   check_query_starts(batch);
   require(all_below(batch.slots, batch.num_tokens, cache.num_pages * kPageSize), "slots must lie inside the cache");
   std::vector<Span> spans;
   for (Index sequence = 0; sequence < batch.num_sequences; ++sequence) {
     const Index start = batch.query_starts[sequence];
     const Span span{start, batch.query_starts[sequence + 1] - start, batch.lengths[sequence]};
-    const Index num_pages = ceil_div(span.num_keys, kPageSize);
-    require(span.num_keys >= span.num_tokens, "lengths must include the tokens being fed");
+    const Index num_cached = span.num_keys - span.num_tokens, num_pages = ceil_div(span.num_keys, kPageSize);
+    require(num_cached >= 0, "lengths must include the tokens being fed");
     require(num_pages <= batch.table_width, "page_table must have a page for every token of every sequence");
-    require(all_below(batch.page_table + sequence * batch.table_width, num_pages, cache.num_pages),
+    const Index first_page = rule.first_seen_from(num_cached) / kPageSize;
+    const int32_t* pages = batch.page_table + sequence * batch.table_width;
+    require(all_below(pages + first_page, num_pages - first_page, cache.num_pages),
             "page_table must name pages inside the cache");
+    for (Index token = 0; batch.horizons && token < span.num_tokens; ++token) {
+      const Index horizon = batch.horizons[start + token];
+      require(horizon > num_cached + token && horizon <= span.num_keys,
+              "horizons must include the token itself, and lie within its sequence's length");
+    }
     spans.push_back(span);
   }
-  return spans;
+  return Attention(num_threads, heads, spans, Mask{rule, batch.horizons});
 }
 
 class CacheLayer {
  public:
   static constexpr bool kIsCausal = true;
 
-  CacheLayer(const KvCache& cache, const Heads& heads, const PagedBatch& batch)
-      : cache_(cache), heads_(heads), batch_(batch) {}
+  CacheLayer(const KvCache& cache, const Heads& heads, const AttentionRule& rule, const PagedBatch& batch)
+      : cache_(cache), heads_(heads), rule_(rule), batch_(under_rule(batch, rule)) {}
 
   void write(Index token, Index kv_head, const float* key, const float* value) const {
     const Index page = batch_.slots[token] / kPageSize, offset = batch_.slots[token] % kPageSize;
@@ -93,7 +113,8 @@ class CacheLayer {
       kv_head = (kv_head + 1) % heads_.num_kv_heads;
       const Index next = sequence + 1;
       if (kv_head == 0 && next < batch_.num_sequences && num_pages_of(next) > 0) sequence = next;
-      position = std::min(position % kBlockPages, num_pages_of(sequence) - 1);
+      const Index first_page = rule_.first_seen_from(batch_.lengths[sequence] - 1) / kPageSize;
+      position = std::min(first_page + position % kBlockPages, num_pages_of(sequence) - 1);
     }
     return page_of<Stored>(kKeys, page_at(sequence, position), kv_head);
   }
@@ -112,6 +133,7 @@ class CacheLayer {
 
   const KvCache cache_;
   const Heads heads_;
+  const AttentionRule rule_;
   const PagedBatch batch_;
 };
 

@@ -143,21 +143,22 @@ EXPORT Status omnizoo_attention(Index num_threads, const Heads& heads, const Row
   return guarded([&] {
     std::vector<Span> spans;
     for (Index window = 0; window < num_windows; ++window) spans.push_back(windows[window].span());
-    const Attention attention(num_threads, heads, spans, /*is_causal=*/false);
+    const Attention attention(num_threads, heads, spans);
     run_team(num_threads, [&](Worker& worker) {
       attention.run(worker, queries, WindowedKeys{windows, keys, values}, {output, heads.num_heads * heads.head_size});
     });
   });
 }
 
-EXPORT Status omnizoo_paged_attention(Index num_threads, const Heads& heads, const Rows& queries, const Rows& keys,
-                                      const Rows& values, const PagedBatch& batch, const KvCache& cache,
-                                      float* output) {
+// Null keys and values write nothing.
+EXPORT Status omnizoo_masked_attention(Index num_threads, const Heads& heads, const Rows& queries, const Rows& keys,
+                                       const Rows& values, const PagedBatch& batch, const KvCache& cache,
+                                       const AttentionRule& rule, float* output) {
   return guarded([&] {
-    const Attention attention(num_threads, heads, checked_spans(batch, cache), /*is_causal=*/true);
-    const CacheLayer layer(cache, heads, batch);
+    const Attention attention = plan_over_cache(num_threads, heads, rule, batch, cache);
+    const CacheLayer layer(cache, heads, rule, batch);
     run_team(num_threads, [&](Worker& worker) {
-      worker.for_each(batch.num_tokens * heads.num_kv_heads, [&](Index item) {
+      worker.for_each(keys.data ? batch.num_tokens * heads.num_kv_heads : 0, [&](Index item) {
         const Index token = item / heads.num_kv_heads, kv_head = item % heads.num_kv_heads;
         layer.write(token, kv_head, keys[token] + kv_head * heads.head_size, values[token] + kv_head * heads.head_size);
       });
@@ -188,6 +189,6 @@ EXPORT Status omnizoo_mix_experts(Index num_threads, const Rows& x, Index num_ro
 }
 
 EXPORT Status omnizoo_decode(Index num_threads, const Decoder& decoder, const Rows& embeddings,
-                             const Rotation& rotation, const PagedBatch& batch, const DecoderOutputs& outputs) {
-  return guarded([&] { decode(num_threads, decoder, embeddings, rotation, batch, outputs); });
+                             const Rotation* rotations, const PagedBatch& batch, const DecoderOutputs& outputs) {
+  return guarded([&] { decode(num_threads, decoder, embeddings, rotations, batch, outputs); });
 }

@@ -17,6 +17,7 @@ struct Experts {
   Index num_taken;
   Activation activation;
   bool renormalizes;
+  const float* scales = nullptr;  // of each expert's share
 
   Index hidden_size() const { return down->matrix.num_outputs; }
   Index width() const { return down->matrix.num_inputs; }
@@ -100,8 +101,10 @@ class Mixture {
     const float total = sum_of(experts.num_experts, weights);
     float taken = 0;
     for (Index i = 0; i < num_taken; ++i) taken += best[i].share = weights(best[i].expert, 1)[0] / total;
-    if (!experts.renormalizes) return;
-    for (Index i = 0; i < num_taken; ++i) best[i].share /= taken;
+    for (Index i = 0; i < num_taken; ++i) {
+      if (experts.renormalizes) best[i].share /= taken;
+      if (experts.scales) best[i].share *= experts.scales[best[i].expert];
+    }
   }
 
   // Each band counts its rows from the start of its round.

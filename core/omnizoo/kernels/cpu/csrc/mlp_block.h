@@ -19,7 +19,7 @@ struct GatedMlpBlock {
     const Index num_tokens = step.batch.num_tokens;
     const auto gate = [&](Index token) { return gated(step.scratch[token], down.matrix.num_inputs, activation); };
     step.linear.run(worker, num_tokens, step.normed(branch.norm, branch.norm_eps), gate_up, {step.scratch});
-    step.linear.run(worker, num_tokens, gate, down, step.add_to_stream(branch));
+    step.add_product(worker, branch, gate, down);
   }
 };
 

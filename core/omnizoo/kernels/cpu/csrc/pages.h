@@ -8,7 +8,6 @@
 
 namespace omnizoo {
 
-constexpr Index kPageSize = 16;
 constexpr Index kBlockPages = kBlockKeys / kPageSize;
 static_assert(kPanelWidth % kPageSize == 0 && kPageSize % kLanes == 0);
 

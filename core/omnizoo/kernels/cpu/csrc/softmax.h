@@ -1,15 +1,18 @@
 // Attention over one block of keys, and the merging of blocks.
 //
 // A block's result depends on that block alone, and blocks are always merged in order. So a query's result is the
-// same however queries and blocks were shared out, and whether it was fed alone or in a long chunk.
+// same however queries and blocks were shared out, and whether it was fed alone or in a long chunk. Whole pages out
+// of sight may be left off a block's front: they would add only zeros, and every other key keeps its lane.
 #pragma once
 
 #include <limits>
 
+#include "mask.h"
 #include "tile.h"
 
 namespace omnizoo {
 
+constexpr Index kPageSize = 16;
 constexpr Index kBlockKeys = 128;
 static_assert(kBlockKeys <= kBlockDepth && kBlockKeys % kPanelWidth == 0);
 
@@ -94,11 +97,20 @@ struct Partials {
   Partials from_row(Index row) const { return {rows()[row], head_size}; }
 };
 
-// Turns the first `num_seen` scores of each row into weights, and the rest of `num_keys` into zeros.
-inline void weigh_scores(Rows scores, Index num_rows, const Index* num_seen, Index num_keys, Partials results) {
+inline void cap_scores(Rows scores, Index num_rows, Index num_keys, float cap) {
   for (Index row = 0; row < num_rows; ++row) {
+    for (float* score = scores[row]; score < scores[row] + num_keys; score += kLanes) {
+      store(score, cap * tanh(load(score) / cap));
+    }
+  }
+}
+
+// Turns the scores in each row's sight into weights, and the rest of `num_keys` into zeros.
+inline void weigh_scores(Rows scores, Index num_rows, const Sight* sights, Index num_keys, Partials results) {
+  for (Index row = 0; row < num_rows; ++row) {
+    std::fill_n(scores[row], sights[row].start, kMinusInfinity);
     Floats peaks = splat(kMinusInfinity);
-    for_vectors(num_seen[row], [&](Index key, Index count) {
+    for_vectors(sights[row].stop, [&](Index key, Index count) {
       const Floats score = load(scores[row] + key);
       peaks = max(peaks, count == kLanes ? score : first_lanes(count) ? score : peaks);
     });
@@ -107,28 +119,28 @@ inline void weigh_scores(Rows scores, Index num_rows, const Index* num_seen, Ind
   for (Index row = 0; row < num_rows; ++row) {
     const float peak = results[row].peak();
     float* row_scores = scores[row];
+    const Index stop = sights[row].stop;
     Floats totals{};
-    for_vectors(num_seen[row], [&](Index key, Index count) {
+    for_vectors(stop, [&](Index key, Index count) {
       Floats weights = exp_nonpositive(load(row_scores + key) - peak);
       if (count < kLanes) weights = first_lanes(count) ? weights : Floats{};
       store(row_scores + key, weights);
       totals += weights;
     });
-    for (Index key = round_up(num_seen[row], kLanes); key < num_keys; key += kLanes) store(row_scores + key, Floats{});
+    for (Index key = round_up(stop, kLanes); key < num_keys; key += kLanes) store(row_scores + key, Floats{});
     results[row].total() = sum_of_lanes(totals);
   }
 }
 
-// Attends from a tile of scaled queries, each to the first `num_seen[row]` keys of the block. The counts never fall
-// from one row to the next.
+// Attends from a tile of scaled queries, each to its sight among the block's first `num_keys`. An empty one is {0, 0}.
 template <class Block>
-void attend_block(const StagedRows& queries, Index first_row, Index num_rows, const Index* num_seen, const Block& block,
-                  Partials results) {
+void attend_block(const StagedRows& queries, Index first_row, Index num_rows, const Sight* sights, Index num_keys,
+                  float soft_cap, const Block& block, Partials results) {
   alignas(kCacheLine) float score_memory[kTileRows * kStagedStride];
   const Rows scores{score_memory, kStagedStride};
-  const Index num_keys = num_seen[num_rows - 1];
   block.score(queries, first_row, num_rows, num_keys, scores);
-  weigh_scores(scores, num_rows, num_seen, num_keys, results);
+  if (soft_cap) cap_scores(scores, num_rows, num_keys, soft_cap);
+  weigh_scores(scores, num_rows, sights, num_keys, results);
   block.sum_values(scores, num_rows, num_keys, results.rows());
 }
 

@@ -14,6 +14,7 @@ struct Branch {
   const float* norm;
   float norm_eps;
   float scale;
+  const float* post_norm;  // of the function's result; may be null
 };
 
 // In floats for each token: what a block keeps between its products, and the longest input of one.
@@ -23,9 +24,9 @@ struct Widths {
 
 class Step {
  public:
-  Step(Index num_threads, Index hidden_size, Widths widths, Index max_rows, const Rotation& rotation,
+  Step(Index num_threads, Index hidden_size, Widths widths, Index max_rows, const Rotation* rotations,
        const PagedBatch& batch)
-      : rotation(rotation),
+      : rotations(rotations),
         batch(batch),
         hidden_size(hidden_size),
         linear(num_threads, max_rows, std::max(hidden_size, widths.inputs)),
@@ -39,15 +40,30 @@ class Step {
     return [this, weight, eps](Index row) { return rms_normed(stream[row], hidden_size, weight, eps); };
   }
 
-  Epilogue add_to_stream(const Branch& branch) const { return {stream, Activation::kNone, stream, branch.scale}; }
-
-  // Blocks of one shape share a plan. Make it before the team starts, since that may throw.
-  void plan_attention(const Heads& heads, const KvCache& cache) {
-    if (!attention_for(heads, cache)) attentions_.emplace_back(num_threads_, heads, cache, batch);
+  // Ends a branch with a product. Its results may replace its inputs in `scratch`, since a row is staged first.
+  template <class Input>
+  void add_product(Worker& worker, const Branch& branch, Input input, const Projection& projection) const {
+    const Epilogue to_stream{stream, Activation::kNone, stream, branch.scale};
+    linear.run(worker, batch.num_tokens, input, projection, branch.post_norm ? Epilogue{scratch} : to_stream);
+    if (branch.post_norm) add_scratch(worker, branch);
   }
 
-  const Attention* attention_for(const Heads& heads, const KvCache& cache) const {
-    const AttentionPlan* plan = fitting(attentions_, heads, cache);
+  // Ends a branch whose results lie at the front of `scratch`.
+  void add_scratch(Worker& worker, const Branch& branch) const {
+    worker.for_each(batch.num_tokens, [&](Index token) {
+      float* y = scratch[token];
+      if (branch.post_norm) write_row(y, hidden_size, rms_normed(y, hidden_size, branch.post_norm, branch.norm_eps));
+      write_row(stream[token], hidden_size, added(stream[token], scaled(y, branch.scale)));
+    });
+  }
+
+  // Blocks of one shape share a plan. Make it before the team starts, since that may throw.
+  void plan_attention(const Heads& heads, const AttentionRule& rule, const KvCache& cache) {
+    if (!attention_for(heads, rule, cache)) attentions_.emplace_back(num_threads_, heads, rule, cache, batch);
+  }
+
+  const Attention* attention_for(const Heads& heads, const AttentionRule& rule, const KvCache& cache) const {
+    const AttentionPlan* plan = fitting(attentions_, heads, rule, cache);
     return plan ? &plan->attention : nullptr;
   }
 
@@ -66,7 +82,7 @@ class Step {
 
   const Mixture* mixture_for(const Experts& experts) const { return fitting(mixtures_, experts); }
 
-  const Rotation& rotation;
+  const Rotation* const rotations;
   const PagedBatch& batch;
   const Index hidden_size;
   const Linear linear;
@@ -76,17 +92,20 @@ class Step {
 
  private:
   struct AttentionPlan {
-    AttentionPlan(Index num_threads, const Heads& heads, const KvCache& cache, const PagedBatch& batch)
+    AttentionPlan(Index num_threads, const Heads& heads, const AttentionRule& rule, const KvCache& cache,
+                  const PagedBatch& batch)
         : heads(heads),
+          rule(rule),
           num_pages(cache.num_pages),
-          attention(num_threads, heads, checked_spans(batch, cache), /*is_causal=*/true) {}
+          attention(plan_over_cache(num_threads, heads, rule, batch, cache)) {}
 
-    bool fits(const Heads& other, const KvCache& cache) const {
+    bool fits(const Heads& other, const AttentionRule& other_rule, const KvCache& cache) const {
       const bool has_heads = heads.num_heads == other.num_heads && heads.num_kv_heads == other.num_kv_heads;
-      return has_heads && heads.head_size == other.head_size && num_pages == cache.num_pages;
+      return has_heads && heads.head_size == other.head_size && rule == other_rule && num_pages == cache.num_pages;
     }
 
     Heads heads;
+    AttentionRule rule;
     Index num_pages;
     Attention attention;
   };
