@@ -72,13 +72,15 @@ def decoder_step(
 ) -> tuple[Callable[[], object], int]:
     """A step that feeds each sequence's last tokens, and the bytes that it moves in decoding."""
     (blocks, head), num_pages, num_tokens = weights, num_sequences * length // PAGE_SIZE, num_sequences * num_fed
-    cache = []
+    cache, read = [], []
     for block in blocks:
         if isinstance(block, FusedAttention):
             layers = kernels.allocate_cache(1, num_pages, block.num_kv_heads, block.head_size, torch.float16)
             cache.append(layers[0].fill_(0.01))
+            read.append(cache[-1][:, : num_sequences * min(block.rule.window or length, length) // PAGE_SIZE])
         elif isinstance(block, FusedDeltaNet):  # a sequence reads one slot and writes another
             cache.append(torch.full((2 * num_sequences, block.rule.state_size), 0.01))
+            read.append(cache[-1])
     sequences = torch.arange(num_sequences, dtype=torch.int32)
     starts = torch.arange(num_sequences + 1, dtype=torch.int32) * num_fed
     targets = torch.full((num_tokens,), -1, dtype=torch.int32)
@@ -91,14 +93,15 @@ def decoder_step(
         state_sources=sequences,
         state_targets=targets,
     )
-    head_size = min(block.head_size for block in blocks if isinstance(block, FusedAttention))
-    angles = torch.rand(num_tokens, head_size // 2)
-    rotation, rows = Rotation(cos=angles.cos(), sin=angles.sin()), starts[1:] - 1 if has_outputs else starts[:0]
+    attentions = [block for block in blocks if isinstance(block, FusedAttention)]
+    angles = torch.rand(num_tokens, min(block.head_size for block in attentions) // 2)
+    rotations = [Rotation(cos=angles.cos(), sin=angles.sin())] * (1 + max(block.rotation for block in attentions))
+    rows = starts[1:] - 1 if has_outputs else starts[:0]
     decoder = kernels.fuse_blocks(blocks, head)
     # Other embeddings take other experts, so that none is found in a cache.
     embeddings = cycle(torch.randn(16, num_tokens, len(head.norm)))
-    read = [*cache, *(matrix.data for matrix in matrices_of([*blocks, head] if has_outputs else blocks))]
-    return lambda: decoder(next(embeddings), [rotation], batch, cache, rows), sum(each.nbytes for each in read)
+    read += [matrix.data for matrix in matrices_of([*blocks, head] if has_outputs else blocks)]
+    return lambda: decoder(next(embeddings), rotations, batch, cache, rows), sum(each.nbytes for each in read)
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ reading others lowers the share. Prefill counts only the operations of the matri
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -127,9 +127,11 @@ class Result(NamedTuple):
     target: float
 
 
-def decode_rate(kernels: CpuKernels, weights: Decoder, has_outputs: bool) -> tuple[float, float]:
+def decode_rate(
+    kernels: CpuKernels, weights: Decoder, has_outputs: bool, length: int = _CONTEXT
+) -> tuple[float, float]:
     """With the limit. A shared machine's bandwidth drifts, so they are measured in turns; the median pair counts."""
-    step = decoder_step(kernels, weights, 1, _CONTEXT, has_outputs=has_outputs)
+    step = decoder_step(kernels, weights, 1, length, has_outputs=has_outputs)
     pairs = [(best_rate(*step), max(bandwidth(kernels).values())) for _ in range(_ROUNDS)]
     return sorted(pairs, key=lambda pair: pair[0] / pair[1])[_ROUNDS // 2]
 
@@ -151,7 +153,8 @@ def measure(kernels: CpuKernels, quantization: Quantization | None) -> Iterator[
     yield Result("four layers of 35B-A3B decode", rate, limit, "GB/s", 0.7)
 
 
-def main() -> None:
+def count_misses(measure: Callable[[CpuKernels, Quantization | None], Iterator[Result]]) -> int:
+    """Prints the results for each format of weights."""
     kernels = CpuKernels(is_approximate=True)
     num_missed = 0
     print(f"{kernels.instruction_set}, {torch.get_num_threads()} threads\n")
@@ -161,7 +164,11 @@ def main() -> None:
             figures = f"{rate:.1f} {unit} | {limit:.1f} {unit} | {rate / limit:.0%} | {target:.0%}"
             print(f"| {work} | {name} | {figures} |", flush=True)
             num_missed += rate < target * limit
-    if num_missed:
+    return num_missed
+
+
+def main() -> None:
+    if num_missed := count_misses(measure):
         sys.exit(f"Targets missed: {num_missed}.")
 
 

@@ -83,7 +83,7 @@ class PagedBatch:
 
     def under(self, rule: "AttentionRule") -> "PagedBatch":
         """As a layer with this rule reads it: with that layer's pages, and horizons only if it sees ahead."""
-        batch = self if rule.sees_ahead else replace(self, horizons=None)
+        batch = self if rule.sees_ahead or self.horizons is None else replace(self, horizons=None)
         if rule.window is None or self.window_page_table is None or self.window_slots is None:
             return batch
         return replace(batch, page_table=self.window_page_table, slots=self.window_slots)
