@@ -1,12 +1,16 @@
 """Prompts for the tiny Qwen2-VL pack, and ways to compare and audit."""
 
 import io
+import itertools
+from unittest import mock
 
 import numpy as np
 import PIL.Image
+import torch
 
 from conformance import pack
 from omnizoo import SamplingParams
+from omnizoo.model.decoder import Decoder
 
 QWEN = pack("qwen2-vl")
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -58,3 +62,21 @@ def truncated_jpeg():
     buffer = io.BytesIO()
     picture(0, 200, 200).save(buffer, "JPEG")
     return buffer.getvalue()[:5000]
+
+
+def failing_every(period):
+    """Steps of several sequences fail after all their work, and the pages and slots start out as NaN."""
+    run, allocate, count = Decoder.__call__, Decoder.allocate_cache, itertools.count(1)
+
+    def step(self, batch, cache):
+        output = run(self, batch, cache)
+        if len(batch.arrays["lengths"]) > 1 and next(count) % period == 0:
+            raise MemoryError
+        return output
+
+    def poisoned(self, *sizes):
+        for layer in (cache := allocate(self, *sizes)):
+            layer.fill_(torch.nan)
+        return cache
+
+    return mock.patch.multiple(Decoder, __call__=step, allocate_cache=poisoned)

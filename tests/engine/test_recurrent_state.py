@@ -1,10 +1,6 @@
 """A recurrent model's outputs depend on nothing but its request, and it computes a shared prefix once."""
 
-import itertools
-from unittest import mock
-
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +9,17 @@ from omnizoo import EngineArgs, InputError
 from omnizoo.model.decoder import Decoder
 from omnizoo.startup.config import configure
 
-from .support import about, ask, assert_holds_nothing, assert_same, chosen_logprobs, greedy, metrics, picture
+from .support import (
+    about,
+    ask,
+    assert_holds_nothing,
+    assert_same,
+    chosen_logprobs,
+    failing_every,
+    greedy,
+    metrics,
+    picture,
+)
 
 HYBRID = pack("qwen3.5-moe")
 SMALL = {"mm_processor_kwargs": {"min_pixels": 4096, "max_pixels": 200 * 200}}
@@ -49,24 +55,6 @@ def room(oracle, pages, slots):
         "kv_cache_memory_bytes": pages * PAGE * plan.kv_cache_bytes // plan.kv_cache_tokens,
         "state_memory_bytes": slots * plan.state_bytes // plan.state_slots,
     }
-
-
-def failing_every(period):
-    """Steps of several sequences fail after all their work, and the slots start out as NaN."""
-    run, allocate, count = Decoder.__call__, Decoder.allocate_cache, itertools.count(1)
-
-    def step(self, batch, cache):
-        output = run(self, batch, cache)
-        if len(batch.arrays["lengths"]) > 1 and next(count) % period == 0:
-            raise MemoryError
-        return output
-
-    def poisoned(self, *sizes):
-        for layer in (cache := allocate(self, *sizes)):
-            layer.fill_(torch.nan)
-        return cache
-
-    return mock.patch.multiple(Decoder, __call__=step, allocate_cache=poisoned)
 
 
 # Few choices, so that requests often share prefixes.

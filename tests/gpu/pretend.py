@@ -85,11 +85,10 @@ class _Kernels(ReferenceKernels):
         return super().linear(x, *args, **kwargs)
 
     def paged_attention(self, queries, keys, values, batch, cache):
-        assert all(t.is_cuda and t.is_contiguous() and t.dtype == torch.int32 for t in vars(batch).values())
-        if self.gpu.is_hollow:
-            return queries.new_empty(queries.shape).flatten(1)
-        with self._as_one_launch():
-            return self._attend_without_padding(queries, keys, values, batch, cache)
+        return self._attend_without_padding(super().paged_attention, queries, keys, values, batch, cache)
+
+    def masked_attention(self, queries, keys, values, batch, cache, rule):
+        return self._attend_without_padding(super().masked_attention, queries, keys, values, batch, cache, rule)
 
     def gated_delta_rule(self, x, gates, rule, batch, states):
         assert all(t.is_cuda for t in (x, gates, states, *vars(rule).values()) if isinstance(t, Tensor))
@@ -114,18 +113,22 @@ class _Kernels(ReferenceKernels):
         yield
         self.gpu.traffic = traffic
 
-    def _attend_without_padding(self, queries, keys, values, batch, cache):
-        count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
-        assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
-        real = replace(
-            batch,
-            query_starts=batch.query_starts[: count + 1],
-            lengths=batch.lengths[:count],
-            slots=batch.slots[:tokens],
+    def _attend_without_padding(self, attend, queries, keys, values, batch, *others):
+        assert all(
+            t is None or (t.is_cuda and t.is_contiguous() and t.dtype == torch.int32) for t in vars(batch).values()
         )
         result = queries.new_zeros(queries.shape).flatten(1)
-        if tokens:
-            result[:tokens] = super().paged_attention(queries[:tokens], keys[:tokens], values[:tokens], real, cache)
+        if self.gpu.is_hollow:
+            return result
+        with self._as_one_launch():
+            count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
+            assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
+            assert batch.window_slots is None or (batch.window_slots[tokens:] < 0).all()
+            stops = {"query_starts": count + 1, "lengths": count, "page_table": count, "window_page_table": count}
+            arrays = {name: t[: stops.get(name, tokens)] for name, t in vars(batch).items() if t is not None}
+            if tokens:
+                heads = (None if t is None else t[:tokens] for t in (queries, keys, values))
+                result[:tokens] = attend(*heads, replace(batch, **arrays), *others)
         return result
 
 

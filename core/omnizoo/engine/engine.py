@@ -18,10 +18,12 @@ from omnizoo.engine.runner import Runner
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
 from omnizoo.engine.states import StateSlots
+from omnizoo.engine.windows import WindowPages
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.device import out_of_memory
 from omnizoo.model.model import Model
 from omnizoo.outputs import Logprob, Logprobs
+from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.sampling.detokenizer import TokenTexts
 from omnizoo.sampling.sampler import Sample, Sampler
@@ -36,14 +38,19 @@ class Engine:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
         args, plan, sizing, spec = config.args, config.plan, config.sizing, config.family.decoder
         self._spec, self._device = spec, model.kernels.device
-        self._pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, sizing.warm_kv_tokens // PAGE_SIZE)
-        num_slots = plan.state_slots
-        self._states = StateSlots(num_slots, sizing.num_snapshots, tokenizer.stop_ids) if num_slots else None
+        self._max_span = sizing.max_span
+        pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, sizing.warm_cache.tokens // PAGE_SIZE)
+        windows, states = (
+            _window_pages(config),
+            StateSlots(plan.state_slots, sizing.num_snapshots) if plan.state_slots else None,
+        )
+        self._page_pools = [pool, windows.pool] if windows else [pool]
+        self._slot_pool = states.pool if states else None
         row_bytes = spec.feature_size * model.kernels.dtype.itemsize
         self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, sizing.idle_feature_bytes)
         self.encode_requests = EncodeRequests(self.media)
         self._encoding = Encoding(config, self.media, model.kernels, wake)
-        self._scheduler = Scheduler(self._pool, self._states, self.media, args)
+        self._scheduler = Scheduler(pool, windows, states, self.media, args, tokenizer.stop_ids)
         self._runner = Runner(config, model, self.media)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
@@ -59,6 +66,8 @@ class Engine:
                 sequence = Sequence(request, completion, self._spec.rotary.long_after)
                 self._requests[request].append(sequence)
                 self._scheduler.add(sequence)
+            if request.prompt.longest_whole_span > self._max_span:
+                self._fail(request, _too_long_a_span(request.prompt, self._max_span))
 
     def abort(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -93,9 +102,8 @@ class Engine:
         return served or encoded or bool(chunks)
 
     def forget_prefixes(self) -> None:
-        self._pool.forget_prefixes()
-        if self._states:
-            self._states.pool.forget_prefixes()
+        for pool in filter(None, [*self._page_pools, self._slot_pool]):
+            pool.forget_prefixes()
 
     def metrics(self) -> dict[str, float]:
         """Under vLLM's names, where it has the same figure."""
@@ -104,8 +112,8 @@ class Engine:
         return {
             "num_requests_running": len(running),
             "num_requests_waiting": len(self._requests) - len(running),
-            "kv_cache_usage_perc": self._pool.usage,
-            **({"recurrent_state_usage_perc": self._states.pool.usage} if self._states else {}),
+            "kv_cache_usage_perc": max(pool.usage for pool in self._page_pools),
+            **({"recurrent_state_usage_perc": self._slot_pool.usage} if self._slot_pool else {}),
             "mm_cache_pinned_bytes": self.media.pinned_bytes,
             "num_preemptions": self._scheduler.counts["preemptions"],
             "prompt_tokens": counts["prompt_tokens"],
@@ -184,6 +192,23 @@ class Engine:
             for sequence in self._requests.pop(request):
                 self._scheduler.remove(sequence)
         request.report()
+
+
+def _window_pages(config: EngineConfig) -> WindowPages | None:
+    sizing = config.sizing
+    if not sizing.cache.window:
+        return None
+    sizes = config.plan.window_cache_tokens, sizing.warm_cache.window_tokens, sizing.passing_tokens
+    return WindowPages(sizing.cache.window, config.args.max_num_batched_tokens, *(size // PAGE_SIZE for size in sizes))
+
+
+def _too_long_a_span(prompt: Prompt, most: int) -> InputError:
+    span = next(span for span in prompt.spans if span.sees_ahead and span.stop - span.start > most)
+    return InputError(
+        f"{span.item.label}: {span.stop - span.start} of its tokens are computed at once, and memory allows {most}. "
+        "Lower this request's mm_processor_kwargs, or give them to the engine, which then plans for them; or raise "
+        "max_num_batched_tokens."
+    )
 
 
 def _as_request_error(error: Exception) -> Exception:

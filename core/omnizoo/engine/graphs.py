@@ -13,9 +13,12 @@ from omnizoo.kernels import PAGE_SIZE, Cache
 from omnizoo.model.batch import Batch
 from omnizoo.model.device import Arrays, upload
 from omnizoo.model.model import Model
+from omnizoo.startup.memory import MemoryPlan
+from omnizoo.types import EngineError
 
 # The rows of a graph's input, which has a column for each sequence. A row for each axis of the positions follows.
 _ROWS = ("token_ids", "lengths", "long_rotary", "slots", "state_sources", "state_targets")
+_FIRST_SLOT_ROW = _ROWS.index("slots")
 
 
 def capture(functions: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
@@ -35,17 +38,27 @@ def capture(functions: Sequence[Callable[[], None]]) -> list[Callable[[], None]]
 
 
 class Graphs:
-    def __init__(self, model: Model, cache: Cache, sizes: Sequence[int], max_model_len: int) -> None:
+    def __init__(self, model: Model, cache: Cache, sizes: Sequence[int], plan: MemoryPlan) -> None:
         """Captures a graph for each batch size of `sizes`, which rise."""
         self._model, self._cache, self._sizes = model, cache, sizes
         spec, device, most = model.family.decoder, model.kernels.device, sizes[-1]
-        self._padding = np.zeros((len(_ROWS) + spec.rotary.num_axes, most), np.int32)
-        self._padding[_ROWS.index("slots") : len(_ROWS)] = -1  # such a column neither reads the cache nor writes it
+        self._rows = [*_ROWS, *(["window_slots"] if plan.window_cache_tokens else [])]
+        self._padding = np.zeros((len(self._rows) + spec.rotary.num_axes, most), np.int32)
+        self._padding[_FIRST_SLOT_ROW : len(self._rows)] = -1  # such a column neither reads the cache nor writes it
         self._columns = torch.tensor(self._padding, device=device)
-        self._table = torch.zeros(most, -(-max_model_len // PAGE_SIZE), dtype=torch.int32, device=device)
+        self._tables = {
+            name: torch.zeros(most, -(-plan.max_model_len // PAGE_SIZE), dtype=torch.int32, device=device)
+            for name in ["page_table", *(["window_page_table"] if plan.window_cache_tokens else [])]
+        }
         self._counting = torch.arange(most + 1, dtype=torch.int32, device=device)
         self._logits = torch.empty(most, spec.vocab_size, dtype=torch.float32, device=device)
-        self._replays = capture([partial(self._decode, size) for size in reversed(sizes)])[::-1]
+        try:
+            self._replays = capture([partial(self._decode, size) for size in reversed(sizes)])[::-1]
+        except RuntimeError as error:
+            raise EngineError(
+                f"A step cannot be captured as a CUDA graph, as when memory is short or a plugin's block reads values "
+                f"back. Pass enforce_eager=True. The cause: {error}"
+            ) from error
 
     def holds(self, batch: Batch) -> bool:
         """Whether it only decodes, and without an adapter."""
@@ -55,24 +68,25 @@ class Graphs:
 
     def replay(self, batch: Batch, others: Arrays) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits, and `others` as tensors."""
-        columns, table = self._padding.copy(), batch.arrays["page_table"]
-        count, width = table.shape
-        columns[:, :count] = [*(batch.arrays[name] for name in _ROWS), *batch.arrays["positions"].T]
-        placed = upload({"columns": columns, "page_table": table} | others, self._model.kernels.device)
+        columns, tables = self._padding.copy(), {name: batch.arrays[name] for name in self._tables}
+        count, width = tables["page_table"].shape
+        columns[:, :count] = [*(batch.arrays[name] for name in self._rows), *batch.arrays["positions"].T]
+        placed = upload({"columns": columns, **tables, **others}, self._model.kernels.device)
         self._columns.copy_(placed.pop("columns"))
-        self._table[:count, :width] = placed.pop("page_table")  # the rest lies beyond the lengths
+        for name, table in self._tables.items():
+            table[:count, :width] = placed.pop(name)  # the rest lies beyond the lengths
         self._replays[bisect_left(self._sizes, count)]()
         return self._logits[:count], placed
 
     def _decode(self, size: int) -> None:
         """What a graph holds. It reads and writes only tensors that stay where they are."""
         columns, everyone = self._columns[:, :size], slice(0, size)
-        arrays = {name: columns[row] for row, name in enumerate(_ROWS)} | {
+        arrays = {name: columns[row] for row, name in enumerate(self._rows)} | {
             "token_ids": columns[_ROWS.index("token_ids")].long(),
-            "positions": columns[len(_ROWS) :].T,
+            "positions": columns[len(self._rows) :].T,
             "output_rows": self._counting[:size],
             "query_starts": self._counting[: size + 1],
-            "page_table": self._table[:size],
+            **{name: table[:size] for name, table in self._tables.items()},
         }
         batch = Batch(arrays=arrays, groups=[Group(everyone, everyone, everyone)], modules=[self._model.base.decoder])
         _, self._logits[:size] = self._model.decoder(batch, self._cache)

@@ -38,8 +38,9 @@ class PagePool:
             pages.append(self._page_of[key])
         return pages
 
-    def can_take(self, found: Sequence[int], num_new: int) -> bool:
-        return num_new + sum(page in self._idle for page in found) <= self.num_available
+    def can_take(self, found: Sequence[int], num_new: int, given_up: Iterable[int] = ()) -> bool:
+        num_freed = sum(self._holders[page] == 1 for page in given_up)
+        return num_new + sum(page in self._idle for page in found) <= self.num_available + num_freed
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:

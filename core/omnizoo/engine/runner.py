@@ -19,11 +19,14 @@ class Runner:
     def __init__(self, config: EngineConfig, model: Model, media: EncoderCache) -> None:
         self._decoder, self._device, self._media = model.decoder, model.kernels.device, media
         self._num_axes = config.family.decoder.rotary.num_axes
-        num_pages = config.plan.kv_cache_tokens // PAGE_SIZE
-        self._cache = model.decoder.allocate_cache(num_pages, config.precision.kv_cache, config.plan.state_slots)
+        plan = config.plan
+        num_pages, num_window_pages = plan.kv_cache_tokens // PAGE_SIZE, plan.window_cache_tokens // PAGE_SIZE
+        self._cache = model.decoder.allocate_cache(
+            num_pages, config.precision.kv_cache, plan.state_slots, num_window_pages
+        )
         sizes = graph_sizes(config, model.kernels)
         with torch.inference_mode():
-            self._graphs = Graphs(model, self._cache, sizes, config.plan.max_model_len) if sizes else None
+            self._graphs = Graphs(model, self._cache, sizes, plan) if sizes else None
 
     def run(self, chunks: list[Chunk], others: Arrays) -> tuple[Tensor | None, Tensor, dict[str, Tensor]]:
         """The hidden states and the logits of the chunks' outputs, good until the next step, and `others` as tensors.
@@ -56,6 +59,8 @@ class Runner:
             state_targets=[(count - 1 - start, slot) for count, slot in sequence.new_slots.items()],
             whole_spans=_whole_spans(chunk) if start < length else (),
             num_seen_only=stop - outputs.stop,
+            window_pages=sequence.window_pages,
+            first_window_page=sequence.first_window_page,
         )
 
     def _media_rows(self, chunk: Chunk) -> list[tuple[int, Tensor]]:

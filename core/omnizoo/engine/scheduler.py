@@ -3,13 +3,16 @@
 import time
 from bisect import bisect_left, insort
 from collections import Counter
+from collections.abc import Collection
 from itertools import cycle
 from typing import NamedTuple
 
 from omnizoo.engine.encoder_cache import EncoderCache
+from omnizoo.engine.marks import find_marks
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.sequence import Sequence
 from omnizoo.engine.states import StateSlots
+from omnizoo.engine.windows import WindowPages
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.prompt.builder import Prompt
@@ -31,12 +34,24 @@ class Chunk(NamedTuple):
 class Scheduler:
     """A sequence is admitted with pages for all its tokens and room for all its media, so only growth can preempt."""
 
-    def __init__(self, pool: PagePool, states: StateSlots | None, media: EncoderCache, args: EngineArgs) -> None:
+    def __init__(
+        self,
+        pool: PagePool,
+        windows: WindowPages | None,
+        states: StateSlots | None,
+        media: EncoderCache,
+        args: EngineArgs,
+        message_ends: Collection[int],
+    ) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.counts: Counter[str] = Counter()
         self._pool = pool
+        self._windows = windows
         self._states = states
+        self._forgetful = [each for each in (windows, states) if each]
+        """These do not keep what it takes to go on from every token, and must be told where it matters."""
+        self._message_ends = message_ends
         self._media = media
         self._max_num_seqs = min(args.max_num_seqs, states.max_sequences) if states else args.max_num_seqs
         self._max_num_tokens = args.max_num_batched_tokens
@@ -52,8 +67,8 @@ class Scheduler:
             self.running.remove(sequence)
             self._pool.release(sequence.pages)
             self._media.release(sequence)
-            if self._states:
-                self._states.release(sequence)
+            for each in self._forgetful:
+                each.release(sequence)
             sequence.pages, sequence.num_computed = [], 0
             return
         index = bisect_left(self.waiting, sequence.rank, key=_rank)
@@ -65,12 +80,9 @@ class Scheduler:
         for sequence in list(self.running):
             if sequence.long_rotary != sequence.needs_long_rotary:
                 self._requeue(sequence)
-            while len(sequence.pages) < sequence.num_pages_needed and sequence in self.running:
-                if self._pool.num_available:
-                    sequence.pages.append(self._pool.allocate())
-                else:
-                    self.counts["preemptions"] += 1
-                    self._requeue(self.running[-1])
+            while sequence.pages and not self._try_grow(sequence):  # one that was preempted has none
+                self.counts["preemptions"] += 1
+                self._requeue(self.running[-1])
         while self.waiting and len(self.running) < self._max_num_seqs and self._try_admit(self.waiting[0]):
             insort(self.running, self.waiting.pop(0), key=_rank)
 
@@ -116,9 +128,11 @@ class Scheduler:
         sequence = chunk.sequence
         sequence.num_computed = chunk.outputs.stop
         first, stop = chunk.start // PAGE_SIZE, sequence.num_computed // PAGE_SIZE
-        if self._keeps_pages(sequence) and stop > first:
-            for page, key in zip(sequence.pages[first:stop], sequence.page_keys(first, stop), strict=True):
-                self._pool.publish(page, key)
+        keys = sequence.page_keys(first, stop) if stop > first and self._keeps_pages(sequence) else []
+        for index, key in enumerate(keys, first):
+            self._pool.publish(sequence.pages[index], key)
+        if self._windows:
+            self._windows.commit(sequence, first, keys)
         if self._states:
             self._states.commit(sequence)
         if chunk.start < sequence.prompt_length <= sequence.num_computed or not sequence.num_left:
@@ -130,11 +144,20 @@ class Scheduler:
             sequence.switch_rotary()
         self.add(sequence)
 
+    def _try_grow(self, sequence: Sequence) -> bool:
+        while len(sequence.pages) < sequence.num_pages_needed:
+            if not self._pool.num_available:
+                return False
+            sequence.pages.append(self._pool.allocate())
+        return not self._windows or self._windows.grow(sequence)
+
     def _try_admit(self, sequence: Sequence) -> bool:
         request = sequence.request
-        found, _ = self._find(self._reusable_keys(sequence))
+        found, _ = self._find(sequence, self._reusable_keys(sequence))
         num_new = sequence.num_pages_needed - len(found)
-        if not self._pool.can_take(found, num_new):
+        if not self._pool.can_take(found, num_new) or (
+            self._windows and not self._windows.can_admit(sequence, len(found))
+        ):
             return False
         items = [span.item for span in sequence.spans_within(len(found) * PAGE_SIZE, sequence.prompt_length)]
         if not self._media.try_pin(sequence, items, request.variant):
@@ -144,27 +167,37 @@ class Scheduler:
         if request.metrics.first_scheduled_time is None:
             request.metrics.first_scheduled_time = time.time()
         self._skip_to(sequence, len(found))
-        if self._states and self._keeps_pages(sequence):
-            self._states.mark(sequence, isinstance(request.prompt, GrowingPrompt))
+        if self._forgetful and self._keeps_pages(sequence):
+            marks = find_marks(sequence, self._message_ends, isinstance(request.prompt, GrowingPrompt))
+            for each in self._forgetful:
+                each.mark(sequence, marks)
         return True
 
     def _skip_cached(self, sequence: Sequence) -> list[bytes]:
         """Exchange empty pages for those that others filled meanwhile. Returns the keys of those still to fill."""
         keys, first = self._reusable_keys(sequence), sequence.num_computed // PAGE_SIZE
-        found, num_cached = self._find(keys)
-        if self._states and num_cached > len(found):
-            self._states.mark_fork(sequence, (first + num_cached) * PAGE_SIZE)
-        if found:
-            self._pool.share(found)
-            self._pool.release(sequence.pages[first : first + len(found)])
-            sequence.pages[first : first + len(found)] = found
-            self._skip_to(sequence, first + len(found))
+        if not keys:
+            return []
+        found, num_cached = self._find(sequence, keys)
+        for each in self._forgetful if num_cached > len(found) else ():
+            each.mark_fork(sequence, (first + num_cached) * PAGE_SIZE)
+        if not found or (self._windows and not self._windows.can_resume(sequence, first + len(found))):
+            return keys
+        self._pool.share(found)
+        self._pool.release(sequence.pages[first : first + len(found)])
+        sequence.pages[first : first + len(found)] = found
+        self._skip_to(sequence, first + len(found))
         return keys[len(found) :]
 
-    def _find(self, keys: list[bytes]) -> tuple[list[int], int]:
-        """The pages that can be skipped, and how many are cached. A recurrent model goes on only from a snapshot."""
-        found = self._pool.find(keys)
-        return found[: self._states.num_resumable(keys[: len(found)])] if self._states else found, len(found)
+    def _find(self, sequence: Sequence, keys: list[bytes]) -> tuple[list[int], int]:
+        """The pages that can be skipped, and how many are cached. Snapshots and windows must agree on the place."""
+        found, first = self._pool.find(keys), sequence.num_computed // PAGE_SIZE
+        count, before = len(found), 0
+        while count and count != before:
+            before = count
+            for each in self._forgetful:
+                count = each.num_resumable(sequence, first, count)
+        return found[:count], len(found)
 
     def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
         first, stop = sequence.num_computed // PAGE_SIZE, sequence.first_wanted_logits // PAGE_SIZE
@@ -179,6 +212,8 @@ class Scheduler:
             # After a preemption it finds its own pages again, which must not count twice.
             request.num_cached_tokens = min(reused, request.num_cached_tokens + reused - sequence.num_computed)
         sequence.num_computed = reused
+        if self._windows:
+            self._windows.resume(sequence, num_pages)
         if self._states and num_pages:
             self._states.resume(sequence, *sequence.page_keys(num_pages - 1, num_pages))
 

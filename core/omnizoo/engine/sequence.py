@@ -25,6 +25,9 @@ class Sequence:
         self.num_computed = 0
         """Tokens whose keys and values are in `pages`."""
         self.pages: list[int] = []
+        self.window_pages: list[int] = []
+        """Those of layers with a window, from `first_window_page` on."""
+        self.first_window_page = 0
         self.slot: int | None = None
         """Of its recurrent state after those tokens."""
         self.new_slots: dict[int, int] = {}

@@ -4,15 +4,13 @@ A slot is written once: a step reads a sequence's slot and fills a new one. So a
 snapshot is no copy, but a slot that is still found by its key. Snapshots lie where pages end, under the page's key.
 """
 
-from collections.abc import Collection
-
+from omnizoo.engine.marks import page_start
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE
 
 _LEAST_MARKS = 4
-_QUESTION_TOKENS = 128
 
 
 class _SlotPool(PagePool):
@@ -28,29 +26,20 @@ class StateSlots:
     that it went on from, since the requests that wait behind it often need the same.
     """
 
-    def __init__(self, num_slots: int, num_snapshots: int, message_ends: Collection[int]) -> None:
+    def __init__(self, num_slots: int, num_snapshots: int) -> None:
         self.pool = _SlotPool(num_slots, num_snapshots)
         self.max_sequences = max(num_slots // SLOTS_PER_SEQUENCE, 1)
         self._most_marks = max(min(num_snapshots, num_slots) // 2, _LEAST_MARKS)
-        self._message_ends = message_ends
         self._marks: dict[Sequence, set[int]] = {}
         self._passing: dict[Sequence, bytes] = {}
         self._origins: dict[Sequence, int] = {}
 
-    def num_resumable(self, keys: list[bytes]) -> int:
+    def num_resumable(self, sequence: Sequence, first: int, count: int) -> int:
         """How many of these pages lie before the last snapshot among them."""
-        return next((count for count in range(len(keys), 0, -1) if self.pool.find(keys[count - 1 : count])), 0)
+        keys = sequence.page_keys(first, first + count)
+        return next((stop for stop in range(count, 0, -1) if self.pool.find(keys[stop - 1 : stop])), 0)
 
-    def mark(self, sequence: Sequence, is_growing: bool) -> None:
-        """Find where another prompt may part from this one: after an item, after a message and before the answer."""
-        tokens, start, length = sequence.token_ids, sequence.num_computed, sequence.prompt_length
-        ends = [index + 1 for index in range(start, length) if tokens[index] in self._message_ends]
-        if is_growing and ends:  # the last message goes on, and its last token may change then
-            ends.append(ends[-1] - 2)
-        ends += {span.item: span.stop for span in sequence.spans_within(start, length)}.values()
-        if length - max((end for end in ends if end < length - _QUESTION_TOKENS), default=start) > 2 * _QUESTION_TOKENS:
-            ends.append(length - _QUESTION_TOKENS)  # a long text, and perhaps a question about it in the same message
-        marks = sorted(mark for mark in {_page_start(end) for end in (*ends, length - 1)} if mark > start)
+    def mark(self, sequence: Sequence, marks: list[int]) -> None:
         self._marks[sequence] = {*marks[:1], *marks[1 - self._most_marks :]}
 
     def mark_fork(self, sequence: Sequence, position: int) -> None:
@@ -74,7 +63,7 @@ class StateSlots:
         for sequence, stop in stops.items():
             sequence.new_slots[stop] = self.pool.allocate()
         for sequence, stop in stops.items():
-            if (marks := self._marks.get(sequence)) is not None and (last := _page_start(stop)) > sequence.num_computed:
+            if (marks := self._marks.get(sequence)) is not None and (last := page_start(stop)) > sequence.num_computed:
                 for position in sorted({last, *(mark for mark in marks if sequence.num_computed < mark < last)}):
                     if position < stop and self.pool.num_available:
                         sequence.new_slots[position] = self.pool.allocate()
@@ -120,7 +109,3 @@ class StateSlots:
     def _drop_new_slots(self, sequence: Sequence) -> None:
         self.pool.release(list(sequence.new_slots.values()))
         sequence.new_slots.clear()
-
-
-def _page_start(position: int) -> int:
-    return position - position % PAGE_SIZE

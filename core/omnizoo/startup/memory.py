@@ -9,17 +9,18 @@ from typing import get_args
 import torch
 
 from omnizoo.engine_args import EngineArgs
-from omnizoo.kernels import PAGE_SIZE, Quantization
+from omnizoo.kernels import Quantization
 from omnizoo.log import logger
 from omnizoo.model.backends import Precision, is_native
 from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
 from omnizoo.model.loading.formats import Formats
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.quota import capacity_for
+from omnizoo.startup.cache_size import CacheCost, CacheSize
 from omnizoo.startup.machine import usable_bytes
 from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, runtime_bytes, speech_bytes
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE, SlotCost
-from omnizoo.startup.working_memory import MediaCost, decoder_bytes
+from omnizoo.startup.working_memory import MediaCost, logit_bytes, longest_whole_span, step_tokens
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
@@ -56,10 +57,17 @@ class MemoryPlan:
     state_bytes: int = 0
     """For the states of recurrent layers: three slots for each running sequence, and the rest for snapshots."""
     state_slots: int = 0
+    window_cache_bytes: int = 0
+    """The part of `kv_cache_bytes` for layers with a sliding window."""
+    window_cache_tokens: int = 0
+    """What these layers hold, in place of `kv_cache_tokens`."""
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
-        notes = f"{self.kv_cache_tokens:,} tokens; a request may have {self.max_model_len:,}"
+        notes = f"{self.kv_cache_tokens:,} tokens"
+        if self.window_cache_tokens:
+            notes += f", {self.window_cache_tokens:,} of them in sliding windows for {_amount(self.window_cache_bytes)}"
+        notes += f"; a request may have {self.max_model_len:,}"
         if self.state_slots:
             notes += f"; the states suffice for {max(self.state_slots // SLOTS_PER_SEQUENCE, 1):,} at once"
         return f"{table}  ({notes})"
@@ -74,10 +82,17 @@ class Sizing:
     """How far a request's own options may take a piece."""
     idle_feature_bytes: int
     session_bytes: int
-    warm_kv_tokens: int
+    planned_span: int
+    """The longest that sees ahead, in the costliest items."""
+    max_span: int
+    """How far a request's own options may take one."""
+    cache: CacheCost
+    warm_cache: CacheSize
     """Old prefixes are kept until the cache has grown to this size."""
+    passing_tokens: int
+    """Likewise, for pages that have merely passed through a window."""
     num_snapshots: int
-    """Likewise, for recurrent states."""
+    """And for recurrent states."""
     media_bytes: int
     request_bytes: int
     adapter_bytes: int
@@ -115,9 +130,18 @@ class _Planner:
         self.total = int(args.memory or min(usable_bytes(device, args.gpu_memory_utilization) for device in devices))
         self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
         self.weight_bytes = self._weight_bytes(args.quantization)
-        self.decoder_bytes = sum(decoder_bytes(shard.decoder, args, value_bytes, native) for shard in self.shards)
+        self.working_values = sum(shard.decoder.working_values(native) for shard in self.shards)
+        decoder = self.shards[0].decoder
+        self.span = longest_whole_span(blueprint.family, worst_cases) if decoder.sees_ahead else 0
         self.row_bytes = spec.feature_size * value_bytes
-        self.token_bytes = sum(shard.decoder.values_per_token for shard in self.shards) * precision.kv_cache.itemsize
+        self.cache = CacheCost(
+            token_bytes=sum(shard.decoder.values_per_token for shard in self.shards) * precision.kv_cache.itemsize,
+            window_token_bytes=sum(s.decoder.window_values_per_token for s in self.shards)
+            * precision.kv_cache.itemsize,
+            window=decoder.window,
+            step_tokens=max(args.max_num_batched_tokens, self.span),
+            max_num_seqs=args.max_num_seqs,
+        )
         self.slots = SlotCost(sum(shard.decoder.slot_bytes for shard in self.shards), args)
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
@@ -138,18 +162,18 @@ class _Planner:
         """The smallest plan that serves one request of this length."""
         rows = _REQUESTS_IN_CACHE * sum(cost.worst.rows_in_a_request(length) for cost in self.media.values())
         cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
-        tokens = self._pages_in(self.args.kv_cache_memory_bytes or 0) * PAGE_SIZE or _whole_pages(length)
+        given = self.args.kv_cache_memory_bytes
+        size = self.cache.within(given, length) if given else self._least_cache(length)
         one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
-        num_slots = self.slots.num_beside(tokens * self.token_bytes, self.total - self.weight_bytes)
+        num_slots = self.slots.num_beside(self.cache.num_bytes(size), self.total - self.weight_bytes)
         return MemoryPlan(
             total_bytes=self.total,
             weight_bytes=self.weight_bytes,
             encoder_bytes=max((cost.encoder_bytes(length) for cost in self.media.values()), default=0),
             media_bytes=self._least_media_bytes(length) if self.on_cpu else 0,
             encoder_cache_bytes=cache_bytes,
-            decoder_bytes=self.decoder_bytes,
-            kv_cache_bytes=tokens * self.token_bytes,
-            kv_cache_tokens=tokens,
+            decoder_bytes=self._decoder_bytes(min(self.span, length)),
+            **cache_fields(self.cache, size),
             max_model_len=length,
             session_bytes=(self.args.session_memory_bytes or one_session) if self.holds_sessions else 0,
             request_bytes=(self.args.request_memory_bytes or 0) if self.on_cpu else 0,
@@ -175,11 +199,13 @@ class _Planner:
         wanted = longest = args.max_model_len or self.context
         if wanted > self.context:
             raise InputError(f"max_model_len is {wanted}, but this model's context is {self.context}. Lower it.")
-        if args.kv_cache_memory_bytes:
-            longest = min(wanted, self._pages_in(args.kv_cache_memory_bytes) * PAGE_SIZE)
+        if given := args.kv_cache_memory_bytes:
+            longest = bisect_left(
+                range(1, wanted + 1), True, key=lambda n: self.cache.num_bytes(self._least_cache(n)) > given
+            )
             if longest < (args.max_model_len or 1):
                 raise InputError(
-                    f"kv_cache_memory_bytes={args.kv_cache_memory_bytes} holds keys and values for {longest} tokens, "
+                    f"kv_cache_memory_bytes={given} holds keys and values for {longest} tokens, "
                     f"but max_model_len is {wanted}. Raise the one or lower the other."
                 )
         length = bisect_left(range(1, longest + 1), True, key=lambda n: _spare(self.least_for(n)) < 0)
@@ -206,14 +232,18 @@ class _Planner:
         least = replace(least, **{name: max(getattr(least, name), min(most, share)) for name, most in growing.items()})
         num_slots = self.slots.num_within(least.state_bytes + _spare(least) // 2)
         least = replace(least, state_bytes=num_slots * self.slots.num_bytes, state_slots=num_slots)
-        args, length, plan = self.args, least.max_model_len, least
-        warm_tokens = plan.kv_cache_tokens
+        args, length, cache = self.args, least.max_model_len, self.cache
+        size = CacheSize(least.kv_cache_tokens, least.window_cache_tokens)
         if not args.kv_cache_memory_bytes:
             may_rise = self.on_cpu and not all(cost.worst.is_declared for cost in self.media.values())
-            tokens = least.kv_cache_tokens + self._pages_in(_spare(least) * (9 if may_rise else 10) // 10) * PAGE_SIZE
-            warm_tokens = _whole_pages(max(GIB // self.token_bytes, 8192)) if self.on_cpu else tokens
-            tokens = min(tokens, max(args.max_num_seqs * _whole_pages(length), warm_tokens))
-            plan = replace(least, kv_cache_tokens=tokens, kv_cache_bytes=tokens * self.token_bytes)
+            size = cache.within(least.kv_cache_bytes + _spare(least) * (9 if may_rise else 10) // 10, length)
+        warm, passing_tokens = size._replace(tokens=cache.prefix_tokens(size, length)), size.window_tokens
+        if self.on_cpu and not args.kv_cache_memory_bytes:
+            size = CacheSize(*map(min, size, cache.useful(length)))
+            warm, passing_tokens = cache.warm(length), cache.passing_tokens
+        plan = replace(least, **cache_fields(cache, size))
+        spans, room = range(1, cache.longest_step(size, length) + 1), plan.decoder_bytes + _spare(plan)
+        max_span = bisect_left(spans, True, key=lambda span: self._decoder_bytes(span) > room)
         max_costs = {}
         for kind, cost in self.media.items():
             room = plan.encoder_bytes - cost.encoder_bytes(length) + _spare(plan)
@@ -223,7 +253,11 @@ class _Planner:
             max_piece_costs=max_costs,
             idle_feature_bytes=self.idle_bytes,
             session_bytes=plan.session_bytes if self.holds_sessions else args.session_memory_bytes or GIB,
-            warm_kv_tokens=warm_tokens,
+            planned_span=min(self.span, length),
+            max_span=max_span,
+            cache=replace(cache, step_tokens=max(cache.step_tokens, max_span)),
+            warm_cache=warm,
+            passing_tokens=passing_tokens,
             num_snapshots=self.slots.num_snapshots,
             media_bytes=args.media_memory_bytes
             or max(self._host_budget(plan.media_bytes, MEDIA_BYTES), self._least_media_bytes(length)),
@@ -264,8 +298,15 @@ class _Planner:
         dtype = self.precision.activations
         return sum(self.blueprint.weight_bytes(self.kinds, formats, dtype, shard) for shard in self.shards)
 
-    def _pages_in(self, num_bytes: int) -> int:
-        return num_bytes // (self.token_bytes * PAGE_SIZE)
+    def _least_cache(self, length: int) -> CacheSize:
+        """A context that is still to be chosen would otherwise leave no windows for a chat's next turn to find."""
+        args = self.args
+        room = args.kv_cache_memory_bytes or max(self.total - self.weight_bytes, 0)
+        return self.cache.least(length, room // 4 if args.enable_prefix_caching and not args.max_model_len else 0)
+
+    def _decoder_bytes(self, span: int) -> int:
+        rows = step_tokens(self.args, span) * self.working_values * self.precision.activations.itemsize
+        return rows + len(self.shards) * logit_bytes(self.args, self.blueprint.family.decoder.vocab_size)
 
     def _refusal(self, least: MemoryPlan, length_that_fits: int) -> InputError:
         args, needed = self.args, self.total - _spare(least)
@@ -287,6 +328,16 @@ class _Planner:
             f"With max_model_len={least.max_model_len} the engine needs {_amount(needed)} ({parts}), but has "
             f"{_amount(self.total)}. To make it fit: {'; '.join(remedies)}."
         )
+
+
+def cache_fields(cost: CacheCost, size: CacheSize) -> dict[str, int]:
+    """For a `MemoryPlan`."""
+    return {
+        "kv_cache_bytes": cost.num_bytes(size),
+        "kv_cache_tokens": size.tokens,
+        "window_cache_bytes": size.window_tokens * cost.window_token_bytes,
+        "window_cache_tokens": size.window_tokens,
+    }
 
 
 def parts_of(plan: MemoryPlan) -> dict[str, int]:
@@ -312,10 +363,6 @@ def _gpus(first: torch.device, count: int) -> list[torch.device]:
 
 def _spare(plan: MemoryPlan) -> int:
     return plan.total_bytes - sum(parts_of(plan).values())
-
-
-def _whole_pages(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE) * PAGE_SIZE
 
 
 def _amount(size: int) -> str:

@@ -18,8 +18,8 @@ from omnizoo.model.model import Model
 from omnizoo.plugin import AnyModality, Budget
 from omnizoo.sampling.sampler import choose_tokens, costliest_arrays
 from omnizoo.startup.config import EngineConfig, graph_sizes
-from omnizoo.startup.memory import GIB, MemoryPlan, parts_of
-from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP
+from omnizoo.startup.memory import GIB, MemoryPlan, cache_fields, parts_of
+from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, step_tokens
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
 
 _REMEDIES = (
@@ -49,12 +49,11 @@ def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
     )
     if (excess := sum(parts_of(plan).values()) - plan.total_bytes) <= 0:
         return plan
-    token_bytes = plan.kv_cache_bytes // plan.kv_cache_tokens
-    tokens = (plan.kv_cache_bytes - excess) // token_bytes // PAGE_SIZE * PAGE_SIZE
-    if config.args.kv_cache_memory_bytes or tokens < plan.max_model_len:
+    cache, room = config.sizing.cache, plan.kv_cache_bytes - excess
+    if config.args.kv_cache_memory_bytes or room < cache.num_bytes(cache.least(plan.max_model_len)):
         remedies = "Lower kv_cache_memory_bytes." if config.args.kv_cache_memory_bytes else _REMEDIES
         raise InputError(f"The largest inputs take {excess / GIB:.3g} GiB more than the plan has room for. {remedies}")
-    return replace(plan, kv_cache_tokens=tokens, kv_cache_bytes=tokens * token_bytes)
+    return replace(plan, **cache_fields(cache, cache.within(room, plan.max_model_len)))
 
 
 def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
@@ -90,19 +89,20 @@ def _blank(modality: AnyModality, size: Size) -> PIL.Image.Image | Video | Audio
 
 def _decode_dummy(config: EngineConfig, model: Model) -> None:
     """The most tokens in the most sequences, with the most logits, sampled in the dearest way."""
-    args, spec = config.args, config.family.decoder
+    args, spec, span = config.args, config.family.decoder, config.sizing.planned_span
     num_sequences = min(args.max_num_seqs, args.max_num_batched_tokens)
-    num_tokens = min(args.max_num_batched_tokens, num_sequences * config.plan.max_model_len)
+    num_tokens = min(step_tokens(args, span), num_sequences * config.plan.max_model_len)
     num_rows = min(num_sequences + SCORED_TOKENS_PER_STEP, num_tokens)
-    lengths = [len(share_of(num_tokens, index, num_sequences)) for index in range(num_sequences)]
+    lengths = [len(share_of(num_tokens - span + bool(span), index, num_sequences)) for index in range(num_sequences)]
+    lengths[0] += max(span - 1, 0)
     pages = range(-(-max(lengths) // PAGE_SIZE))  # shared by all, since the values do not matter
     feeds = [
         Feed(model.base.decoder, 0, [0] * length, [0] * length * spec.rotary.num_axes, False, pages, length)
         for length in lengths
     ]
-    batch = build_batch(feeds)
+    batch = build_batch([feeds[0]._replace(whole_spans=[(0, span)] if span else ()), *feeds[1:]])
     arrays = {**batch.arrays, "output_rows": batch.arrays["output_rows"][:num_rows]}
     placed = upload(arrays | costliest_arrays(num_sequences, num_rows, spec.vocab_size), model.kernels.device)
-    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache, num_slots=0)
+    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache, num_slots=1)
     _, logits = model.decoder(replace(batch, arrays=placed), cache)
     choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)

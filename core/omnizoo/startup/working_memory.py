@@ -1,17 +1,16 @@
 """What encoders and the decoder hold while they run, worked out from the layers that they are built of."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import BlockSize
-from omnizoo.model.architecture import Architecture
 from omnizoo.model.loading.store import MetaWeights
-from omnizoo.plugin import Layout
+from omnizoo.plugin import Family, Layout, Rows
 from omnizoo.prompt.limits import WorstCase
-from omnizoo.types import AudioSize, ImageSize, Size
+from omnizoo.types import AudioSize, ImageSize, Kind, Size
 
 SCORED_TOKENS_PER_STEP = 64
 """Prompt logprobs need a row of logits for every token, and a row is as long as the vocabulary."""
@@ -77,10 +76,27 @@ class MediaCost:
         return most
 
 
-def decoder_bytes(decoder: Architecture, args: EngineArgs, value_bytes: int, native: bool) -> int:
-    logits = (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * decoder.spec.vocab_size * _FLOAT_BYTES
+def longest_whole_span(family: Family, worst_cases: Mapping[Kind, WorstCase]) -> int:
+    """Among the runs of rows that see ahead, in the costliest items."""
+    parts = (
+        part
+        for modality in family.modalities
+        if modality.kind in worst_cases
+        for layout in worst_cases[modality.kind].layouts.values()
+        for part in modality.replace(layout, 0)
+    )
+    return max((part.count for part in parts if isinstance(part, Rows) and part.sees_ahead), default=0)
+
+
+def step_tokens(args: EngineArgs, whole_span: int) -> int:
+    """The most in one step. The budget yields to a span that sees ahead, while the other sequences go on decoding."""
+    return max(args.max_num_batched_tokens, whole_span + min(args.max_num_seqs, args.max_num_batched_tokens) - 1)
+
+
+def logit_bytes(args: EngineArgs, vocab_size: int) -> int:
+    """On each rank, in the largest step."""
     copies = 1 if args.tensor_parallel_size == 1 else 3  # a rank's own, everyone's as gathered, and those joined
-    return args.max_num_batched_tokens * decoder.working_values(native) * value_bytes + copies * logits
+    return copies * (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * vocab_size * _FLOAT_BYTES
 
 
 def _encoder_values(encoder: MetaWeights, native: bool) -> int:
