@@ -24,8 +24,10 @@ from .support import warnings_about_the_prompt
 
 sizes = runpy.run_path(ROOT.parents[1] / "benchmarks/published_sizes.py")
 ON_THE_HUB = ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"]
+# At these widths, the smaller of the two GLMs stands for both.
+LEFT_OUT = ["glm-4.1v" if name == "glm-ocr" else name for name in RECOMBINED]
 # Each has the widths of another, and takes up to a minute.
-SLOW_TWINS = () if THOROUGH else ("cogagent", "phi3-vision", *RECOMBINED)
+SLOW_TWINS = () if THOROUGH else ("cogagent", "phi3-vision", *LEFT_OUT)
 # The experts keep their width, and minicpm-v-4.6 has the whole vocabulary.
 LIGHTER_MIXTURE = {"text_config.num_experts": 10, "text_config.vocab_size": 4096}
 H100 = 80 << 30
@@ -76,7 +78,7 @@ def test_those_settings_are_the_published_ones(name, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "two_layers", [name for name in TINY_PACKS + ON_THE_HUB if name not in RECOMBINED], indirect=True
+    "two_layers", [name for name in TINY_PACKS + ON_THE_HUB if name not in LEFT_OUT], indirect=True
 )
 def test_the_profile_run_passes_on_a_gpu(two_layers, monkeypatch):
     gpu = PretendedGpu(is_hollow=True)
