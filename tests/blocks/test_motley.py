@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from conformance import BACK_ENDS
-from engine.support import assert_same, greedy
+from engine.support import ask, assert_same, greedy
 from omnizoo import LLM, EngineArgs
 from omnizoo.lora.request import LoRARequest
-from omnizoo.plugin import register_plugin
+from omnizoo.plugin import Attention, KeysAndValues, register_plugin
 from omnizoo.startup.config import configure
 
 from . import motley
@@ -80,6 +80,12 @@ def test_mixed_adapters_chunks_and_prefix_hits_change_nothing(folder, requests, 
         assert outputs[-1].num_cached_tokens == cached
         for output, wanted in zip(outputs, expected, strict=True):
             assert_same(output, wanted)
+
+
+def test_a_block_whose_states_leave_out_its_window_is_told_so(folder, monkeypatch):
+    monkeypatch.setattr(Attention, "attended", property(lambda own: KeysAndValues(own.num_kv_heads, own.head_size)))
+    with pytest.raises(Exception, match=r"window=11, but its states are .*window=None"):
+        ask(LLM(folder, **OPTIONS, kernels="reference"), {"prompt_token_ids": PROMPTS[1]})
 
 
 def attend_in(*layers):

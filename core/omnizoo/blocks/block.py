@@ -76,6 +76,8 @@ class Step:
     """Whether any layer reads another's keys and values."""
     carried: dict[str, Tensor] = field(default_factory=dict)
     """What a block leaves for later ones of this step, with a row for each token."""
+    states: Sequence[State] = ()
+    """Those of the block that is running, where it has any."""
 
     @property
     def rotation(self) -> Rotation:
@@ -91,6 +93,11 @@ class Step:
 
         Queries are `[tokens, heads, head_size]`. Returns `[tokens, heads * head_size]`.
         """
+        if keys is not None and self.states and (*keys.shape[1:], rule.window) not in self.states:
+            raise RuntimeError(  # it would write into pages of another size, or into another sequence's
+                f"A block attends with keys of {list(keys.shape)} and window={rule.window}, "
+                f"but its states are {list(self.states)}. Make them agree."
+            )
         if keys is None or values is None or self.shares_keys or rule != CAUSAL:
             return self.kernels.masked_attention(queries, keys, values, self.batch, cache, rule)
         return self.kernels.paged_attention(queries, keys, values, self.batch, cache)
@@ -141,6 +148,8 @@ class DecoderBlock(ABC, Generic[T]):
 
     def run(self, modules: Sequence[Modules], x: Tensor, step: Step, cache: Cache) -> T:
         """With the modules of each of the step's groups."""
+        if states := self.states:
+            step = replace(step, states=states)
         if can_mix(modules):
             return self.forward(mixed(modules, [group.tokens for group in step.groups]), x, step, cache)
         turns = [(own, x[group.tokens], step.part(group)) for own, group in zip(modules, step.groups, strict=True)]
