@@ -17,7 +17,7 @@ import pytest
 import soundfile
 
 from conformance import MEDIA, pack
-from omnizoo import SamplingParams
+from omnizoo import EngineArgs, SamplingParams
 from omnizoo.batch.output import Output
 
 FOLDER = ("-i", "scans", "--prompt", "What?")
@@ -175,3 +175,9 @@ def test_a_stopped_job_resumes_and_a_second_one_is_refused(batch, words, stop):
     assert batch(*files).status == 0
     assert output.read_bytes().startswith(whole)
     assert sorted(map(int, rows(output))) == list(range(150))
+
+
+def test_a_job_goes_on_with_other_memory_options(batch, scans):
+    job = "-i", scans, "-o", "out.jsonl", "--prompt", "?"
+    flags = [f"--{name.replace('_', '-')}=512M" for name in vars(EngineArgs("m")) if name.endswith("_memory_bytes")]
+    assert (batch(*job).status, batch(*job, *flags).status, len(flags) > 5) == (0, 0, True)

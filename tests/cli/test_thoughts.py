@@ -46,3 +46,16 @@ def test_rows_hold_the_answer_alone_unless_their_request_asks(command, tmp_path)
     }
     stored = json.loads((tmp_path / "out.jsonl.job").read_text())
     assert (stored["version"], stored["settings"].keys()) == (1, {"model", "max_model_len", "temperature"})
+
+
+def test_a_row_that_is_all_thoughts_fails_and_thoughts_have_room_by_default(command, tmp_path):
+    shutil.copy(MEDIA / "tiny.png", tmp_path)
+
+    def row(output, *flags):
+        job = "-i", tmp_path / "tiny.png", "-o", tmp_path / output, "--prompt", "?", "--enable-thinking"
+        command(*words("batch"), *job, *flags)
+        return json.loads((tmp_path / output).read_text())
+
+    with wanting("x" * 1030 + "</think>Yes"):
+        cut, whole = row("a.jsonl", "--max-tokens", 3), row("b.jsonl")
+    assert (cut["answer"], "inside its thoughts" in cut["error"], whole["answer"]) == (None, True, "Yes")

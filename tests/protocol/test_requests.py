@@ -69,3 +69,11 @@ def test_realtime_errors_give_the_whole_path():
         SessionOptions.read({"audio": {"output": {"pitch": 2}}}, "session")
     with pytest.raises(RequestError, match=r"^item\.content\[1\]\.text must be"):
         read_item({"role": "user", "content": [{"text": "Hi"}, {"text": 5}]})
+
+
+def test_thinking_fields_that_the_first_release_passed_over_are_still_answered():
+    assert parsed(thinking_token_budget=-1).params.thinking_token_budget is None
+    earlier = {"role": "assistant", "content": "Hi", "reasoning": {"effort": "low"}}
+    assert ["reasoning is not a string" in each for each in parsed(messages=[earlier, *HELLO]).warnings] == [True]
+    raw = CompletionRequest.read({"prompt": "Hi", "enable_thinking": False}).parse(Policy(SamplingParams()))
+    assert ["enable_thinking" in each for each in raw.warnings] == [True]

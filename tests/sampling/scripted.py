@@ -20,22 +20,25 @@ def thinker():
 
 @cache
 def _spellings(name):
-    tokenizer = Tokenizer.from_file(str(pack(name).folder / "files/tokenizer.json"))
+    vocabulary = Tokenizer.from_file(str(pack(name).folder / "files/tokenizer.json")).get_vocab()
+    if "<0x0A>" in vocabulary:  # SentencePiece
+        raw = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+        return {number: raw.get(text, text.replace("\u2581", " ").encode()) for text, number in vocabulary.items()}
     invisible = [*range(33), *range(127, 161), 173]  # byte-level tokenizers spell these from 256 on
     byte_of = {chr(byte): byte for byte in range(256)} | {chr(256 + i): byte for i, byte in enumerate(invisible)}
-    return {number: bytes(map(byte_of.get, text)) for text, number in tokenizer.get_vocab().items()}
+    return {number: bytes(map(byte_of.get, text)) for text, number in vocabulary.items()}
 
 
 @contextmanager
-def wanting(*pieces, vocabulary="qwen3.5"):
-    """No token spans two pieces. The longest that fits is preferred, and at the end the stop token."""
+def wanting(*pieces, vocabulary="qwen3.5", end="<|im_end|>"):
+    """No token spans two pieces. The longest that fits is preferred, and at last the stop token `end`."""
     spellings, sample = _spellings(vocabulary), Sampler.sample
 
     def rest_after(token_ids):
-        rest = [piece.encode() for piece in (*pieces, "<|im_end|>")]
+        rest = [piece.encode() for piece in (*pieces, end)]
         for token in token_ids:
             rest[0] = rest[0].removeprefix(spellings.get(token, b""))
-            rest = rest[not rest[0] :] or [b"<|im_end|>"]
+            rest = rest[not rest[0] :] or [end.encode()]
         return rest[0]
 
     def leaning(self, logits, placed):

@@ -1,17 +1,24 @@
 """Calls whose arguments stand between tags. What a template writes of a call is the oracle for its format."""
 
 import json
+import re
 from datetime import date
+from itertools import product
+from types import SimpleNamespace
 from typing import Literal
-from unittest import mock
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel
+from tokenizers import Tokenizer, models
 
 from conformance import pack, published
 from omnizoo import InputError, SamplingParams, ToolCall
-from omnizoo.plugin import TaggedParameters, ToolFormat
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.sampling.structured.parameters import Branch
+from omnizoo.sampling.structured.strings import string_terms
+from omnizoo.sampling.structured.vocabulary import Vocabulary
 from sampling.scripted import HELLO, thinker, wanting
 
 
@@ -49,20 +56,12 @@ ARGUMENTS = {
 }
 TOOLS = [{"name": "trip", "parameters": Trip}, {"name": "trip_end"}]
 CALLS = [("trip", ARGUMENTS), ("trip_end", {})]
-KEYS_AND_VALUES = TaggedParameters(
-    before_name="",
-    after_name="\n",
-    before_key="<arg_key>",
-    after_key="</arg_key>\n<arg_value>",
-    after_value="</arg_value>\n",
-    end="",
-)
 
 
-def ask(*script, llm=None, messages=HELLO, tools=TOOLS, max_tokens=700, **options):
+def ask(*script, messages=HELLO, tools=TOOLS, max_tokens=700, **options):
     with wanting(*script):
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
-        return (llm or thinker()).chat(messages, params, tools=tools, **options)[0]
+        return thinker().chat(messages, params, tools=tools, **options)[0]
 
 
 def calls_of(answer):
@@ -82,14 +81,10 @@ def written_by(template):
     return prompt[prompt.index("Wait.") : prompt.rindex("</tool_call>")] + "</tool_call>"
 
 
-def assert_round_trip(llm, template):
-    output = ask(written_by(template), llm=llm, chat_template=template)
+def test_calls_are_read_as_the_template_writes_them():
+    output = ask(written_by(None))
     answer = output.outputs[0]
     assert (answer.text, calls_of(answer), answer.finish_reason, output.warnings) == ("Wait.", CALLS, "stop", [])
-
-
-def test_calls_are_read_as_the_template_writes_them():
-    assert_round_trip(thinker(), None)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe", "minicpm-v-4.6"])
@@ -99,10 +94,16 @@ def test_the_published_templates_write_the_same(name):
 
 def test_other_tags_are_only_data():
     template = (published("glm-ocr") / "chat_template.jinja").read_text()
-    form = type(thinker()._front.config.family.prompt_format)
-    changed = mock.patch.object(form, "tool_format", ToolFormat(parameters=KEYS_AND_VALUES))
-    with changed, pack("qwen3.5").llm(max_model_len=4096, max_num_batched_tokens=512) as llm:
-        assert_round_trip(llm, template)
+    earlier = {"role": "assistant", "content": "Wait.", "reasoning": "Hm"}
+    earlier["tool_calls"] = [ToolCall(name, json.dumps(arguments)) for name, arguments in CALLS]
+    messages = [*HELLO, earlier, {"role": "tool", "content": "Booked"}]
+    with pack("glm-ocr").llm(max_model_len=4096, max_num_batched_tokens=512, chat_template=template) as llm:
+        prompt = llm.chat(messages, SamplingParams(max_tokens=1))[0].prompt
+        written = prompt[prompt.index("<think>Hm") : prompt.index("<|observation|>")]
+        with wanting(written, vocabulary="glm-ocr", end="<|observation|>"):
+            [output] = llm.chat(HELLO, SamplingParams(temperature=0), tools=TOOLS)
+    answer = output.outputs[0]
+    assert (answer.reasoning, answer.text, calls_of(answer), output.warnings) == ("Hm", "Wait.", CALLS, [])
 
 
 def test_a_template_without_tools_is_given_the_same_format():
@@ -187,3 +188,66 @@ def test_what_cannot_be_enforced_is_named(schema, cause):
     assert "enforced only in part" in warning
     with pytest.raises(InputError, match=cause):
         ask("Hi", tools=[{"name": "f", "parameters": schema, "strict": True}])
+
+
+def arguments_of(properties, script, **rest):
+    [(_, arguments)] = calls_of(
+        ask(script, tools=[{"name": "f", "parameters": {"properties": properties, **rest}}]).outputs[0]
+    )
+    return arguments
+
+
+@pytest.mark.parametrize("bound", [{"minLength": 30}, {"maxLength": 100_000}, {"pattern": "x"}, {"enum": ["[a]", "n"]}])
+def test_a_bounded_string_leaves_room_for_the_other_types(bound):
+    union = {"anyOf": [{"type": "string", **bound}, {"type": ["null", "integer", "array", "object"]}]}
+    text = bound.get("enum", ["12 x [a]" * 4])[0]
+    wanted = {"a": None, "b": 12, "c": [1, "y"], "d": {"e": []}, "e": text}
+    script = call(**{key: value if key == "e" else json.dumps(value) for key, value in wanted.items()})
+    assert arguments_of(dict.fromkeys(wanted, union), script) == wanted
+
+
+def test_an_empty_string_may_share_its_line_break():
+    script = call(a="", b=1).replace("\n\n", "\n")
+    assert arguments_of({"a": {"type": "string"}, "b": {"type": "integer"}}, script) == {"a": "", "b": 1}
+    assert arguments_of({"a": {"type": "string", "minLength": 1, "maxLength": 3}}, script)["a"]
+
+
+def test_types_survive_the_order_of_keys_a_choice_and_a_broken_schema():
+    pair = {"type": "object", "properties": {"x": {"type": "integer"}, "y": {"type": "integer"}}}
+    either = {"anyOf": [pair, {"type": "string"}]}
+    assert arguments_of({"a": either, "b": either}, call(a='{"y": 1, "x": 2}', b='{"y": "1"}')) == {
+        "a": {"y": 1, "x": 2},
+        "b": '{"y": "1"}',
+    }
+    word = {"enum": ["None", None]}
+    assert arguments_of({"a": word, "b": word}, call(a="None", b="null")) == {"a": "None", "b": None}
+    broken = {"a": {"type": "string"}, "b": {"type": "float"}, "c": {"type": "string", "maxLength": "3"}}
+    assert arguments_of(broken, call(a=1, b=2, c=3), required=["b"]) == {"a": "1", "b": 2, "c": "3"}
+    assert arguments_of({}, call(a=1), anyOf=[{"properties": {key: {"type": "string"}}} for key in "ab"]) == {"a": "1"}
+
+
+@pytest.mark.parametrize("pattern", ["^a|b$", "(^a)|(?:b$)", r"^[|^]$|^a\|$|b", "(?i)^A$|^B", "^(a|b)$", "^(a)|(b)c"])
+def test_each_alternative_of_a_pattern_has_its_own_anchors(pattern):
+    grammar = f"start: TEXT\nTEXT: {' & '.join(string_terms(Branch('string', ({'pattern': pattern},)), '>', []))}"
+    for text in map("".join, product(["", *"abc|"], repeat=3)):
+        matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_lark(grammar), log_level=0)
+        accepted = matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+        assert accepted == bool(re.search(pattern, text)), text
+
+
+@pytest.mark.parametrize("script", ["Wait.\n\n" + call(), "Wait.\n", "Wait.\nMore"])
+def test_white_space_can_stop_the_text(script):
+    with wanting(script):
+        [output] = thinker().chat(HELLO, SamplingParams(temperature=0, stop="\n"), tools=[{"name": "f"}])
+    assert (output.outputs[0].text, output.outputs[0].stop_reason, output.outputs[0].tool_calls) == ("Wait.", "\n", [])
+
+
+def test_forced_text_has_the_real_tokenizers_own_tokens():
+    folder = published("qwen-vocabulary")
+    real = Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    tiny = thinker()._front.builder.tokenizer.backend
+    real.pre_tokenizer, real.decoder = tiny.pre_tokenizer, tiny.decoder
+    form = SimpleNamespace(load_tokenizer=lambda: real, added_tokens=dict, answer_tokens=lambda _: (), typed_tokens=())
+    vocabulary = Vocabulary(PromptTokenizer(form, (), ()), real.get_vocab_size(), ())
+    for text in "\n<function=get_weather>\n", '\n{"name": "', "<parameter=city>\n", "\n\n  indented", " answer":
+        assert vocabulary(text.encode()) == real.encode(text).ids

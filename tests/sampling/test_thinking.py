@@ -45,7 +45,10 @@ def token(text):
 @pytest.mark.parametrize(
     ("options", "script", "wanted"),
     [
-        (ON, ["Łódź 😀\n\nso\n</think>\n\n Yes </think>"], ("Łódź 😀\n\nso", "Yes </think>")),
+        (ON, ["Łódź 😀\n\nso\n</think>\n\n Yes </think>"], ("Łódź 😀\n\nso", " Yes </think>")),
+        (ON, ["a</think>", " \n", "\n  ", "  if b:\n"], ("a", "    if b:\n")),
+        (ON, ["a</think>\tb"], ("a", "\tb")),
+        (ON, ["a</think> b"], ("a", "b")),
         (ON, ["a </", "think> b</think>c"], ("a </think> b", "c")),
         (ON, ["\n</think>\n\nYes"], (None, "Yes")),
         ({}, ["<think>a</think>b"], (None, "<think>a</think>b")),
@@ -99,8 +102,8 @@ def test_tags_may_mix_special_tokens_and_words():
 
 
 def test_a_default_that_would_fail_every_chat_is_refused_at_the_start():
-    with pytest.raises(InputError, match=r"default_chat_template_kwargs: .*enable_thinking"):
-        pack("qwen2-vl").llm(default_chat_template_kwargs=ON)
+    with pytest.raises(InputError, match=r"default_chat_template_kwargs: .*reasoning_effort"):
+        pack("qwen2-vl").llm(default_chat_template_kwargs={"reasoning_effort": "low"})
 
 
 def test_tags_that_a_user_typed_stay_text():
@@ -125,6 +128,15 @@ def test_a_last_message_is_continued_inside_its_thoughts_or_after_them(options):
     assert continued("Well", "<think>a</think>b") == (None, "<think>a</think>b")
     assert continued('<think>{"a":', "x</think>", structured_outputs=FORMS[1]) == ("x", '{"a": 1}')
     assert continued('<think>{</think>\n\n{"a":', structured_outputs=FORMS[1]) == (None, " 1}")
+
+
+def test_thoughts_that_are_continued_open_once():
+    messages = [*HELLO, {"role": "assistant", "content": "<think>\nHm"}]
+    for template in None, TURNS.replace("{{ m.content }}", "{{ '<think>\n' if loop.last }}{{ m.content }}"):
+        output = ask(
+            messages=messages, chat_template=template, continue_final_message=True, add_generation_prompt=False
+        )
+        assert output.prompt.endswith("<|im_start|>assistant\n<think>\nHm")
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
@@ -171,6 +183,12 @@ def test_an_answer_that_ends_inside_its_thoughts_says_so():
         assert ["inside its thoughts" in warning for warning in output.warnings] == [True]
 
 
+@pytest.mark.parametrize(("budget", "place"), [(3, "at the end of"), (4, "inside"), (9, "inside")])
+def test_a_budget_that_leaves_no_room_for_the_answer_is_named(budget, place):
+    [warning] = ask(*"abcdefgh", sampling={"thinking_token_budget": budget, "max_tokens": 4}, **ON).warnings
+    assert f"cut off {place} its thoughts" in warning and f"lower thinking_token_budget from {budget}" in warning
+
+
 def test_a_switch_is_honoured_or_named(llm):
     assert "Effort: low" in ask(chat_template=LEVELS, reasoning_effort="low").prompt
     output = ask("a</think>b", reasoning_effort="high")
@@ -179,9 +197,10 @@ def test_a_switch_is_honoured_or_named(llm):
     assert parts(ask("b", chat_template=ALWAYS, enable_thinking=False)) == (None, "b")
     assert "enable_thinking" in ask(chat_template=UNDECIDED, **ON).warnings[0]
     assert ask(llm=llm, reasoning_effort="none").warnings == []
+    for switch in ON, {"chat_template_kwargs": {"enable_thinking": False}}:
+        assert ["enable_thinking has no effect" in each for each in ask(llm=llm, **switch).warnings] == [True]
     for options, cause in [
         ({"llm": llm, "reasoning_effort": "low"}, "reasoning_effort"),
-        ({"llm": llm, **ON}, "enable_thinking"),
         ({"reasoning_effort": "hihg"}, "Did you mean 'high'"),
         ({"chat_template_kwargs": {"enable_thinking": "false"}}, "true or false"),
         ({"chat_template_kwargs": {"enable_thinking": False}, **ON}, "Give it once"),

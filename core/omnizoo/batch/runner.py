@@ -10,14 +10,18 @@ from omnizoo.batch.records import Job, Question, Result
 from omnizoo.frontend import Frontend
 from omnizoo.log import logger
 from omnizoo.outputs import CompletionOutput
+from omnizoo.prompt.messages import read_chat
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.protocol.errors import error_response
 from omnizoo.protocol.requests import ChatCompletionRequest, CompletionRequest, ParsedRequest, Policy
 from omnizoo.protocol.responses import ResponseBuilder
+from omnizoo.sampling.completion import NO_ANSWER
+from omnizoo.sampling_params import DefaultLimit
 from omnizoo.types import EngineError, InputError
 from omnizoo.work import off_loop
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+_THINKING_LIMIT = DefaultLimit(32_768)
 
 
 class BatchRunner:
@@ -29,7 +33,10 @@ class BatchRunner:
         include_reasoning = sampling.pop("include_reasoning", False)
         if question and question.schema is not None:
             sampling["structured_outputs"] = {"json": question.schema}
-        self._policy = Policy(params := replace(front.default_params, **sampling), include_reasoning=include_reasoning)
+        params = replace(front.default_params, **sampling)
+        if isinstance(params.max_tokens, DefaultLimit) and _may_think(front):
+            params = replace(params, max_tokens=_THINKING_LIMIT)
+        self._policy = Policy(params, include_reasoning=include_reasoning)
         if question and params.structure:  # one that cannot be enforced would fail every row
             from omnizoo.sampling.structured.compiler import Compiler
 
@@ -71,6 +78,8 @@ class BatchRunner:
                 completion_tokens=body["usage"]["completion_tokens"],
                 warnings=body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
             )
+            if unanswered := [warning for output in outputs for warning in output.warnings if NO_ANSWER in warning]:
+                raise InputError(unanswered[0])
             values = [_value(request, answer, self._tokenizer) for answer in answers]
             return replace(result, answer=_one_or_all(values), body=body)
         except Exception as error:
@@ -99,6 +108,16 @@ class BatchRunner:
         if is_cut and not any("max_tokens" in warning for warning in given):
             found.append("The token limit cut the answer short.")
         return found
+
+
+def _may_think(front: Frontend) -> bool:
+    if front.builder.reasoning_format is None:
+        return False
+    try:
+        start = front.builder.build(read_chat([{"role": "user", "content": "?"}])).thinking
+    except InputError:  # a family that takes no chat without media
+        return True
+    return start is not None and start.opening != "past" and not start.is_unwanted
 
 
 def _one_or_all(values: list[Any]) -> Any:

@@ -25,12 +25,19 @@ _FREE_TO_CHANGE = {
     "hf_token",
     "kernels",
     "kv_cache_memory_bytes",
+    "lora_memory_bytes",
     "max_logprobs",
     "max_num_batched_tokens",
     "max_num_seqs",
     "media_limits",
+    "media_memory_bytes",
     "memory",
     "mm_processor_cache_gb",
+    "request_memory_bytes",
+    "session_idle_seconds",
+    "session_memory_bytes",
+    "stall_seconds",
+    "state_memory_bytes",
     "tensor_parallel_size",
 }
 
@@ -80,7 +87,7 @@ def require_same(stored: dict[str, Any], settings: dict[str, Any], output: Path)
 
     changes = [
         f"{name} was {show(stored, name)} and is now {show(settings, name)}"
-        for name in sorted(stored.keys() | settings.keys())
+        for name in sorted((stored.keys() | settings.keys()) - _FREE_TO_CHANGE)
         if stored.get(name, ...) != settings.get(name, ...)
     ]
     if changes:

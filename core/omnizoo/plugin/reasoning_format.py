@@ -12,3 +12,5 @@ class ReasoningFormat:
 
     opening: str = "<think>"
     closing: str = "</think>"
+    answer_opening: str = ""
+    """A tag that the model puts before its answer, and that chat leaves out. Make its counterpart a stop token."""

@@ -20,6 +20,17 @@ class TaggedParameters:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QuotedParameters:
+    """A call that is `before_name` NAME and then one object, such as `{days:[1,2],to:QUOTE text QUOTE}`.
+
+    It differs from JSON in that keys are bare, no spaces are added, and a string has no escapes between its `quote`s.
+    """
+
+    quote: str
+    before_name: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
     """A call is three lines: `opening`, `{"name": ..., "arguments": {...}}` and `closing`.
 
@@ -31,5 +42,7 @@ class ToolFormat:
     result_opening: str = "<tool_response>"
     result_closing: str = "</tool_response>"
     arguments_key: str = "arguments"
-    parameters: TaggedParameters | None = None
+    parameters: TaggedParameters | QuotedParameters | None = None
     """What stands between `opening` and `closing` instead of the line of JSON."""
+    separator: str = "\n"
+    """Between two calls."""

@@ -320,7 +320,8 @@ class PromptBuilder:
         text = self._format.render(request, template)
         if given.chat.continue_final_message and _END_OF_FINAL_MESSAGE not in text:
             raise InputError("continue_final_message cannot work: the chat template leaves out the last message.")
-        return text.partition(_END_OF_FINAL_MESSAGE)[0]
+        text, thoughts = text.partition(_END_OF_FINAL_MESSAGE)[0], self.reasoning_format
+        return thinking.with_own_tags(thoughts, text, self.tokenizer.guard(_prefill(given))) if thoughts else text
 
     def _check(self, token_ids: list[int], spans: Sequence[Span], max_length: int | None) -> None:
         if not token_ids:

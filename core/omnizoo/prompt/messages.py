@@ -4,7 +4,7 @@ import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from omnizoo.fields import checked, refuse_unknown, require_mapping, shown, unknown_name
+from omnizoo.fields import refuse_unknown, require_mapping, shown, unknown_name
 from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput, read_prompt
 from omnizoo.prompt.thinking import with_switches
 from omnizoo.prompt.tools import read_tool_calls, read_tools
@@ -27,7 +27,7 @@ _MEDIA_PARTS: dict[str, tuple[Kind, tuple[str, ...]]] = {
     "input_audio": ("audio", ("input_audio",)),
 }
 _FILE_PARTS = ("file", "input_file")
-_REASONING_KEYS = ("reasoning", "reasoning_content")
+REASONING_KEYS = ("reasoning", "reasoning_content")
 
 
 def is_conversation(value: Any) -> bool:
@@ -112,8 +112,8 @@ def _read_message(message: Any) -> MessageInput:
     if calls or older:
         fields["tool_calls"] = read_tool_calls(calls or [older])
     # Clients send either spelling, and templates read either.
-    thoughts = [checked(key, text, str) for key in _REASONING_KEYS if (text := fields.pop(key, None))]
-    fields |= dict.fromkeys(_REASONING_KEYS, thoughts[0]) if thoughts else {}
+    thoughts = [text for key in REASONING_KEYS if isinstance(fields.get(key), str) and (text := fields.pop(key))]
+    fields |= dict.fromkeys(REASONING_KEYS, thoughts[0]) if thoughts else {}
     if content is None or isinstance(content, str):
         content = [content] if content else []
     if not isinstance(content, Sequence) or isinstance(content, bytes):

@@ -1,5 +1,6 @@
 """Whether a chat's answer may think: the switches that reach the template, and what the rendered prompt leaves open."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from omnizoo.fields import checked, refuse_unknown
 from omnizoo.plugin import ReasoningFormat, Request
-from omnizoo.prompt.tokenizer import map_strings, without_tags
+from omnizoo.prompt.tokenizer import MARK, map_strings, without_marks, without_tags
 from omnizoo.types import InputError
 
 SWITCH, EFFORT = "enable_thinking", "reasoning_effort"
@@ -90,14 +91,15 @@ def fit_switches(variables: Mapping[str, Any], read: Collection[str], has_format
             )
     if SWITCH in read:
         return Switches({**fitted, SWITCH: wanted}, None, warnings)
-    if has_format:
-        fitted.pop(SWITCH, None)
+    if fitted.pop(SWITCH, None) is not None and not has_format:
+        warnings += (f"{SWITCH} has no effect: this model has no switch for thinking, and no format for thoughts.",)
     return Switches(fitted, None if EFFORT in fitted else wanted, warnings)
 
 
 def tags_as_text(request: Request, form: ReasoningFormat) -> Request:
     """Only the content of the assistant's own messages keeps them, since templates look for earlier thoughts there."""
-    as_text = partial(map_strings, partial(without_tags, (form.opening.strip(), form.closing.strip())))
+    tags = [tag.strip() for tag in (form.opening, form.closing, form.answer_opening) if tag]
+    as_text = partial(map_strings, partial(without_tags, tags))
     messages = tuple(
         replace(m, parts=m.parts if m.role == "assistant" else tuple(as_text(m.parts)), fields=as_text(dict(m.fields)))
         for m in request.messages
@@ -105,10 +107,32 @@ def tags_as_text(request: Request, form: ReasoningFormat) -> Request:
     return replace(request, messages=messages, template_variables=as_text(dict(request.template_variables)))
 
 
+def with_own_tags(form: ReasoningFormat, rendered: str, prefill: str) -> str:
+    """`rendered` ends in `prefill`, which has been guarded. If that opens thoughts, only its own tags stand round them.
+
+    A template writes an empty pair before a message in which it finds no closed thoughts, and the guard has marked tags
+    that are special tokens.
+    """
+    opening, closing = (f"{MARK}?".join(map(re.escape, tag.strip())) for tag in (form.opening, form.closing))
+    if not re.match(opening, own := prefill.strip()) or not rendered.rstrip().endswith(own):
+        return rendered
+    start = rendered.rindex(own)
+    before, own = re.sub(rf"{opening}\s*(?:{closing}\s*)?\Z", "", rendered[:start]), rendered[start:]
+    for tag in opening, closing:
+        own = re.sub(tag, lambda found: without_marks(found[0]), own, count=1)
+    return before + own
+
+
 def find_opening(form: ReasoningFormat, rendered: str, prefill: str) -> Opening:
     """`rendered` ends in `prefill`. Only its end counts, so no earlier message has a say."""
-    opening, closing, prefill = form.opening.strip(), form.closing.strip(), prefill.strip()
+    opening, closing, prefill = (
+        form.opening.strip(),
+        form.closing.strip(),
+        with_own_tags(form, prefill, prefill).strip(),
+    )
     before = rendered.rstrip().removesuffix(prefill).rstrip()
+    if form.answer_opening and rendered.rstrip().endswith(closing):
+        return "possible"  # that tag is still to come
     if closing in prefill:
         return "past"
     if before.endswith(opening) or prefill.startswith(opening):

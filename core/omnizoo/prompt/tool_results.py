@@ -15,7 +15,7 @@ def in_call_order(messages: Sequence[MessageInput]) -> list[MessageInput]:
     for role, run in groupby(messages, lambda message: message.role):
         members = list(run)
         if role == "tool" and callers:
-            ordered[-len(callers) :] = _paired(callers, members, len(ordered))
+            ordered[-len(callers) :] = _named(_paired(callers, members, len(ordered)))
         else:
             ordered += members
         callers = members if role == "assistant" else []
@@ -49,6 +49,17 @@ def _paired(callers: list[MessageInput], results: list[MessageInput], first_numb
         for caller in callers
     ]
     return [*moved, *(answers[place] for place in sorted(answers))]
+
+
+def _named(messages: list[MessageInput]) -> list[MessageInput]:
+    """Callers and then their results, in order. Some templates find a result's tool by its id, or else its `name`."""
+    calls = (call for message in messages if message.role != "tool" for call in message.fields.get("tool_calls", ()))
+    return [
+        replace(each, fields={"name": call["function"]["name"], "tool_call_id": call.get("id") or "", **each.fields})
+        if each.role == "tool" and (call := next(calls, None))
+        else each
+        for each in messages
+    ]
 
 
 def _as_id(value: object) -> str:

@@ -7,14 +7,14 @@ from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
-from omnizoo.plugin import Item, Message, Request, ToolFormat
+from omnizoo.plugin import Item, Message, QuotedParameters, Request, TaggedParameters, ToolFormat
 from omnizoo.plugin.template import compile_template
 from omnizoo.prompt.tokenizer import map_strings, without_tags
 from omnizoo.prompt.tools import ToolSettings
 
 _as_json = partial(json.dumps, ensure_ascii=False)
 _TAG = re.compile(r"<[^<>\s]+>")
-_PATTERN = {"<an argument's name>": "<its value: a string as it is, or else JSON>"}
+_KEY = "<an argument's name>"
 
 
 def write_tools(
@@ -36,30 +36,56 @@ def write_tools(
 def call_tags(form: ToolFormat) -> tuple[str, ...]:
     """All within a call that may be tokens of their own."""
     inner = _TAG.findall("\n".join(astuple(form.parameters))) if form.parameters else ()
-    return form.opening, form.closing, *inner
+    quotes = [form.parameters.quote] if isinstance(form.parameters, QuotedParameters) else []
+    return (*dict.fromkeys([form.opening, form.closing, *inner, *quotes]),)
+
+
+def call_frame(form: ToolFormat) -> tuple[str, str, str]:
+    """What stands before a call's name, between that and the arguments, and after those."""
+    match form.parameters:
+        case TaggedParameters() as tags:
+            return tags.before_name, tags.after_name, tags.end
+        case QuotedParameters() as quoted:
+            return quoted.before_name, "", ""
+    return '\n{"name": "', f'", "{form.arguments_key}": ', "}\n"
+
+
+def empty_ending(tags: TaggedParameters) -> str:
+    """How an empty string ends where one line break serves both its tags, as models often write it."""
+    is_shared = tags.after_key.endswith("\n") and tags.after_value.startswith("\n")
+    return tags.after_value[1:] if is_shared else ""
 
 
 def _call(name: str, arguments: Mapping[str, Any] | None, form: ToolFormat) -> str:
     """Without `arguments`, the pattern of a call."""
-    if (tags := form.parameters) is None:
-        name, written = (name, "<a JSON object>") if arguments is None else (_as_json(name), _as_json(arguments))
-        return f'{form.opening}\n{{"name": {name}, "{form.arguments_key}": {written}}}\n{form.closing}'
-    written = "".join(
-        tags.before_key
-        + key
-        + tags.after_key
-        + (value if isinstance(value, str) else _as_json(value))
-        + tags.after_value
-        for key, value in (_PATTERN if arguments is None else arguments).items()
-    )
-    return form.opening + tags.before_name + name + tags.after_name + written + tags.end + form.closing
+    match form.parameters:
+        case TaggedParameters() as tags:
+            pairs = {_KEY: "<its value: a string as it is, or else JSON>"} if arguments is None else arguments
+            texts = {key: value if isinstance(value, str) else _as_json(value) for key, value in pairs.items()}
+            written = "".join(tags.before_key + key + tags.after_key + texts[key] + tags.after_value for key in texts)
+        case QuotedParameters(quote=quote):
+            written = _quoted({_KEY: "<a string>", "<another's>": [1, True]} if arguments is None else arguments, quote)
+        case _:
+            written = "<a JSON object>" if arguments is None else _as_json(arguments)
+    before, after, end = call_frame(form)
+    if arguments is None and form.parameters is None:  # the name's placeholder has no quotes
+        before, after = before.removesuffix('"'), after.removeprefix('"')
+    return form.opening + before + name + after + written + end + form.closing
+
+
+def _quoted(value: Any, quote: str) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_quoted(entry, quote)}" for key, entry in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_quoted(entry, quote) for entry in value) + "]"
+    return quote + value + quote if isinstance(value, str) else _as_json(value)
 
 
 def _with_calls(message: Message, form: ToolFormat) -> Message:
     functions = [call["function"] for call in message.fields.get("tool_calls", ())]
     if not functions:
         return message
-    calls = "\n".join(_call(f["name"], f["arguments"], form) for f in functions)
+    calls = form.separator.join(_call(f["name"], f["arguments"], form) for f in functions)
     return replace(message, parts=_joined(*_apart(message.parts), "\n" if message.parts else "", calls))
 
 

@@ -12,6 +12,7 @@ from omnizoo.prompt.inputs import PromptInput
 from omnizoo.prompt.messages import read_chat
 from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError
+from omnizoo.protocol.requests import NO_BUDGET
 from omnizoo.protocol.sound import PCM_RATE, from_pcm16, to_pcm16
 from omnizoo.protocol.spoken import DEFAULT_VOICE, voice_warnings
 from omnizoo.sampling_params import SamplingParams
@@ -138,7 +139,7 @@ class SessionSettings:
             params = replace(params, max_tokens=options.max_output_tokens)
         if options.temperature is not None:
             params = replace(params, temperature=options.temperature)
-        if options.thinking_token_budget is not None:
+        if options.thinking_token_budget not in (None, NO_BUDGET):
             params = replace(params, thinking_token_budget=options.thinking_token_budget)
         given = {name: getattr(options, name) for name in options.model_fields_set & set(FIXED_SETTINGS)}
         return replace(self, **given, params=params, spoken="audio" in modalities if modalities else self.spoken)

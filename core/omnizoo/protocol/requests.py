@@ -9,7 +9,7 @@ from pydantic import Field, SkipValidation, create_model
 
 from omnizoo.fields import fields_of, hints_of, shown
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, is_token_list, read_prompt
-from omnizoo.prompt.messages import chat_settings, read_chat
+from omnizoo.prompt.messages import REASONING_KEYS, chat_settings, read_chat
 from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError, in_field
 from omnizoo.protocol.payloads import replace_payloads
@@ -18,6 +18,8 @@ from omnizoo.protocol.spoken import Transcripts, voice_warnings
 from omnizoo.protocol.tensors import read_embeddings
 from omnizoo.sampling_params import DefaultLimit, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+NO_BUDGET = -1
+"""As some clients spell a `thinking_token_budget` of None."""
 _COMPLETION_MAX_TOKENS = DefaultLimit(16)
 _MOST_LIST_ENTRIES = {"stop": 64, "bad_words": 1024}
 _MOST_ENTRY_CHARACTERS = 1024
@@ -116,7 +118,6 @@ class GenerationRequest(_ListedFields):
     functions: Any = only([], because="it belongs to chat")
     function_call: Any = only([], because="it belongs to chat")
     reasoning_effort: Any = only("none", because="it belongs to chat")
-    enable_thinking: Any = only(because="it belongs to chat")
 
     verbosity: Any = only("medium", because="the model has no such control, though a prompt can ask for brevity")
     web_search_options: Any = only(because="the server searches nothing")
@@ -145,6 +146,8 @@ class GenerationRequest(_ListedFields):
 
     def _sampling_params(self, defaults: SamplingParams, usual_limit: int | None, **changes: Any) -> SamplingParams:
         values = {name: getattr(self, name) for name in _SAMPLING if name in self.model_fields_set}
+        if values.get("thinking_token_budget") == NO_BUDGET:
+            values["thinking_token_budget"] = None
         if self.stream_options.model_fields_set and not self.stream:
             raise RequestError("stream_options needs stream to be true.", "stream_options")
         if self.stream and "prompt_logprobs" in values:
@@ -229,6 +232,13 @@ class ChatCompletionRequest(GenerationRequest):
             include_reasoning=policy.include_reasoning if self.include_reasoning is None else self.include_reasoning,
             warnings=voice_warnings(self.audio and self.audio.voice) + self.warnings(),
         )
+
+    def warnings(self, prefix: str = "") -> list[str]:
+        given = [(key, each.get(key)) for each in self.messages if isinstance(each, dict) for key in REASONING_KEYS]
+        unread = dict.fromkeys(key for key, value in given if value and not isinstance(value, str))
+        return [
+            f"A message's {key} is not a string, so it is not read as thoughts." for key in unread
+        ] + super().warnings(prefix)
 
     def _settings(self) -> ChatSettings:
         if "chat_template" in self.chat_template_kwargs:

@@ -12,6 +12,8 @@ from omnizoo.sampling.reasoning import Thoughts
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import DefaultLimit, SamplingParams
 
+NO_ANSWER = "so there is no answer"
+"""In the warning of a completion that is all thoughts."""
 _MOST_UNWRITTEN = 32
 
 
@@ -41,6 +43,8 @@ class Completion:
         self._thoughts = thoughts
         self._room = room
         self._text = ""
+        self._indent: str | None = ""
+        """White space after the thoughts, until it is known where the first line begins."""
         self._hidden_stops = hidden_stops
         self._hidden: list[tuple[int, int]] = []
         """Where those stand in the text, only for stop strings to find them."""
@@ -115,7 +119,7 @@ class Completion:
                 "Shorten the prompt, or raise max_model_len."
             )
             self.finish("length")
-        if self.finish_reason and self.is_thinking:
+        if self.finish_reason and self._lacks_answer():
             self.warning = self._explain_lack_of_answer()
 
     def finish(self, reason: FinishReason) -> None:
@@ -126,11 +130,11 @@ class Completion:
                 self._answer(self._thoughts.release())
             self._catch_up()
             if self.finish_reason is None and self.params.detokenize:  # tokens that were held may hold a stop string
-                self._extend(self._detokenizer.rest())
+                self._write(self._detokenizer.rest())
             self.finish_reason, self.has_news = self.finish_reason or reason, True
 
     def output(self, only_new: bool, lora_request: LoRARequest | None) -> CompletionOutput:
-        """Text that may yet turn out to begin a stop string is held back."""
+        """Text that may yet turn out to begin a stop string, or to be the gap before a call, is held back."""
         self._catch_up()
         first_token, first_character = (self._num_sent_tokens, self._num_sent_characters) if only_new else (0, 0)
         self._num_sent_tokens = len(self.token_ids)
@@ -158,19 +162,28 @@ class Completion:
 
     def _think(self, thoughts: Thoughts, token: int) -> None:
         text, tokens = thoughts.add(token)
-        if thoughts.is_cut and thoughts.num_tokens and not self.warning:
+        if thoughts.is_cut and thoughts.is_closed and thoughts.num_tokens and not self.warning:
             self.warning = f"The thoughts were closed after {thoughts.num_tokens} tokens, by thinking_token_budget."
         if text and self.params.detokenize:
             self._write(text)
         self._answer(tokens)
 
+    def _lacks_answer(self) -> bool:
+        if self._thoughts is None or self._thoughts.is_open:
+            return self.is_thinking
+        is_calling = self.constraint and not self.constraint.in_free_text and not self._thoughts.before_grammar
+        is_empty = self.params.detokenize and not self._text and not is_calling
+        return self.finish_reason == "length" and self._thoughts.is_closed and is_empty
+
     def _explain_lack_of_answer(self) -> str:
         if self.finish_reason == "stop":
-            return "The model stopped inside its thoughts, so there is no answer. Ask again, or turn thinking off."
+            return f"The model stopped inside its thoughts, {NO_ANSWER}. Ask again, or turn thinking off."
         limit = "max_tokens" if len(self.token_ids) == self.params.max_tokens else "max_model_len"
+        budget = self.params.thinking_token_budget
+        remedy = "set thinking_token_budget" if budget is None else f"lower thinking_token_budget from {budget}"
         return (
-            f"The answer was cut inside its thoughts, after {len(self.token_ids)} tokens. "
-            f"Raise {limit}, set thinking_token_budget, or turn thinking off."
+            f"The model was cut off {'inside' if self.is_thinking else 'at the end of'} its thoughts, after "
+            f"{len(self.token_ids)} tokens, {NO_ANSWER}. Raise {limit}, {remedy}, or turn thinking off."
         )
 
     def _answer(self, tokens: Sequence[int]) -> None:
@@ -205,14 +218,20 @@ class Completion:
         self._unwritten.clear()
 
     def _extend(self, new: str) -> None:
-        """The white space that follows thoughts is left out."""
-        follows = not self._text and self._thoughts and self._thoughts.is_closed and not self._thoughts.before_grammar
-        self._text += new.lstrip() if follows else new
+        """Blank lines after the thoughts are left out, as is a lone space. The first line keeps its indentation."""
+        thoughts = self._thoughts
+        if self._indent is not None and thoughts and thoughts.is_closed and not thoughts.before_grammar:
+            gap = self._indent + new.removesuffix(words := new.lstrip())
+            self._indent = None if words else gap
+            new = ("" if gap == " " else gap.rpartition("\n")[2]) + words if words else ""
+        self._text += new
 
     def _follow(self, constraint: Constraint, token: int, stops: bool) -> None:
         text = "" if stops else constraint.add(token)
         if self.params.detokenize:
             self._write(text)
+        if constraint.trims_text and not constraint.in_free_text and not self.finish_reason:
+            self._text = self._text.rstrip()
 
     def _write(self, new: str) -> None:
         known = len(self._text)
@@ -234,4 +253,5 @@ class Completion:
             for length in range(1, min(len(stop), len(text) + 1))
             if text[-length] == stop[0] and text.endswith(stop[:length])
         )
-        return max(lengths, default=0)
+        may_precede_call = len(text) - len(text.rstrip()) if self.constraint and self.constraint.trims_text else 0
+        return max([may_precede_call, *lengths])

@@ -23,6 +23,7 @@ class ThoughtTags:
         self.opening_ids, self.closing_ids = tokenizer.encode(self.opening), tokenizer.encode(form.closing)
         if not tokenizer.decode(self.opening_ids[:1], False).strip():  # the space that some tokenizers begin with
             del self.opening_ids[0]
+        self.answer_ids = [tokenizer.added_token_id(form.answer_opening)] if form.answer_opening else []
         self.line_breaks = {tokenizer.encode(text)[-1] for text in ("\n", "\n\n")}
         self.signs: dict[int, str] = {}
         self.spellings: dict[int, str] = {}
@@ -53,6 +54,8 @@ class Thoughts:
         self._held_ids: list[int] = []
         self._forced: list[int] = []
         self._may_break_line = True
+        self._answer_ids = tags.answer_ids
+        """The answer's own opening, for as long as that may come."""
         if is_open:
             self._open()
 
@@ -62,7 +65,7 @@ class Thoughts:
 
     @property
     def is_closed(self) -> bool:
-        """Whether there were thoughts, and they have ended."""
+        """Whether the answer follows a tag: the thoughts' closing, or its own opening."""
         return self._stage == "after"
 
     @property
@@ -71,9 +74,9 @@ class Thoughts:
 
     @property
     def beside_grammar(self) -> list[int]:
-        """The tokens that may come next whatever the answer's grammar says: the opening, and a line break by a tag."""
+        """The tokens that may come next whatever the answer's grammar says: an opening, and a line break by a tag."""
         opening = self._tags.opening_ids[:1] if self._stage == "before" else []
-        return [*opening, *(self._tags.line_breaks if self._may_break_line else ())]
+        return [*opening, *self._answer_ids, *(self._tags.line_breaks if self._may_break_line else ())]
 
     def add(self, token: int) -> tuple[str, Sequence[int]]:
         """What is now known to be the answer's: text that shares a token with the closing, and whole tokens."""
@@ -85,11 +88,15 @@ class Thoughts:
                 self._check_budget()
         elif self.is_open:
             return self._think(self._piece(token)), ()
+        elif token in self._answer_ids:
+            self._stage, self._answer_ids, self._held_ids = "after", [], []
         elif self.before_grammar:
             return "", self._add_before_grammar(token)
         elif self._stage == "before":
             return self._await_opening(token)
         else:
+            if self._answer_ids and self._piece(token).strip():
+                self._answer_ids = []
             return "", (token,)
         return "", ()
 
@@ -112,14 +119,14 @@ class Thoughts:
             self._held, self._held_ids = self._held.removeprefix(opening), []
             self._open()
         elif not opening.startswith(self._held):
-            self._stage = "answer"
+            self._stage, self._answer_ids = "answer", []
             return "", self.release()
         return "", ()
 
     def _add_before_grammar(self, token: int) -> Sequence[int]:
         is_own, self._may_break_line = token in self.beside_grammar, False
         if not is_own:
-            self._stage = "answer"
+            self._stage, self._answer_ids = "answer", []
             return (token,)
         if token not in self._tags.line_breaks:
             self._forced = self._tags.opening_ids[1:]

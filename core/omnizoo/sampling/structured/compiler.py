@@ -10,16 +10,17 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from omnizoo.plugin import Family, ToolFormat
+from omnizoo.plugin import Family, QuotedParameters, TaggedParameters, ToolFormat
 from omnizoo.prompt.tokenizer import PromptTokenizer, require_unicode
 from omnizoo.prompt.tool_text import call_tags
 from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling.structured import lark
-from omnizoo.sampling.structured.calls import CallReader, JsonCallReader, TaggedCallReader
+from omnizoo.sampling.structured.calls import CallReader, JsonCallReader, QuotedCallReader, TaggedCallReader
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling.structured.json_text import DigitCounter, unfinished_json
 from omnizoo.sampling.structured.parameters import parameters_of
-from omnizoo.sampling.structured.schemas import Schema, UnenforceableError, closed, enforceable
+from omnizoo.sampling.structured.quoted import QuotedArguments
+from omnizoo.sampling.structured.schemas import Schema, UnenforceableError, closed, enforceable, grammar_faults
 from omnizoo.sampling.structured.tagged import TaggedArguments
 from omnizoo.sampling.structured.vocabulary import Vocabulary
 from omnizoo.sampling_params import SamplingParams, StructuredOutputsParams
@@ -33,6 +34,8 @@ _QUOTATION = re.compile(r"^at \d+\(\d+\):|^ *\d* *\|.*|^ *\^+ *$", re.MULTILINE)
 class Compiler:
     def __init__(self, family: Family, tokenizer: PromptTokenizer) -> None:
         self._form = form = family.prompt_format.tool_format or ToolFormat()
+        thoughts = family.prompt_format.reasoning_format
+        self._answer_opening = thoughts.answer_opening if thoughts else ""
         self._vocabulary = Vocabulary(tokenizer, family.decoder.vocab_size, call_tags(form))
         tokens = LLTokenizer(TokenizerWrapper(self._vocabulary))
         self._compile = lru_cache(_CACHED_GRAMMARS)(partial(_compile, tokens))
@@ -41,7 +44,7 @@ class Compiler:
         self, params: SamplingParams, tools: ToolSettings | None, prefill: str = "", lead: str = ""
     ) -> tuple[list[Constraint], list[str]]:
         """One for each answer, and warnings. `tools` are those that may be called; the rest is from `Prompt`."""
-        structure, warnings = params.structure, list[str]()
+        structure, warnings, prefill = params.structure, list[str](), prefill.removeprefix(self._answer_opening)
         if tools and structure and not (tools.choice == "auto" and structure.is_json):
             raise InputError(
                 'With tools, structured_outputs needs tool_choice="none", or "auto" if it is JSON. Remove one of them.'
@@ -87,25 +90,33 @@ class Compiler:
             return exact, ""
         return self._compile(what, f'start: " "? answer\n{rule}'), " "
 
-    def _arguments(self, name: str, tools: ToolSettings, warnings: list[str]) -> Schema | TaggedArguments:
-        what, strict = f"tools: the schema of {name!r}", name in tools.strict
-        schema = _enforceable(what, tools.schemas[name], strict)
-        if (tags := self._form.parameters) is None:
-            warnings += _passed_over(what, schema.unenforced, strict)
-            return schema
-        tagged = TaggedArguments(parameters_of(schema), tags)
-        warnings += _passed_over(what, [*schema.unenforced, *dict.fromkeys(tagged.unenforced)], strict)
-        return tagged
+    def _arguments(self, name: str, tools: ToolSettings, warnings: list[str]) -> lark.Arguments:
+        what, strict, syntax = f"tools: the schema of {name!r}", name in tools.strict, self._form.parameters
+        schema = _enforceable(what, tools.schemas[name], strict, by_property=syntax is not None)
+        own: Schema | TaggedArguments | QuotedArguments = schema
+        if isinstance(syntax, TaggedParameters):
+            own = TaggedArguments(parameters_of(schema), syntax)
+        elif isinstance(syntax, QuotedParameters):
+            own = QuotedArguments(schema, syntax.quote, f"tool_{[*tools.schemas].index(name)}")
+        warnings += _passed_over(what, [*dict.fromkeys([*schema.unenforced, *own.unenforced])], strict)
+        return own
 
-    def _reader(self, arguments: Mapping[str, Schema | TaggedArguments], after_text: bool) -> CallReader:
-        tagged = {name: own.parameters for name, own in arguments.items() if isinstance(own, TaggedArguments)}
-        if tagged:
-            return TaggedCallReader(self._form, tagged, self._fits, after_text=after_text)
-        return JsonCallReader(self._form, after_text=after_text)
+    def _reader(self, arguments: Mapping[str, lark.Arguments], after_text: bool) -> CallReader:
+        form, syntax = self._form, self._form.parameters
+        if isinstance(syntax, TaggedParameters):
+            tools = {name: own.parameters for name, own in arguments.items() if isinstance(own, TaggedArguments)}
+            return TaggedCallReader(form, syntax, tools, self._fits, after_text=after_text)
+        if isinstance(syntax, QuotedParameters):
+            return QuotedCallReader(form, syntax, after_text=after_text)
+        return JsonCallReader(form, after_text=after_text)
 
-    def _fits(self, schema: Schema, text: str) -> bool:
+    def _fits(self, schema: Schema, value: Any) -> bool:
         matcher = self._compile("tools", f"start: {schema.rule(lark.FREE_LAYOUT)}", True).deep_copy()
-        return matcher.consume_tokens(self._vocabulary(text.encode())) and matcher.is_accepting()
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+        if matcher.consume_tokens(self._vocabulary(text.encode())) and matcher.is_accepting():
+            return True
+        # A grammar fixes the order of an object's keys. Whether a schema can be satisfied does not depend on that.
+        return "{" in text and not grammar_faults(f"start: {schema.only(value).rule({})}")[0]
 
     def _for_json(
         self,
@@ -165,9 +176,9 @@ def _compile(tokens: LLTokenizer, what: str, grammar: str, has_warned: bool = Fa
     return matcher
 
 
-def _enforceable(what: str, body: Mapping[str, Any], strict: bool) -> Schema:
+def _enforceable(what: str, body: Mapping[str, Any], strict: bool, by_property: bool = False) -> Schema:
     try:
-        return enforceable(json.dumps(body), strict)
+        return enforceable(json.dumps(body), strict, by_property)
     except UnenforceableError as error:
         raise _unenforceable(what, str(error)) from None
 

@@ -50,6 +50,11 @@ class Constraint:
         return self._opens_freely and not (self._reader and self._reader.opened)
 
     @property
+    def trims_text(self) -> bool:
+        """Whether white space at the end of the text is dropped if a call follows."""
+        return bool(self._opens_freely and self._reader and self._reader.trims_text)
+
+    @property
     def complete(self) -> bool:
         """Whether nothing more can follow."""
         return self._matcher.is_stopped()

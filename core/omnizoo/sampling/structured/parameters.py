@@ -1,8 +1,8 @@
-"""A tool's JSON schema taken apart into parameters, for calls in which a string has no quotes."""
+"""A tool's JSON schema taken apart into parameters, for calls that are not JSON."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -11,7 +11,8 @@ from omnizoo.sampling.structured.schemas import Schema, each_subschema
 
 _TYPES = {"string": str, "number": int | float, "boolean": bool, "null": type(None), "array": list, "object": dict}
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
-_ACROSS_PARAMETERS = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+_ACROSS_MEMBERS = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+_FEW_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _MOST_STEPS = 4096
 """Of taking one schema apart, since unions within `allOf` multiply and references may go in circles."""
 
@@ -24,10 +25,10 @@ class Branch(NamedTuple):
 
     @property
     def values(self) -> list[Any] | None:
-        """None unless they are listed."""
+        """None unless they are listed, or few."""
         lists = [[s["const"]] if "const" in s else s["enum"] for s in self.schemas if s.keys() & {"const", "enum"}]
         if not lists:
-            return None
+            return _FEW_VALUES.get(self.type)
         return [v for v in lists[0] if isinstance(v, _TYPES[self.type]) and all(v in other for other in lists)]
 
 
@@ -35,8 +36,19 @@ class Value(NamedTuple):
     strings: list[Branch]
     json: Schema | None
     """Whatever else it may be."""
-    constants: list[bool | None]
-    """Those of true, false and null among the latter."""
+    types: set[str]
+    """Of the latter."""
+    constants: dict[str, str]
+    """Those of true, false and null among the latter, by JSON's spelling and by Python's."""
+
+
+class Members(NamedTuple):
+    """The schemas of an object's members."""
+
+    listed: dict[str, Any]
+    """The required ones first."""
+    required: list[str]
+    others: Any
 
 
 class Parameters(NamedTuple):
@@ -48,31 +60,49 @@ class Parameters(NamedTuple):
 
 
 def parameters_of(schema: Schema) -> Parameters:
-    """Unlisted parameters are allowed only if the schema says so, or lists none."""
-    splitter = _Splitter(schema)
-    objects = [branch.schemas for branch in splitter.branches(schema.body) if branch.type == "object"]
-    parts = objects[0] if len(objects) == 1 else ({k: v for k, v in schema.body.items() if k not in _COMBINERS},)
-    if len(objects) != 1:
+    """Of a choice among sets of parameters, each parameter may be what any set allows."""
+    splitter = Splitter(schema)
+    sets = [splitter.members(branch.schemas) for branch in splitter.branches(schema.body) if branch.type == "object"]
+    if len(sets) != 1:
         splitter.unenforced.append("a choice among sets of parameters")
-    splitter.unenforced += [key for part in parts for key in _ACROSS_PARAMETERS if key in part]
+    sets = sets or [splitter.members(())]
 
-    def value(name: str | None) -> Value | None:
-        own = [part.get("properties", {}).get(name, part.get("additionalProperties", True)) for part in parts]
-        return splitter.value(own[0] if len(own) == 1 else {"allOf": own})
+    def value(choices: list[Any]) -> Value | None:
+        return splitter.value(choices[0] if len(choices) == 1 else {"anyOf": choices})
 
-    required = list(dict.fromkeys(name for part in parts for name in part.get("required", ())))
-    names = dict.fromkeys([*required, *(name for part in parts for name in part.get("properties", ()))])
-    is_open = any("additionalProperties" in part for part in parts) or not any("properties" in part for part in parts)
-    listed = {name: found for name in names if (found := value(name))}
-    others = value(None) if is_open else None
+    required = [name for name in sets[0].required if all(name in other.required for other in sets)]
+    names = dict.fromkeys([*required, *(name for each in sets for name in each.listed)])
+    values = {name: value([each.listed[name] for each in sets if name in each.listed]) for name in names}
+    listed = {name: found for name, found in values.items() if found}
+    others = value([each.others for each in sets])
     return Parameters(listed, [name for name in required if name in listed], others, splitter.unenforced)
 
 
-class _Splitter:
+def all_of(schemas: Iterable[Any]) -> Any:
+    distinct = [*{json.dumps(schema): schema for schema in schemas if schema is not True}.values()] or [True]
+    return distinct[0] if len(distinct) == 1 else {"allOf": distinct}
+
+
+class Splitter:
     def __init__(self, whole: Schema) -> None:
         self.unenforced: list[str] = []
         self._whole = whole
         self._steps_left = _MOST_STEPS
+
+    def members(self, parts: Sequence[Mapping[str, Any]]) -> Members:
+        """Of an object that fits each of `parts`. Unlisted ones are allowed only if it says so, or lists none."""
+        self.unenforced += [key for part in parts for key in _ACROSS_MEMBERS if key in part]
+
+        def own(name: str | None) -> Any:
+            return all_of(
+                part.get("properties", {}).get(name, part.get("additionalProperties", True)) for part in parts
+            )
+
+        required = list(dict.fromkeys(name for part in parts for name in part.get("required", ())))
+        names = [*required, *(name for part in parts for name in part.get("properties", ()))]
+        said = {key for part in parts for key in part}
+        is_open = "additionalProperties" in said or "properties" not in said
+        return Members({name: own(name) for name in names}, required, own(None) if is_open else False)
 
     def value(self, schema: Any) -> Value | None:
         """None if nothing fits."""
@@ -81,11 +111,10 @@ class _Splitter:
         others = [branch for branch in branches if branch.type != "string"]
         if strings:
             schema = {"anyOf": [{"allOf": [{"type": other.type}, *other.schemas]} for other in others]}
-        possible: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
-        constants = [
-            value for other in others if other.type in possible for value in other.values or possible[other.type]
-        ]
-        return Value(strings, self._standalone(schema) if others else None, constants) if branches else None
+        few = [value for other in others if other.type in _FEW_VALUES for value in other.values or ()]
+        constants = {spell(value): json.dumps(value) for value in few for spell in (json.dumps, str)}
+        types = {other.type for other in others}
+        return Value(strings, self._standalone(schema) if others else None, types, constants) if branches else None
 
     def branches(self, schema: Any) -> list[Branch]:
         self._steps_left = _MOST_STEPS

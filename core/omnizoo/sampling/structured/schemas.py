@@ -26,6 +26,9 @@ class Schema(NamedTuple):
         lenience = {"lenient": True, "coerce_one_of": True} if self.unenforced else {}
         return f"%json {json.dumps({**self.body, 'x-guidance': {**layout, **lenience}})}"
 
+    def only(self, value: Any) -> "Schema":
+        return self._replace(body={**self.body, "const": value})
+
     def rules(self, name: str, layout: Mapping[str, Any]) -> list[str]:
         return [f"{name}: {self.rule(layout)}"]
 
@@ -35,7 +38,8 @@ class UnenforceableError(Exception):
 
 
 @lru_cache(maxsize=256)
-def enforceable(schema_json: str, strict: bool) -> Schema:
+def enforceable(schema_json: str, strict: bool, by_property: bool = False) -> Schema:
+    """`by_property`: a broken schema keeps its sound properties, for calls whose text does not show the types."""
     whole = Schema(json.loads(schema_json))
     failed, reasons = _validate(whole)
     if not failed:
@@ -52,11 +56,26 @@ def enforceable(schema_json: str, strict: bool) -> Schema:
 
     body = each_subschema(whole.body, without_unenforceable)
     failed, remaining = _validate(Schema(body, tuple(reasons)))
+    if failed and by_property:
+        return Schema(_sound_properties(body), (*dropped, *remaining[:1], "only what is sound in it is enforced"))
     if failed:
         return Schema(
             {"type": "object"} if body.get("type") == "object" else {}, (*remaining[:1], "only JSON is enforced")
         )
     return Schema(body, (*dropped, *remaining))
+
+
+def _sound_properties(body: Mapping[str, Any]) -> dict[str, Any]:
+    """Each other property keeps its type at most."""
+    whole = {"type": "object", **{key: body[key] for key in ("$defs", "definitions") if key in body}}
+
+    def sound(own: Any) -> Any:
+        choices = own, {"type": own.get("type") if isinstance(own, dict) else None}
+        trials = ((each, Schema({**whole, "properties": {"it": each}}, ("lenient",))) for each in choices)
+        return next((each for each, trial in trials if not _validate(trial)[0]), True)
+
+    listed = body["properties"] if isinstance(body.get("properties"), dict) else {}
+    return {**whole, "properties": {name: sound(own) for name, own in listed.items()}, "additionalProperties": True}
 
 
 def closed(schema: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -1,29 +1,13 @@
 """The grammar of a call whose arguments stand between tags."""
 
-from collections.abc import Mapping
-from functools import cache
-from typing import Any
-
-from llguidance import regex_to_lark
-
 from omnizoo.plugin import TaggedParameters
-from omnizoo.sampling.structured.lark import Layout, literal
-from omnizoo.sampling.structured.parameters import Branch, Parameters, Value
-from omnizoo.sampling.structured.schemas import grammar_faults
+from omnizoo.prompt.tool_text import empty_ending
+from omnizoo.sampling.structured.lark import Layout, any_order, literal, other_key
+from omnizoo.sampling.structured.parameters import Parameters, Value
+from omnizoo.sampling.structured.strings import string_terms, text_without
 
-_ANY = "(?s:.*)"
-_MOST_UNORDERED = 64
-"""The bits in a rule's parameter, which notes the arguments that have been written."""
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31|02-29)"
-_TIME = r"([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
-    "email": r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z\d-]+(\.[a-zA-Z\d-]+)+",
-    "uri": r"[a-zA-Z][a-zA-Z\d+.-]*:[\w.~:/?#\[\]@!$&'()*+,;=%-]*",
-}
+_JSON_STARTS = {"array": (r"\[", r' \t\r\n0-9"\[\]{tfn\-'), "object": (r"\{", r' \t\r\n"}'), "number": (r"0-9\-", "")}
+"""Of each type, the characters that may come first, and second."""
 
 
 class TaggedArguments:
@@ -36,74 +20,48 @@ class TaggedArguments:
         self._ending = tags.after_value.rstrip() or tags.after_value
         """No string can hold it."""
         self._values = [*parameters.listed.values(), *filter(None, [parameters.others])]
-        self._strings = [[self._string(branch) for branch in value.strings] for value in self._values]
+        self._strings = [
+            [string_terms(branch, self._ending, self.unenforced) for branch in value.strings] for value in self._values
+        ]
 
     def rules(self, name: str, layout: Layout) -> list[str]:
         """The rule `name`, and those that it uses."""
         tags, (listed, required, others, _) = self._tags, self.parameters
         text, keys = f"{name.upper()}_TEXT", [literal(tags.before_key + key + tags.after_key) for key in listed]
-        rules = [f"{text}: /{_without(self._ending)}/"]
+        rules = [f"{text}: {text_without(self._ending, is_begun=bool(empty_ending(tags)))}"]
         if others:
-            taken = "".join(f" & ~{literal(key)}" for key in listed)
-            key = rf"{literal(tags.before_key)} (/[^<>\n]{{1,128}}/{taken}) {literal(tags.after_key)}"
-            rules, keys = [*rules, f"{name.upper()}_KEY: {key}"], [*keys, f"{name.upper()}_KEY"]
+            key = other_key(r"[^<>\n]{1,128}", listed)
+            rules.append(f"{name.upper()}_KEY: {literal(tags.before_key)} {key} {literal(tags.after_key)}")
+            keys.append(f"{name.upper()}_KEY")
         for index, (key, value, strings) in enumerate(zip(keys, self._values, self._strings, strict=True)):
             rules += self._argument(f"{name}_{index}", key, value, [[*terms, text] for terms in strings], layout)
-        arguments, more = [f"{name}_{index}" for index in range(len(listed))], f"{name}_{len(listed)}"
-        if not 0 < len(listed) <= _MOST_UNORDERED:  # the required ones first, and then the others in the schema's order
-            optional = [f"{argument}?" for argument in arguments[len(required) :]]
-            unlisted = f"{more}*" if others else '""'
-            return [*rules, f"{name}: {' '.join([*arguments[: len(required)], *optional, unlisted])}"]
-        choices = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
-        choices += [f"{one} {name}_rest::set_bit({bit}) %if bit_clear({bit})" for bit, one in enumerate(arguments)]
-        choices += [f"{more} {name}_rest::_"] if others else []
-        return [*rules, f"{name}: {name}_rest::0x0", f"{name}_rest::_: " + "\n    | ".join(choices)]
+        arguments = [f"{name}_{index}" for index in range(len(listed))]
+        return rules + any_order(name, arguments, len(required), f"{name}_{len(listed)}" if others else None)
 
     def _argument(self, name: str, key: str, value: Value, strings: list[list[str]], layout: Layout) -> list[str]:
-        end = literal(self._tags.after_value)
-        rules, choices = [], []
-        if strings:
-            rules.append(f"{name.upper()}: ({' | '.join(map(' & '.join, strings))}) {end}")
-            choices.append(name.upper())
+        end, rules, choices = literal(self._tags.after_value), [], []
         if value.json and all(len(terms) > 1 for terms in strings):  # JSON is among the strings, if those are free
             rules.append(f"{name}_json: {value.json.rule(layout)}")
-            # Templates write earlier calls' true, false and null as Python does, and so may the model.
-            choices += [f"{choice} {end}" for choice in (f"{name}_json", *(f'"{each}"' for each in value.constants))]
+            choices.append(f"{name}_json {end}")
+            strings = [[*terms, *self._unlike_json(value)] for terms in strings]
+        # Templates write earlier calls' true, false and null as Python does, and so may the model.
+        constants = [literal(each) for each in value.constants]
+        if texts := " | ".join([*map(" & ".join, strings), *constants]):
+            short = empty_ending(self._tags)
+            empty = f' | (({texts}) & "") {literal(short)}' if short and strings else ""
+            rules.append(f"{name.upper()}: ({texts}) {end}{empty}")
+            choices.append(name.upper())
         return [*rules, f"{name}: {key} ({' | '.join(choices)})"]
 
-    def _string(self, branch: Branch) -> list[str]:
-        """The terminals that it must all match."""
-        terms = [f"({' | '.join(map(literal, values))})"] if (values := branch.values) else []
-        self.unenforced += [f"{text!r}, which holds the closing tag" for text in values or () if self._ending in text]
-        return terms + [f"/{pattern}/" for schema in branch.schemas for pattern in self._patterns(schema)]
-
-    def _patterns(self, schema: Mapping[str, Any]) -> list[str]:
-        patterns = []
-        if schema.keys() & {"minLength", "maxLength"}:
-            most = int(schema["maxLength"]) if "maxLength" in schema else ""
-            patterns.append(f"(?s:.{{{int(schema.get('minLength', 0))},{most}}})")
-        for keyword, find in ("format", _FORMATS.get), ("pattern", _whole_match):
-            if keyword in schema:
-                pattern = regex_to_lark(find(schema[keyword]) or "", "dw")
-                if pattern and not grammar_faults(f"start: /{pattern}/")[0]:
-                    patterns.append(pattern)
-                else:
-                    self.unenforced.append(f"{keyword} {schema[keyword]!r} of a string without quotes")
-        return patterns
-
-
-@cache
-def _without(ending: str) -> str:
-    """Any text that does not hold `ending`. Beside a long maxLength, llguidance's own `~` runs into its limits."""
-    first, *rest = (f"\\x{{{ord(sign):x}}}" for sign in ending[0] + ending[1:].partition(ending[0])[0])
-    going_on = ""  # after `first`, and up to the next
-    for sign in reversed(rest):
-        going_on = f"([^{first}{sign}][^{first}]*{going_on and f'|{sign}{going_on}'})?"
-    return f"[^{first}]*({first}{going_on})*" if rest else f"[^{first}]*"
-
-
-def _whole_match(pattern: str) -> str:
-    """A schema's pattern is searched for, unless it is anchored."""
-    is_anchored = pattern.endswith("$") and (len(pattern[:-1]) - len(pattern[:-1].rstrip("\\"))) % 2 == 0
-    inner = (pattern[:-1] if is_anchored else pattern).removeprefix("^")
-    return f"{_ANY * (not pattern.startswith('^'))}(?:{inner}){_ANY * (not is_anchored)}"
+    def _unlike_json(self, value: Value) -> list[str]:
+        """The lexer follows a string for as long as it can and never goes back, so none may begin as the JSON does."""
+        starts = {kind: start for kind, start in _JSON_STARTS.items() if kind in value.types}
+        if not starts:
+            return []
+        in_number, ending = r"0-9.eE+\-", rf"\x{{{ord(self._ending[0]):x}}}"
+        choices = [f"[^{''.join(first for first, _ in starts.values())}].*"]
+        for first, second in starts.values():  # a number is one lexeme, so only what follows it counts
+            choices.append(
+                f"[{first}]" + (f"[^{second}].*" if second else f"[{in_number}]*([^{in_number}{ending}].*)?")
+            )
+        return [f"/(?s:{'|'.join(choices)})?/"]

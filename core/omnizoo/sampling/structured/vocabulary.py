@@ -7,8 +7,8 @@ import numpy as np
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.types import InputError
 
-_ANCHOR = "\n"
-"""Text is tokenised after this, which takes the space that some tokenizers put at the start."""
+_ANCHORS = "\n", "a"
+"""Text is tokenised after the one that it cannot merge with, which takes the space that some tokenizers put first."""
 
 
 class Vocabulary:
@@ -26,11 +26,13 @@ class Vocabulary:
         self.tokens.append(b"\xff<end>")
         self._ids = {token: number for number, token in enumerate(self.tokens) if token}
         self._longest = max(map(len, self._ids))
-        self._anchor_length = len(tokenizer.encode(_ANCHOR))
+        self._anchors = [(anchor, len(tokenizer.encode(anchor))) for anchor in _ANCHORS]
 
     def __call__(self, text: bytes) -> list[int]:
         """The tokenizer's own choice of tokens, unless those are special or spell a normalised form of the text."""
-        ids = self.tokenizer.encode(_ANCHOR + text.decode(errors="ignore"))[self._anchor_length :]
+        decoded = text.decode(errors="ignore")
+        anchor, length = self._anchors[decoded[:1].isspace()]
+        ids = self.tokenizer.encode(anchor + decoded)[length:]
         pieces = [self.tokens[number] if number < self.eos_token_id else b"" for number in ids]
         return ids if all(pieces) and b"".join(pieces) == text else self._longest_first(text)
 
