@@ -80,7 +80,7 @@ class Module:
         heads = [linear(normed).view(len(x), -1, ATTENTIONS[layer].head_size) for linear in self.inputs[layer]]
         for own in heads[:2]:
             self.kernels.rotate_(own, step.rotation_of(layer))
-        return self.outputs[layer](step.attend(layer, *heads), residual=x)
+        return self.outputs[layer](step.attend(layer, *[*heads, None, None][:3]), residual=x)
 
     def logits(self, x):
         return self.head(self.norm(x))

@@ -78,6 +78,15 @@ def test_cached_prefixes_and_preemption_change_nothing(oracle, folder):
     assert {metric.name: metric.value for metric in tight.get_metrics()}["vllm:num_preemptions"] > 0
 
 
+def test_a_module_for_1_0_gets_the_configs_window_but_caps_its_own_logits(oracle, folder):
+    def windowed(tokens):
+        everything = torch.ones(1, 1, tokens.shape[1], tokens.shape[1], dtype=torch.bool)
+        return oracle(tokens, attention_mask=everything.tril().triu(-6))
+
+    keys = {"sliding_window": 7, "final_logit_softcapping": 1.0}
+    assert_matches(windowed, generate(LLM(folder, dtype="float32", hf_overrides=keys, max_num_batched_tokens=13)))
+
+
 def test_int8_rounds_the_modules_weights(oracle, folder):
     ours, theirs, _ = scores(oracle, generate(LLM(folder, dtype="float32", quantization="int8"))[-1])
     assert 1e-3 < (ours - theirs).abs().mean() < 0.1

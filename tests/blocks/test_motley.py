@@ -98,7 +98,7 @@ def attend_in(*layers):
         (attend_in(0, 2, 3), "did not scan in layer 1"),
         (attend_in(3), "shares the keys of layer 0: attend after it"),
         (lambda self, x, step: step.attend(1, x, x, x), r"layers \[0, 2, 3\], so it cannot attend in layer 1"),
-        (lambda self, x, step: step.attend(0, x.view(-1, 4, 8)), "gave no keys"),
+        (lambda self, x, step: step.attend(0, x.view(-1, 4, 8), None, None), "gave no keys"),
         (lambda self, x, step: step.scan(0, None, x), "cannot scan in layer 0"),
         (lambda self, x, step: step.scan(1, lambda x, state: (x, state[:, 1:]), x), "states of that size"),
         (lambda self, x, step: step.features(1), "no level 1"),

@@ -118,7 +118,7 @@ class _ModuleStep:
     def rotation_of(self, layer: int) -> Rotation:
         return self._step.rotation_of(self._attentions[layer].rotary if layer in self._attentions else None)
 
-    def attend(self, layer: int, queries: Tensor, keys: Tensor | None = None, values: Tensor | None = None) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor | None, values: Tensor | None) -> Tensor:
         self._begin("attend", layer)
         block, tokens = self._attentions[layer], len(self.token_ids)
         queries = self._heads("queries", queries, tokens, block.num_heads, block.head_size)
@@ -126,7 +126,7 @@ class _ModuleStep:
             keys = self._heads("keys", keys, tokens, block.num_kv_heads, block.head_size)
             values = self._heads("values", values, tokens, block.num_kv_heads, block.head_size)
         elif keys is not None or values is not None or lender in self._layers_left["attend"]:
-            raise RuntimeError(f"Layer {layer} shares the keys of layer {lender}: attend after it, with queries alone.")
+            raise RuntimeError(f"Layer {layer} shares the keys of layer {lender}: attend after it, and give None.")
         cache = self._cache[layer if lender is None else lender, KeysAndValues]
         return self._step.attend(queries, keys, values, cache, block.rule)
 

@@ -26,11 +26,11 @@ class DecoderStep(Protocol):
     def rotation_of(self, layer: int) -> Rotation:
         """The same by the table of that layer's `Attention`, if it has its own."""
 
-    def attend(self, layer: int, queries: Tensor, keys: Tensor | None = None, values: Tensor | None = None) -> Tensor:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor | None, values: Tensor | None) -> Tensor:
         """Cache the keys and values, and attend by the layer's rule. Call it once for each layer with an `Attention`.
 
         Queries are `[tokens, heads, head_size]`, keys and values `[tokens, kv_heads, head_size]`. A layer that shares
-        another's gives queries alone. Returns `[tokens, heads * head_size]`.
+        another's gives None for both. Returns `[tokens, heads * head_size]`.
         """
 
     def scan(self, layer: int, function: Recurrence, x: Tensor) -> Tensor:

@@ -67,6 +67,8 @@ def omnizoo_family(checkpoint: plugin.Checkpoint) -> plugin.Family | None:
     config: dict[str, Any] = TOP | checkpoint.config
     vision = config["vision_config"] = VISION | config["vision_config"]
     plugin.require_values(vision, "vision_config", model_type="siglip2_vision_model")
+    processor = checkpoint.files.json("processor_config.json")
+    plugin.require_values(processor, "processor_config.json", use_image_special_tokens=True)
     spec = decoder(TEXT | config["text_config"], config.get("tie_embedding", config["tie_word_embeddings"]))
     images = Images(vision["patch_size"], config["downsample_factor"], checkpoint.processor_config("image_processor"))
     images.encoder = partial(Encoder, config, spec.hidden_size)

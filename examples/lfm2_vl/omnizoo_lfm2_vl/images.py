@@ -65,10 +65,10 @@ class Images(plugin.ImageModality[Options, Layout]):
             yield self._piece(self._resized(item, layout.whole, self.token_side))
 
     def dummy(self, limit: plugin.Limit, options: Options) -> list[ImageSize]:
-        """The cost depends on the shape, so try many: the limit's strips, and small grids at three scales."""
+        """The cost depends on the shape, so try many: strips, and small grids at three scales."""
         width, height, most = limit.width or 8192, limit.height or 8192, 2 * self._most_tokens(options)
         sides = {round(1.03**power) for power in range(300)}
-        shapes = [shape for side in sides for shape in ((side, height), (width, side))]
+        shapes = [shape for side in sides for shape in ((side, height), (width, side), (side, 1))]
         for across, down in ((a, d) for a in range(1, most + 1) for d in range(1, most // a + 1)):
             scales = 1, self.token_side, min(width / across, height / down)
             shapes += [(math.ceil(across * scale), math.ceil(down * scale)) for scale in scales]
