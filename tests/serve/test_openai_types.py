@@ -8,9 +8,14 @@ from typing import get_args, get_type_hints
 import PIL.Image
 import pytest
 from openai.types import chat, completion_create_params
+from starlette.testclient import TestClient
 
 from conformance import MEDIA, pack
-from serve.process import serving
+from omnizoo import EngineArgs
+from omnizoo.serve.app import build_app
+from omnizoo.serve.media import MediaGuard
+from omnizoo.serve.models import ServedModels
+from omnizoo.serve.settings import ServerSettings
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -71,8 +76,10 @@ REFUSED = {
 
 @pytest.fixture(scope="module")
 def http():
-    with serving(pack("qwen2-vl").model, "--served-model-name", "tiny") as served:
-        yield served[1]
+    settings = ServerSettings(served_model_name=["tiny"], enable_log_requests=False)
+    models = ServedModels(EngineArgs(pack("qwen2-vl").model), settings)
+    with models.front:
+        yield TestClient(build_app(models, settings, MediaGuard(settings, None)))
 
 
 def reply(http, messages=HELLO, **fields):
