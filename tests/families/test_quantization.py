@@ -56,8 +56,9 @@ def with_rounded_weights(family, folder):
 def test_it_is_near_to_float32_in_less_memory(family, exact, rounded, quantization, tmp_path):
     least, most = {"int8": (1e-3, 0.1), "int4": (0.04, 0.6)}[quantization]
     wanted = scores(exact, family)
-    if quantization == "int8" and exact.memory_plan.state_bytes:
-        # Random delta nets magnify any error. Rounding the activations should add about as much as the weights do.
+    if quantization == "int8" and (exact.memory_plan.state_bytes or family is pack("gemma4-e")):
+        # Random delta nets magnify any error, as do unscaled scores. Rounding the activations should add about as much
+        # as the weights do.
         most = 2 * distance(scores(with_rounded_weights(family, tmp_path), family), wanted)
     assert least < distance(scores(rounded, family), wanted) < most
     assert rounded.memory_plan.weight_bytes < exact.memory_plan.weight_bytes

@@ -1,10 +1,10 @@
-"""What the two generations' decoders have in common."""
+"""What the two generations have in common."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from omnizoo.plugin import Checkpoint, DecoderNames
+from omnizoo.plugin import Checkpoint, DecoderNames, Message, PromptFormat, Request
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 # Published configs leave out whatever has its default.
@@ -19,6 +19,16 @@ _DEFAULTS = {
     "sliding_window_pattern": 6,
     "tie_word_embeddings": True,
 }
+
+
+class TurnFormat(PromptFormat):
+    def parts(self, message: Message, request: Request) -> str | list[dict[str, Any]]:
+        """The published templates read just the first part of a system message, or add a space after each.
+
+        One takes a list that holds no text for an answer.
+        """
+        is_plain = message.role == "system" or (len(message.parts) < 2 and not message.items)
+        return self.content(message, request) if is_plain else super().parts(message, request)
 
 
 def text_config(checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 import re
 from dataclasses import replace
-from typing import Any
 
-from omnizoo.plugin import Message, PromptFormat, QuotedParameters, ReasoningFormat, Request, ToolFormat
+from omnizoo.plugin import Message, QuotedParameters, ReasoningFormat, Request, ToolFormat
+from omnizoo_gemma.common import TurnFormat
 
 _THOUGHTS = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
 
 
-class ChannelFormat(PromptFormat):
+class ChannelFormat(TurnFormat):
     reasoning_format = ReasoningFormat(opening="<|channel>thought\n", closing="<channel|>")
     tool_format = ToolFormat(
         opening="<|tool_call>",
@@ -25,11 +25,6 @@ class ChannelFormat(PromptFormat):
         count = len(request.messages) - (not request.add_generation_prompt)
         earlier, continued = request.messages[:count], request.messages[count:]
         return replace(request, messages=(*map(_without_thoughts, earlier), *continued))
-
-    def parts(self, message: Message, request: Request) -> str | list[dict[str, Any]]:
-        """As a list, a system prompt gains a space in one template, and no text counts as an answer in another."""
-        is_plain = not message.items and len(message.parts) < 2
-        return self.content(message, request) if is_plain else super().parts(message, request)
 
     def render(self, request: Request, template_source: str | None = None) -> str:
         """After results whose calls came with text, the published templates close the turn and open no other."""
