@@ -110,19 +110,20 @@ def test_a_chunked_batch_matches_transformers(folder, oracle, processor, options
             assert largest_error(oracle, processor, prompt, output) < 2e-4
 
 
-def test_tiles_and_thumbnails_are_the_processors(llm, processor):
+def test_tiles_and_thumbnails_are_the_processors(folder, processor):
+    llm = LLM(folder, **OPTIONS, mm_processor_kwargs={"max_tiles": 10, "max_image_tokens": 30})
     chance = random.Random(0)
     for _ in range(1000 if THOROUGH else 30):
         prompt = request([round(2 ** chance.uniform(2, 9.5)) for _ in "wh"])
         options = {"max_tiles": chance.randint(2, 10), "max_image_tokens": chance.randint(4, 30)}
         options |= {name: chance.random() < 0.8 for name in ("do_image_splitting", "use_thumbnail")}
-        inputs = inputs_for(processor, prompt, **options)
-        prompt["mm_processor_kwargs"] = options
-        if inputs["spatial_shapes"].prod(1).max() > 4 * max(options["max_image_tokens"], 9):  # beyond their padding
-            with pytest.raises(InputError, match="Crop it"):
-                ask(llm, prompt)
-        elif not (output := ask(llm, prompt, greedy(1))).warnings:
-            assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
+        try:
+            output = ask(llm, prompt | {"mm_processor_kwargs": options}, greedy(1))
+        except InputError:  # a view that exceeds their padding, so that they cannot stack it with another
+            with pytest.raises(RuntimeError, match=r"[Ss]ize"):
+                inputs_for(processor, request(prompt["multi_modal_data"]["image"][0].size, (64, 64)), **options)
+        else:
+            assert output.prompt_token_ids == inputs_for(processor, prompt, **options)["input_ids"][0].tolist()
 
 
 def test_a_second_question_goes_on_from_the_pictures_state(llm, oracle, processor):
