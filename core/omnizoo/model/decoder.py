@@ -1,5 +1,6 @@
 """One step of the language model, for any list of blocks and any mix of adapters."""
 
+from collections.abc import Callable
 from dataclasses import fields, replace
 from typing import Any
 
@@ -35,6 +36,9 @@ class Decoder:
         fused = [self._record(b, own) for b, own in zip(blocks[1:], base[1:], strict=True) if b.acts_without_media]
         self._fused = fuse(kernels, fused[:-1], fused[-1]) if all(fused) else None
         self._fuses_media = all(block.acts_without_media for block in blocks)
+        self._prefixes = [prefix for prefix, _ in architecture.blocks]
+        self.observer: Callable[[str, Tensor], None] | None = None
+        """Is shown the stream after each block, with that block's prefix. The step is then not fused."""
 
     def allocate_cache(
         self, num_pages: int, dtype: torch.dtype, num_slots: int, num_window_pages: int | None = None
@@ -71,10 +75,12 @@ class Decoder:
         )
         x: Any = self._blocks[0].run([own[0] for own in batch.modules], arrays["token_ids"], step, ())
         is_base = all(own is self._base for own in batch.modules)
-        if self._fused and is_base and (self._fuses_media or not step.media_rows):
+        if self._fused and is_base and not self.observer and (self._fuses_media or not step.media_rows):
             x = self._fused(x, list(step.rotations.values()), step.batch, cache, step.output_rows)
         else:
             for index, block in enumerate(self._blocks[1:], 1):
+                if self.observer:
+                    self.observer(self._prefixes[index - 1], x)
                 x = block.run([own[index] for own in batch.modules], x, step, cache[self._own_states[index]])
         hidden, logits = x
         logits = logits if logits.dtype is torch.float32 else logits.float()
