@@ -10,7 +10,7 @@ parser.add_argument("model", nargs="?", default="zai-org/GLM-OCR")
 parser.add_argument("--kind", choices=("Text", "Table", "Formula"), default="Text")
 arguments = parser.parse_args()
 
-llm = LLM(arguments.model, max_model_len=16384)
+llm = LLM(arguments.model)
 content = [{"type": "image", "image": arguments.image}, f"{arguments.kind} Recognition:"]
-(output,) = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=8192))
+(output,) = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=4096))
 print(output.outputs[0].text.strip(), *output.warnings, sep="\n")
