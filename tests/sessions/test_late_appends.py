@@ -83,7 +83,7 @@ def test_each_prompt_and_its_page_keys_are_those_made_afresh(name, template, mon
 
     def checked_keys(self, first, stop):
         prompt = SimpleNamespace(**vars(self.request.prompt) | {"page_keys": {}})
-        fresh = sequence.Sequence(self.request, self.completion, 0, None)
+        fresh = sequence.Sequence(self.request, self.completion, None)
         fresh.request, fresh.token_ids = SimpleNamespace(prompt=prompt, variant=self.request.variant), self.token_ids
         keys = keys_of(self, first, stop)
         assert keys == keys_of(fresh, first, stop)
