@@ -1,7 +1,9 @@
 """How tokens and the features of media enter the stream."""
 
 from dataclasses import dataclass
+from functools import cache
 
+import torch
 from torch import Tensor
 
 from omnizoo.blocks.adapters import Modules
@@ -27,12 +29,13 @@ class Embedding(DecoderBlock[Tensor]):
             x = kernels.gather(matrix, token_ids)
             return kernels.linear(kernels.gather(update.down, token_ids), update.up, residual=x) if update else x
 
-        return {"table": look_up}
+        # Models are trained with the scale in their own type, where the root of 2560 may be 50.5.
+        return {"table": look_up, "scale": _rounded(self.scale, kernels.dtype)}
 
     def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
         stream: Tensor = modules["table"](x)
         if self.scale != 1:
-            stream.mul_(self.scale)
+            stream.mul_(modules["scale"])
         for start, features in step.media_rows:
             stream[start : start + len(features)] = features[:, : stream.shape[1]]
         return stream
@@ -52,3 +55,8 @@ class DeepStack(DecoderBlock[Tensor]):
         for start, features in step.media_rows:
             x[start : start + len(features)] += features.split(x.shape[1], dim=1)[self.level].to(x)
         return x
+
+
+@cache  # so that all adapters have the same one
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return torch.tensor(value, dtype=dtype).item()

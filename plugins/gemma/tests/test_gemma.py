@@ -13,11 +13,14 @@ import pytest
 import torch
 
 from conformance import TOLERANCE, image, media, pack, published
-from conformance.families import checkpoint_in, modality_of
+from conformance.families import checkpoint_in, modality_of, size_of
 from gpu.pretend import PretendedGpu
 from omnizoo import LLM, CheckpointError, EngineArgs, InputError, LoRARequest, SamplingParams
+from omnizoo.model.encoder import encode_pieces
+from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.model.loading.store import StoredTensors
-from omnizoo.plugin import Audio, AudioSize, Budget, Clip, ImageSize, VideoSize
+from omnizoo.model.model import Model
+from omnizoo.plugin import Audio, AudioSize, Budget, Clip, ImageSize, ReferenceKernels, VideoSize
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.startup.config import configure
 from omnizoo.testing import check_plugin, compare_with_transformers, make_tiny_checkpoint
@@ -255,6 +258,24 @@ def test_embeddings_that_describe_no_item_are_refused():
 def test_other_arithmetic_is_refused_by_name(name, section, change):
     with pytest.raises(CheckpointError, match=next(iter(change))):
         LLM(pack(name).model, hf_overrides={section: change})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_in_bfloat16_the_embedding_is_scaled_as_in_transformers_and_the_towers_run(name):
+    checkpoint, kernels = checkpoint_in(pack(name).model), ReferenceKernels(torch.device("cpu"), torch.bfloat16)
+    blueprint = Blueprint(Plugins().family(checkpoint), checkpoint, dummy=False)
+    model, tokens = Model(blueprint, list(blueprint.encoders), kernels, torch.bfloat16), torch.arange(600)
+    _, embedding = blueprint.architecture.blocks[0]
+    rows = embedding.forward(model.base.decoder[0], tokens, SimpleNamespace(media_rows=()), ())
+    assert torch.equal(rows, reference(name).bfloat16().get_input_embeddings()(tokens))
+    for kind, item in [("image", image("wide.png")), ("audio", Audio(*media("audio", "short.flac")))]:
+        if kind in model.base.encoders:
+            modality = modality_of(pack(name).model, kind)
+            size = size_of(item) if kind == "image" else AudioSize(num_samples=len(item.samples))
+            pieces = list(modality.preprocess(item, modality.layout(size, modality.options, Budget())))
+            (got,) = encode_pieces(model.base.encoders[kind], pieces, kernels)
+            (wanted,) = engine(name).encode({kind: item})[kind][f"{kind}_embeds"]
+            assert got.dtype == torch.bfloat16 and (got - wanted).norm() < 0.1 * wanted.norm()
 
 
 def test_gemma_3_refuses_to_compute_in_float16(monkeypatch):
