@@ -58,7 +58,8 @@ class StackedExperts:
 
     def shard(self, rank: int, size: int) -> tuple[Self, Mapping[str, Cut]]:
         """Every rank has some channels of every expert, so the work is even whichever experts are taken."""
-        section, cuts = (self.width, channels := share_of(self.width, rank, size)), {}
+        section = (self.width, channels := share_of(self.width, rank, size))
+        cuts: dict[str, Cut] = {}
         for index in range(self.num_experts):
             cuts |= unsummed_cuts(f"{self.name}.{index}", self.modules, section)
         return replace(self, width=len(channels), is_cut=True), cuts
