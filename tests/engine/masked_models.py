@@ -1,4 +1,4 @@
-"""Checkpoints of the family in `sliding.py`, and transformers' Qwen3.5 under masks that are spelt out, as the oracle."""
+"""Checkpoints of the family in `sliding.py`, and transformers' Qwen3.5 under explicit masks as the oracle."""
 
 import json
 

@@ -24,6 +24,10 @@ def about(*images, text="Say what you see in it, and take your time over the ans
     return {"prompt": "Look: " + IMAGE * len(images) + text, "multi_modal_data": {"image": list(images)}}
 
 
+def user(*parts):
+    return {"role": "user", "content": [p if isinstance(p, str) else {"type": "image", "image": p} for p in parts]}
+
+
 def greedy(max_tokens=8, **options):
     return SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0} | options)
 
@@ -41,6 +45,10 @@ def assert_same(got, wanted):
     for answer, expected in zip(got.outputs, wanted.outputs, strict=True):
         assert (answer.token_ids, answer.text) == (expected.token_ids, expected.text)
         np.testing.assert_allclose(chosen_logprobs(answer), chosen_logprobs(expected), atol=2e-4)
+
+
+def num_shared(first, second):
+    return next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
 
 
 def metrics(llm):

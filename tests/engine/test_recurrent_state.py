@@ -109,16 +109,8 @@ def test_preempted_requests_go_on_rightly(oracle, caching, kernels):
         assert_holds_no_slot(llm)
 
 
-def user(*parts):
-    return {"role": "user", "content": [p if isinstance(p, str) else {"type": "image", "image": p} for p in parts]}
-
-
 SYSTEM = {"role": "system", "content": "Be brief, and mind what you say. " * 8}
 LONG = "And what do you make of that, all things considered? " * 3
-
-
-def num_shared(first, second):
-    return next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
 
 
 @pytest.mark.parametrize(

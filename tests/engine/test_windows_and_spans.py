@@ -1,5 +1,6 @@
 """Sliding windows and spans that see ahead: outputs depend only on the request, and prefixes are computed once."""
 
+import asyncio
 import json
 import os
 import random
@@ -10,7 +11,7 @@ import torch
 
 from conformance import BACK_ENDS
 from gpu.pretend import PretendedGpu
-from omnizoo import LLM, EngineArgs, InputError
+from omnizoo import LLM, AsyncEngineArgs, AsyncLLM, EngineArgs, InputError
 from omnizoo.cli import main
 from omnizoo.model.decoder import Decoder
 from omnizoo.plugin import register_plugin
@@ -18,7 +19,17 @@ from omnizoo.startup.config import configure
 
 from . import sliding
 from .masked_models import END_ID, MASKS, PAGE, WINDOW, MaskedModel
-from .support import ask, assert_holds_nothing, chosen_logprobs, failing_every, greedy, metrics, picture
+from .support import (
+    ask,
+    assert_holds_nothing,
+    chosen_logprobs,
+    failing_every,
+    greedy,
+    metrics,
+    num_shared,
+    picture,
+    user,
+)
 
 THOROUGH = os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1"
 PICTURES = [picture(0, 45, 2), picture(1, 45, 2), picture(2, 7, 3), picture(3, 64, 1), picture(4, 1, 2)]
@@ -76,10 +87,11 @@ def assert_all_free(llm):
     assert not figures.get("recurrent_state_usage_perc")
 
 
-@pytest.mark.parametrize("kernels", BACK_ENDS)
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    ("name", "kernels"), [(name, kernels) for name in MASKS for kernels in BACK_ENDS if THOROUGH or kernels == "cpu"]
+)
 def test_masks_are_the_oracles(models, name, kernels):
-    """The spans are longer than the window and the budget, lie side by side, and have more rows than are scored at once."""
+    """The spans lie side by side, and are longer than the window, the budget and what is scored at once."""
     prompts = [
         prompt_of(words(9), PICTURES[0], PICTURES[2], words(30), PICTURES[3]),
         prompt_of(picture(5, 150, 1), words(3)),
@@ -109,7 +121,7 @@ def plain(models):
     return cache(lambda name: models(name).llm(max_num_seqs=1, max_num_batched_tokens=512, enable_prefix_caching=False))
 
 
-@pytest.mark.parametrize("seed", range(200 if THOROUGH else 12))
+@pytest.mark.parametrize("seed", range(200 if THOROUGH else 6))
 def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(models, plain, steps, seed):
     rng, name = random.Random(seed), [*MASKS][seed % len(MASKS)]
     prompts, params = map(list, zip(*(random_request(rng) for _ in range(rng.randint(2, 6))), strict=True))
@@ -176,8 +188,10 @@ def test_a_span_beyond_the_plan_fails_alone_and_a_declared_one_is_planned_for(mo
     assert planned.window_cache_tokens >= 200 + WINDOW
 
 
-def user(*parts):
-    return {"role": "user", "content": [p if isinstance(p, str) else {"type": "image", "image": p} for p in parts]}
+def test_spans_are_cut_where_no_layer_sees_ahead(models, steps):
+    with models("mixed").llm(hf_overrides={"masks": [{}] * 3}, max_num_batched_tokens=16) as llm:
+        ask(llm, prompt_of(PICTURES[3]), greedy(1))
+    assert sizes(steps) == [16] * 4
 
 
 def tight(models, name, **options):
@@ -206,7 +220,7 @@ def test_after_a_long_answer_a_second_question_computes_only_its_own_tokens(mode
     with tight(models, name) as llm:
         (earlier,) = llm.chat(first, greedy(300, **WORDY), use_tqdm=False)
         (got,) = llm.chat(second, greedy(), use_tqdm=False)
-    shared = len(os.path.commonprefix([earlier.prompt_token_ids, got.prompt_token_ids]))
+    shared = num_shared(earlier.prompt_token_ids, got.prompt_token_ids)
     assert shared > 4 * PAGE and got.num_cached_tokens > shared - PAGE - 2
     models(name).assert_right(got, PICTURES[: len(got.items)])
 
@@ -243,6 +257,21 @@ def test_a_session_computes_each_append_once(models, steps, name):
     models(name).assert_right(got, [PICTURES[0], PICTURES[3]])
 
 
+def test_an_aborted_request_frees_its_windows(models):
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(model=str(models("mixed").folder)))
+
+    async def scenario():
+        async for output in engine.generate(LONG, greedy(1900), "long"):
+            await engine.abort("long")
+            reason = output.outputs[0].finish_reason
+        return reason, {metric.name.removeprefix("vllm:"): metric.value for metric in await engine.get_metrics()}
+
+    reason, figures = asyncio.run(scenario())
+    assert reason == "abort"
+    assert_holds_nothing(figures)
+
+
+@pytest.mark.skipif(not THOROUGH, reason="starts a worker; set OMNIZOO_TEST_ALL_CASES=1")
 def test_two_ranks_keep_the_same_windows(models):
     prompts = [prompt_of(words(60, seed), PICTURES[seed], words(9)) for seed in range(2)]
     with models("mixed").llm(tensor_parallel_size=2, max_num_batched_tokens=32, max_num_seqs=2) as llm:
@@ -289,9 +318,15 @@ def test_gemmas_cache_is_planned_at_under_a_quarter_of_full_attentions(like_gemm
     plan = json.loads(inspect(*flags, "--json"))
     assert plan["window_cache_bytes"] == plan["window_cache_tokens"] * 29 * 4096
     assert plan["kv_cache_bytes"] == plan["kv_cache_tokens"] * 5 * 4096 + plan["window_cache_bytes"] < full_bytes / 4
-    assert f"{plan['window_cache_tokens']:,} of them in sliding windows" in inspect(*flags)
+    assert f"{plan['window_cache_tokens']:,} tokens in sliding windows" in inspect(*flags)
+    assert (plan["sliding_window"], plan["whole_span"]) == (1024, None)
     given = json.loads(inspect("--kv-cache-memory-bytes", str(full_bytes // 4), "--json"))
     assert given["max_model_len"] > 32000 and given["kv_cache_bytes"] <= full_bytes / 4
+
+
+def test_a_long_context_leaves_windows_for_many_sequences(like_gemma):
+    plan = plan_of(like_gemma[0], memory="6GiB")
+    assert 32000 < plan.max_model_len < 131072 and plan.window_cache_bytes > plan.kv_cache_bytes / 4
 
 
 def test_gemmas_cache_touches_under_a_quarter_of_full_attentions(models, like_gemma, monkeypatch):
@@ -316,5 +351,15 @@ def test_where_all_layers_slide_a_window_serves_the_whole_context(models):
     with models("sliding").llm(kv_cache_memory_bytes=cache_bytes("sliding", 0, 160), max_num_batched_tokens=64) as llm:
         assert llm.memory_plan.max_model_len == 2048
         models("sliding").assert_right(ask(llm, words(900), greedy(3)))
-    with pytest.raises(InputError, match="kv_cache_memory_bytes=.* for 48 tokens"):
+    with pytest.raises(InputError, match=r"kv_cache_memory_bytes=.* for 48 tokens"):
         plan_of(models("sliding").folder, kv_cache_memory_bytes=cache_bytes("sliding", 0, 48), max_model_len=100)
+
+
+@pytest.mark.parametrize("name", WINDOWED)
+def test_any_size_of_cache_holds_the_context_that_it_promises(models, name):
+    for pages in (1, 3, 7, 8, 13, 40, 300):
+        given = cache_bytes(name, pages * PAGE, pages * PAGE) + 100
+        plan = plan_of(models(name).folder, kv_cache_memory_bytes=given, max_num_batched_tokens=16)
+        assert plan.kv_cache_bytes == cache_bytes(name, plan.kv_cache_tokens, plan.window_cache_tokens) <= given
+        assert plan.kv_cache_tokens >= plan.max_model_len >= min(pages * PAGE, 2048)
+        assert plan.window_cache_tokens >= min(plan.max_model_len, WINDOW + sliding.USUAL.width + PAGE)

@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     from omnizoo.startup.description import describe_options
 
     config = configure(args, needs_weights=False)
-    family, rotary = config.family, config.family.decoder.rotary
+    family, rotary, sizing = config.family, config.family.decoder.rotary, config.sizing
     report = {
         "family": family.name,
         "device": str(config.precision.device),
@@ -38,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         "kv_cache_dtype": str(config.precision.kv_cache).removeprefix("torch."),
         "quantization": args.quantization,
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
+        "sliding_window": sizing.cache.window,
+        "whole_span": {"planned": sizing.planned_span, "most": sizing.max_span} if sizing.planned_span else None,
         "options": describe_options(config),
         "worst_case": {kind: _worst_case(worst) for kind, worst in config.worst_cases.items()},
         "files": [_cost(config, kind, file) for kind in KINDS for file in getattr(arguments, kind)],
@@ -90,6 +92,10 @@ def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
     yield f"{report['family']} on {report['device']}, dtype {report['dtype']}{quantised}"
     yield f"KV cache in {report['kv_cache_dtype']}"
     yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
+    if report["sliding_window"]:
+        yield f"Sliding window: {report['sliding_window']:,} tokens"
+    if span := report["whole_span"]:
+        yield "Spans that see ahead: {planned:,} tokens in one step, and memory allows {most:,}".format(**span)
     yield "\nOptions (mm_processor_kwargs)"
     for owner, options in report["options"].items():
         for name, option in options.items():

@@ -146,7 +146,7 @@ class WindowPages:
         return first, self.pool.find(sequence.page_keys(first, num_pages)) if num_pages else []
 
     def _claim(self, sequence: Sequence, num_skipped: int) -> int:
-        """The pages of its own that it will decode with: for its tokens so far, and in place of those that it shares."""
+        """The pages of its own that it will decode with: for its tokens so far, and in place of shared ones."""
         answer_pages = -(-(sequence.request.params.max_tokens or self._window) // PAGE_SIZE)
         num_own = sequence.num_pages_needed - num_skipped + min(num_skipped, answer_pages)
         return min(num_own, window_pages_held(self._window, 1))

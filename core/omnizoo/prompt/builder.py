@@ -133,6 +133,7 @@ class PromptBuilder:
         self.items = items
         self._family = family
         self._format = family.prompt_format
+        self._sees_ahead = any(block.sees_ahead for layer in family.decoder.expand_layers() for block in layer)
         self._chat_template = chat_template
         self._template_defaults = thinking.with_switches(template_defaults or {}, None, None)
         self.reasoning_format = (
@@ -208,6 +209,8 @@ class PromptBuilder:
         # Most templates write it themselves.
         if request.messages and self._format.adds_bos_to_chats and token_ids[: len(prefix)] != prefix:
             token_ids, spans = prefix + token_ids, moved(spans, len(prefix))
+        if not self._sees_ahead:  # so a step may cut them, as the memory plan assumes
+            spans = [replace(span, sees_ahead=False) if span.sees_ahead else span for span in spans]
         self._check(token_ids, spans, max_length)
         known, page_keys = inherit(earlier.prompt if earlier else None, token_ids, spans)
         positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes, known)

@@ -34,14 +34,13 @@ class CacheCost:
         return size.tokens * self.token_bytes + size.window_tokens * self.window_token_bytes
 
     def least(self, length: int, room_bytes: int = 0) -> CacheSize:
-        """For one sequence, and windows to find its prefixes by, as far as these fit `room_bytes`."""
+        """For one sequence. `room_bytes` go to windows that keep its prefixes, and then to those of other sequences."""
         tokens = _whole_pages(length)
         if not self.window:
             return CacheSize(tokens)
         held = window_pages_held(self.window, self.step_tokens) * PAGE_SIZE
-        return CacheSize(
-            tokens, min(tokens, self._ample_tokens, held + _tokens_in(room_bytes, self.window_token_bytes))
-        )
+        room, ample = _tokens_in(room_bytes, self.window_token_bytes), self._ample_tokens
+        return CacheSize(tokens, min(tokens, max(min(held + room, ample), min(room, self.max_num_seqs * ample))))
 
     def within(self, num_bytes: int, length: int) -> CacheSize:
         """The largest. The bytes must hold the `least`."""
@@ -52,7 +51,7 @@ class CacheCost:
             return CacheSize(max(self.max_num_seqs * _whole_pages(length), window_tokens), window_tokens)
         choices = range(_whole_pages(length), num_bytes // self.token_bytes + 1, PAGE_SIZE)
         count = bisect_left(choices, True, key=lambda tokens: self.num_bytes(self._with(tokens, length)) > num_bytes)
-        tokens = choices[max(count - 1, 0)]
+        tokens = choices.start + max(count - 1, 0) * PAGE_SIZE
         left = _tokens_in(num_bytes - tokens * self.token_bytes, self.window_token_bytes)
         return CacheSize(tokens, min(left, tokens))
 
@@ -76,11 +75,9 @@ class CacheCost:
 
     def prefix_tokens(self, size: CacheSize, length: int) -> int:
         """How many tokens of old prefixes are worth keeping track of. Without their windows they are of no use."""
-        return (
-            size.tokens
-            if self.token_bytes
-            else _whole_pages(length) + size.window_tokens * _MOST_TOKENS_PER_WINDOW_TOKEN
-        )
+        if self.token_bytes:
+            return size.tokens
+        return _whole_pages(length) + size.window_tokens * _MOST_TOKENS_PER_WINDOW_TOKEN
 
     @property
     def passing_tokens(self) -> int:
@@ -100,7 +97,7 @@ class CacheCost:
         return (window_pages_held(self.window, self.step_tokens) + kept) * PAGE_SIZE
 
     def _with(self, tokens: int, length: int) -> CacheSize:
-        """Sequences that are shorter than `length` need a larger share of windows, so that share has a floor."""
+        """With ample windows for each `length` of these tokens, or more, as most sequences will be shorter."""
         ample, length = self._ample_tokens, _whole_pages(length)
         more = (tokens - length) * ample // min(length, _MOST_TOKENS_PER_WINDOW_TOKEN * ample)
         return CacheSize(tokens, min(tokens, ample + _whole_pages(more)))

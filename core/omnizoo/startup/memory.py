@@ -64,9 +64,11 @@ class MemoryPlan:
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
-        notes = f"{self.kv_cache_tokens:,} tokens"
-        if self.window_cache_tokens:
-            notes += f", {self.window_cache_tokens:,} of them in sliding windows for {_amount(self.window_cache_bytes)}"
+        notes, windows = f"{self.kv_cache_tokens:,} tokens", f"{self.window_cache_tokens:,} tokens in sliding windows"
+        if self.window_cache_bytes == self.kv_cache_bytes:
+            notes = windows
+        elif self.window_cache_bytes:
+            notes += f", and {windows}, which take {_amount(self.window_cache_bytes)} of it"
         notes += f"; a request may have {self.max_model_len:,}"
         if self.state_slots:
             notes += f"; the states suffice for {max(self.state_slots // SLOTS_PER_SEQUENCE, 1):,} at once"
@@ -299,10 +301,10 @@ class _Planner:
         return sum(self.blueprint.weight_bytes(self.kinds, formats, dtype, shard) for shard in self.shards)
 
     def _least_cache(self, length: int) -> CacheSize:
-        """A context that is still to be chosen would otherwise leave no windows for a chat's next turn to find."""
+        """A context that is still to be chosen would otherwise leave windows for just one sequence."""
         args = self.args
         room = args.kv_cache_memory_bytes or max(self.total - self.weight_bytes, 0)
-        return self.cache.least(length, room // 4 if args.enable_prefix_caching and not args.max_model_len else 0)
+        return self.cache.least(length, 0 if args.max_model_len else room // 4)
 
     def _decoder_bytes(self, span: int) -> int:
         rows = step_tokens(self.args, span) * self.working_values * self.precision.activations.itemsize
