@@ -48,6 +48,23 @@ static void run_experts() {
   write_values(omnizoo_mix_experts(2, {x.data(), size}, num_rows, {scores.data(), count}, experts, y.data()), y);
 }
 
+// One new sequence through one head, with a window and a soft cap. Reads the sizes and the rule, then the three inputs.
+static void run_masked_attention() {
+  const std::vector<Index> sizes = read_values<Index>(3);
+  const std::vector<float> scoring = read_values<float>(2);
+  const Index num_tokens = sizes[0], size = sizes[1], num_pages = ceil_div(num_tokens, kPageSize);
+  std::vector<float> inputs = read_values<float>(3 * num_tokens * size), pages(2 * num_pages * kPageSize * size);
+  std::vector<int32_t> starts{0, int32_t(num_tokens)}, in_order(num_tokens);
+  std::iota(in_order.begin(), in_order.end(), 0);
+  const PagedBatch batch{starts.data(), &starts[1], in_order.data(), in_order.data(), 1, num_tokens, num_pages};
+  const Rows queries{inputs.data(), size}, keys = queries.from_row(num_tokens), values = keys.from_row(num_tokens);
+  const KvCache cache{pages.data(), Format::kFloat32, num_pages};
+  const AttentionRule rule{scoring[0], scoring[1], sizes[2], false};
+  std::vector<float> y(num_tokens * size);
+  const Heads heads{1, 1, size, false};
+  write_values(omnizoo_masked_attention(2, heads, queries, keys, values, batch, cache, rule, y.data()), y);
+}
+
 // Reads the sizes, bfloat16 weights and float32 rows. Writes the products, the gathered weights, and the attention of
 // the rows to themselves as one head.
 static void run_products() {
@@ -72,6 +89,7 @@ static void run_products() {
 
 int main(int, char** arguments) {
   if (std::strcmp(arguments[1], "products") == 0) run_products();
+  if (std::strcmp(arguments[1], "masked_attention") == 0) run_masked_attention();
   if (std::strcmp(arguments[1], "delta_rule") == 0) run_delta_rule();
   if (std::strcmp(arguments[1], "experts") == 0) run_experts();
 }

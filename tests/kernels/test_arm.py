@@ -7,10 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 
-from omnizoo.kernels import Window, packed_bytes
+from omnizoo.kernels import AttentionRule, Window, packed_bytes
 from omnizoo.kernels.cpu import native
 
-from .helpers import RecurrentSequences, assert_close, random_experts, random_rule, random_rule_inputs, random_weight
+from .helpers import (
+    RecurrentSequences,
+    Sequences,
+    assert_close,
+    random_experts,
+    random_rule,
+    random_rule_inputs,
+    random_weight,
+)
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("OMNIZOO_TEST_ARM"), reason="needs OMNIZOO_TEST_ARM=1, qemu-user and g++-aarch64-linux-gnu"
@@ -50,6 +58,14 @@ def test_neon_matches_reference(command, reference, num_rows, num_outputs, num_i
         reference.attention(head, head, head, [Window(0, num_rows, 0, num_rows)]),
     ]
     assert_close(run(command, "products", sizes, weight, x), torch.cat([part.flatten() for part in expected]))
+
+
+def test_neon_masked_attention_matches_reference(command, reference):
+    rule = AttentionRule(scale=0.3, soft_cap=2, window=21)
+    inputs, sequences = torch.randn(3, 170, 1, 19), Sequences(1, 170)
+    batch, cache = sequences.feed([170]), sequences.new_cache(reference, 1, 1, 19)[0]
+    actual = run(command, "masked_attention", torch.tensor([170, 19, 21]), torch.tensor([0.3, 2]), inputs)
+    assert_close(actual, reference.masked_attention(*inputs, batch, cache, rule).flatten())
 
 
 def test_neon_delta_rule_matches_reference(command, reference):
