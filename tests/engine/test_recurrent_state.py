@@ -18,7 +18,9 @@ from .support import (
     failing_every,
     greedy,
     metrics,
+    num_shared,
     picture,
+    user,
 )
 
 HYBRID = pack("qwen3.5-moe")
