@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         given.setdefault("api_key", keys[:1])
     settings, args = ServerSettings(**given), flags.read_engine_args(arguments)
     cluster.check_flags(arguments.ray, arguments.replicas)
-    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client", "python_multipart"))):
         raise InputError("The server needs more packages. In a clone of omnizoo: pip install '.[serve]'")
     if idle := [name for name in _WITHOUT_EFFECT if name in arguments]:
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
