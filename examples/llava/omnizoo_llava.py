@@ -14,21 +14,6 @@ TEXT = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "interm
 TEXT |= {"num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048}
 VISION = {"model_type": "clip_vision_model", "hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
 VISION |= {"num_attention_heads": 12, "image_size": 224, "patch_size": 32}
-# transformers has stored the same tensors under several prefixes.
-ALIASES = {
-    "model.language_model.": "language_model.model.",
-    "lm_head.": "language_model.lm_head.",
-    "model.multi_modal_projector.": "multi_modal_projector.",
-    "model.vision_tower.": "vision_tower.",
-    "model.vision_tower.vision_model.": "vision_tower.",
-    "vision_tower.vision_model.": "vision_tower.",
-}
-
-
-def require(settings: Mapping[str, Any], **supported: Any) -> None:
-    for key, value in supported.items():
-        if settings.get(key, value) != value:
-            raise plugin.CheckpointError(f"The LLaVA plugin needs {key} to be {value!r}, not {settings[key]!r}.")
 
 
 def tower_spec(vision: Mapping[str, Any], feature_layer: Any) -> layers.TowerSpec:
@@ -67,8 +52,9 @@ class Images(plugin.ImageModality[plugin.Options, plugin.Layout]):
     options = plugin.Options()
 
     def __init__(self, side: int, tower: layers.TowerSpec, processor: Mapping[str, Any]) -> None:
-        require(processor, size={"shortest_edge": side}, crop_size={"height": side, "width": side}, do_pad=False)
-        require(processor, do_resize=True, do_center_crop=True, do_rescale=True, do_normalize=True)
+        require = partial(plugin.require_values, processor, "the image processor")
+        require(size={"shortest_edge": side}, crop_size={"height": side, "width": side}, do_pad=False)
+        require(do_resize=True, do_center_crop=True, do_rescale=True, do_normalize=True)
         self.side, self.num_patches = side, tower.num_positions - 1
         self.resample = Resampling(processor.get("resample", Resampling.BICUBIC))
         self.mean, self.std = processor.get("image_mean", layers.CLIP_MEAN), processor.get("image_std", layers.CLIP_STD)
@@ -94,7 +80,7 @@ class Images(plugin.ImageModality[plugin.Options, plugin.Layout]):
 
 @plugin.hookimpl
 def omnizoo_plugin() -> plugin.PluginInfo:
-    return plugin.PluginInfo(contract=(1, 0), models=("LLaVA-1.5",))
+    return plugin.PluginInfo(contract=(1, 1), models=("LLaVA-1.5",))
 
 
 @plugin.hookimpl
@@ -103,9 +89,10 @@ def omnizoo_family(checkpoint: plugin.Checkpoint) -> plugin.Family | None:
         return None
     config = checkpoint.config
     text, vision = TEXT | config["text_config"], VISION | config["vision_config"]
-    require(text, model_type="llama")
-    require(vision, model_type="clip_vision_model")
-    require(config, vision_feature_select_strategy="default", multimodal_projector_bias=True)
+    plugin.require_values(text, "text_config", model_type="llama")
+    plugin.require_values(vision, "vision_config", model_type="clip_vision_model")
+    plugin.require_values(config, "config.json", vision_feature_select_strategy="default")
+    plugin.require_values(config, "config.json", multimodal_projector_bias=True)
     names = plugin.DecoderNames.under("language_model.model", head="language_model.lm_head")
     decoder = plugin.DecoderSpec.from_config(text, names=names)
     tower = tower_spec(vision, config.get("vision_feature_layer", -2))
@@ -118,6 +105,6 @@ def omnizoo_family(checkpoint: plugin.Checkpoint) -> plugin.Family | None:
         decoder=decoder,
         modalities=[images],
         prompt_format=plugin.PromptFormat(checkpoint),
-        aliases=ALIASES,
+        aliases=plugin.usual_aliases(names, "vision_tower", "multi_modal_projector"),
         unused_tensors=tuple(f"vision_tower.{module}.*" for module in ("post_layernorm", *skipped)),
     )

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, processors
+from omnizoo.testing import write_stand_in_tokenizer
 
 TEMPLATE = (
     "{% for message in messages %}{{ message.role | upper }}: {% for part in message.content %}"
@@ -26,17 +26,12 @@ FILES = {
         "num_additional_image_tokens": 1,
         "vision_feature_select_strategy": "default",
     },
-    "tokenizer_config": {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"},
+    "tokenizer_config": {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"},
     "chat_template": {"chat_template": TEMPLATE},
 }
 
 folder = Path("llava-settings")
-folder.mkdir(exist_ok=True)
+folder.mkdir()
 for name, content in FILES.items():
     (folder / f"{name}.json").write_text(json.dumps(content, indent=2))
-tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [], byte_fallback=True))
-tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", "<image>"])
-tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-tokenizer.decoder = decoders.ByteFallback()
-tokenizer.save(str(folder / "tokenizer.json"))
+write_stand_in_tokenizer(folder, {"<s>": 1, "</s>": 2, "<image>": 259})

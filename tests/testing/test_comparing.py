@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import chdir
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +21,20 @@ from conformance import pack
 from omnizoo.plugin import CheckpointError, Features, InputError, Rotary, hookimpl, register_plugin
 from omnizoo.testing import (
     ContractError,
+    check_plugin,
     compare_with_pack,
     compare_with_transformers,
     make_tiny_checkpoint,
     record_pack,
 )
+from omnizoo_qwen2_vl.videos import Videos
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "llava"
 TUTORIAL = (ROOT / "docs" / "writing-a-plugin.md").read_text(encoding="utf-8")
-# Never record this again: it stands for the packs that authors have in their repositories.
+# Never record this or its sibling again: they stand for the packs that authors have in their repositories.
 FIRST_PACK = Path(__file__).parent / "pack-format-1"
-ALL_AGREE = "agrees in token ids, pixels, features, positions, logits."
+AGREES = "Case 0 agrees in token ids, pixels, features, positions, logits. Largest differences: pixels "
 
 
 def tutorial_files():
@@ -88,15 +91,15 @@ def test_the_tutorials_tests_pass_and_print_what_it_shows(project, capsys):
         tests = runpy.run_path("test_llava.py")
         tests["test_it_keeps_the_contract"]()
         tests["test_it_matches_transformers"]()
-    report = f"Case 0 {ALL_AGREE}\nCase 1 {ALL_AGREE}"
-    assert report in capsys.readouterr().out
-    assert report in TUTORIAL
+    report = capsys.readouterr().out
+    figures = re.compile(r"(?<=[a-z] )\d(e-\d+)?(?=[,.])")
+    assert figures.sub("N", report[report.index("Case 0") :]) in figures.sub("N", TUTORIAL)
 
 
 def test_a_live_comparison_takes_pictures_as_users_give_them(project, tmp_path):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (401, 733, 3), np.uint8)).save(tmp_path / "a.png")
     chat = [{"role": "user", "content": ["Look: ", {"type": "image", "path": str(tmp_path / "a.png")}]}]
-    assert compare_with_transformers(project / "tiny-llava", chat) == f"Case 0 {ALL_AGREE}"
+    assert compare_with_transformers(project / "tiny-llava", chat).startswith(AGREES)
 
 
 def test_stages_that_were_not_compared_are_named(project):
@@ -104,10 +107,16 @@ def test_stages_that_were_not_compared_are_named(project):
 
 
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen2.5-vl"])
-def test_flat_configs_patches_and_three_axes(name, tmp_path):
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 95, 3), np.uint8))
-    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, "What?"]}]
-    assert compare_with_transformers(make_tiny_checkpoint(pack(name).model, tmp_path), chat) == f"Case 0 {ALL_AGREE}"
+def test_flat_configs_patches_three_axes_and_video(name, tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (4, 60, 95, 3), np.uint8)
+    parts = [{"type": "image", "image": Image.fromarray(frames[0])}, {"type": "video", "video": (frames, {"fps": 0.5})}]
+    chat = [{"role": "user", "content": [*parts, "What?"]}]
+    record_pack(make_tiny_checkpoint(pack(name).model, tmp_path / "tiny"), tmp_path / "pack", [chat])
+    assert compare_with_pack(tmp_path / "pack").startswith(AGREES)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ContractError, match="features: in video 0"):
+        right = Videos.preprocess
+        patch.setattr(Videos, "preprocess", lambda *given: list(right(*given))[::-1])
+        compare_with_pack(tmp_path / "pack")
 
 
 def test_a_pack_with_sound(tmp_path):
@@ -163,8 +172,84 @@ def test_the_first_stage_that_differs_is_named(project, spoil, fault, stage):
         compare_with_pack(project / "llava-pack")
 
 
-def test_a_pack_of_the_first_format_opens(project):
-    assert compare_with_pack(FIRST_PACK) == f"Case 0 {ALL_AGREE}"
+def in_decoder(**changes):
+    return lambda family, images: replace(family, decoder=replace(family.decoder, **changes))
+
+
+def in_tower(**changes):
+    def spoil(family, images):
+        tower, *others = images.encoder.args
+        images.encoder = partial(images.encoder.func, replace(tower, block=replace(tower.block, **changes)), *others)
+
+    return spoil
+
+
+@pytest.fixture(scope="module")
+def gelu_pack(project, tmp_path_factory):
+    """Both sides have the exact GELU and an epsilon of 1e-6. The vocabulary is large, as published ones are."""
+    folder = tmp_path_factory.mktemp("gelu")
+    text = {"hidden_act": "gelu", "rms_norm_eps": 1e-6, "vocab_size": 20_000}
+    overrides = {"text_config": text, "vision_config": {"hidden_act": "gelu", "layer_norm_eps": 1e-6}}
+    tiny = make_tiny_checkpoint(project / "llava-settings", folder / "tiny", overrides=overrides)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tiny / "model.safetensors").items()}
+    tensors["multi_modal_projector.linear_1.bias"] += 0.5  # so that no seed gives it
+    save_file(tensors, tiny / "model.safetensors")
+    with (tiny / "tokenizer.json").open("a") as file:
+        file.write(" " * 3_000_000)
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 95, 3), np.uint8))
+    chat = [{"role": "user", "content": [{"type": "image", "image": picture}, "What?"]}]
+    return record_pack(tiny, folder / "pack", ["A question of some length?", chat, chat])
+
+
+def test_a_pack_is_small_whatever_its_checkpoint_weighs(gelu_pack):
+    assert (gelu_pack.parent / "tiny/model.safetensors").stat().st_size > 10_000_000
+    assert sum(path.stat().st_size for path in gelu_pack.rglob("*")) < 400_000
+    gaps = re.findall(r"(?:features|layers|logits) (\d[\de-]*)", compare_with_pack(gelu_pack))
+    assert len(gaps) == 8 and 0 < max(map(float, gaps)) < 2e-5
+    check_plugin(gelu_pack / "model", language_model_only=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (in_decoder(activation="gelu_tanh"), "Case 0 .* in layer 0, at token 0 .* kind of GELU"),
+        (in_decoder(norm_eps=1e-5), "Case 0 .* in layer 0, at token 0 "),
+        (in_tower(activation="gelu_tanh"), "Case 1 .* features: in image 0, from row 0 on.* kind of GELU"),
+        (in_tower(eps=1e-5), "Case 1 .* features: in image 0, from row 0 on"),
+        (in_decoder(sliding_window=9, sliding_layers=(1,)), "Case 0 .* in layer 1, at token 9 \\('o'\\)"),
+        (in_decoder(embedding_scale=2.0), "Case 0 .* in the embedding, at token 0 .*embedding_scale"),
+        (in_decoder(logit_soft_cap=30.0), "Case 0 .* the answer's token 0.*logit_soft_cap"),
+    ],
+)
+def test_slight_faults_are_noticed_where_they_begin(gelu_pack, spoil, fault, message):
+    spoil(fault)
+    with pytest.raises(ContractError, match=message):
+        compare_with_pack(gelu_pack)
+
+
+def test_layers_are_followed_across_chunks(project):
+    assert re.search(r"layers \d", compare_with_pack(project / "llava-pack", max_num_batched_tokens=301))
+
+
+@pytest.mark.parametrize("name", ["case-1.safetensors.xz", "model/tokenizer.json.xz", "model/seeded.json"])
+def test_a_pack_with_a_file_cut_short_says_so(gelu_pack, tmp_path, name):
+    path = shutil.copytree(gelu_pack, tmp_path / "pack") / name
+    path.write_bytes(path.read_bytes()[:-40])
+    with pytest.raises(CheckpointError, match="damaged"):
+        compare_with_pack(tmp_path / "pack")
+
+
+def test_a_pack_of_the_first_format_opens_and_still_finds_faults(project, spoil):
+    report = compare_with_pack(FIRST_PACK)
+    assert report.startswith(AGREES) and report.endswith("Not compared: layers.")
+    for fault, stage in ((mirrored, "pixels"), (rows_reversed, "features"), (other_rotary_base, "logits")):
+        spoil(fault)
+        with pytest.raises(ContractError, match=f"first differs in its {stage}:"):
+            compare_with_pack(FIRST_PACK)
+
+
+def test_a_pack_of_the_second_format_opens(project):
+    assert compare_with_pack(FIRST_PACK.with_name("pack-format-2")).startswith(AGREES)
 
 
 def test_llava_reads_the_names_that_the_published_checkpoint_has(project, tmp_path):
@@ -172,7 +257,7 @@ def test_llava_reads_the_names_that_the_published_checkpoint_has(project, tmp_pa
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     published = {re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", n): n for n in tensors}
     save_file({new: tensors[old] for new, old in published.items()}, path)
-    assert compare_with_pack(tmp_path / "pack") == f"Case 0 {ALL_AGREE}"
+    assert compare_with_pack(tmp_path / "pack").startswith(AGREES)
 
 
 def test_llavas_defaults_are_those_of_transformers(project):
@@ -186,7 +271,8 @@ def test_llavas_defaults_are_those_of_transformers(project):
 @pytest.mark.parametrize(
     ("index", "message"),
     [
-        ({"format": 2}, "Upgrade omnizoo"),
+        ({"format": 3}, "Upgrade omnizoo"),
+        ({"format": 2, "cases": [{}]}, "damaged"),
         ({"format": 1, "cases": []}, "no cases"),
         ({"format": 1, "cases": [{}]}, "damaged"),
     ],

@@ -1,8 +1,11 @@
 """Finding the installed plugins, and the one that claims a checkpoint."""
 
+import logging
+import threading
 import tomllib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from importlib import metadata, resources
 from typing import Any
 
@@ -15,6 +18,9 @@ from omnizoo.log import logger
 from omnizoo.plugin import hooks
 from omnizoo.plugin.family import Family
 from omnizoo.types import CheckpointError, InputError
+
+_DECLINING = (CheckpointError, InputError, KeyError)
+"""How a plugin says that it cannot run a checkpoint. Any other error is a fault of its own."""
 
 _registered: dict[str, object] = {}
 
@@ -32,6 +38,7 @@ class FoundPlugin:
     name: str
     origin: str
     models: tuple[str, ...] = ()
+    contract: tuple[int, ...] = ()
     fault: str | None = None
     """Why it was skipped."""
 
@@ -50,28 +57,39 @@ class Plugins:
                 self.found.append(self._load(entry.name, origin, entry))
 
     def family(self, checkpoint: Checkpoint, plugin: str | None = None) -> Family:
-        usable = [found.name for found in self.found if found.fault is None]
+        return self.claim(checkpoint, plugin)[1]
+
+    def claim(self, checkpoint: Checkpoint, plugin: str | None = None) -> tuple[FoundPlugin, Family]:
+        """The plugin that serves the checkpoint, with its family. What the others say of it is left unsaid."""
+        usable = {found.name: found for found in self.found if found.fault is None}
         if plugin is not None and plugin not in usable:
             if skipped := next((found for found in self.found if found.name == plugin), None):
                 raise InputError(f"The plugin {plugin} was skipped: {skipped.fault}")
             raise unknown_name("plugin", plugin, usable)
         claims: dict[str, Family] = {}
-        faults: list[CheckpointError] = []
-        for name, hook in self._hooks("omnizoo_family", usable if plugin is None else [plugin]):
+        errors: dict[str, BaseException] = {}
+        said: dict[str, list[logging.LogRecord]] = {}
+        for name, hook in self._hooks("omnizoo_family", [*usable] if plugin is None else [plugin]):
             try:
-                claims.update((name, family) for family in hook(checkpoint=checkpoint))
+                with _withholding() as said[name]:
+                    claims.update((name, family) for family in hook(checkpoint=checkpoint))
             except (Exception, SystemExit) as error:
-                faults.append(_as_checkpoint_error(name, checkpoint, error))
+                errors[name] = error
         if len(claims) > 1:
             raise CheckpointError(
                 f"The plugins {' and '.join(sorted(claims))} each claim {checkpoint.files.name}. "
                 f"Choose one with plugin={min(claims)!r}."
             )
         if not claims:
-            raise faults[0] if faults else CheckpointError(self._explain_unclaimed(checkpoint, plugin))
-        for fault in faults:
-            logger.warning("%s", fault)
-        return next(iter(claims.values()))
+            faults = (_as_checkpoint_error(name, checkpoint, error) for name, error in errors.items())
+            raise next(faults, None) or CheckpointError(self._explain_unclaimed(checkpoint, plugin))
+        ((name, family),) = claims.items()
+        for record in said[name]:
+            logger.handle(record)
+        for other, raised in errors.items():
+            level = logging.DEBUG if isinstance(raised, _DECLINING) else logging.WARNING
+            logger.log(level, "%s", _as_checkpoint_error(other, checkpoint, raised))
+        return usable[name], _as_meant(family, usable[name].contract)
 
     def kernels(self, request: hooks.KernelRequest) -> Kernels | None:
         return next(iter(self._manager.hook.omnizoo_kernels(request=request)), None)
@@ -90,7 +108,7 @@ class Plugins:
             fault = _contract_fault(info) or _hook_fault(plugin, name)
             if fault is None:
                 self._manager.register(plugin, name)
-                return FoundPlugin(name=name, origin=origin, models=info.models)
+                return FoundPlugin(name=name, origin=origin, models=info.models, contract=tuple(info.contract))
         except (Exception, SystemExit) as error:
             fault = f"{type(error).__name__}: {error}"
             if isinstance(error, ImportError) and error.name in ("omnizoo.plugin", "omnizoo.layers"):
@@ -115,6 +133,31 @@ class Plugins:
             lines.append("None is known for it. `omnizoo plugins` lists the models that are served.")
         lines += [f"The plugin {found.name} was skipped: {found.fault}" for found in self.found if found.fault]
         return "\n".join(lines)
+
+
+@contextmanager
+def _withholding() -> Iterator[list[logging.LogRecord]]:
+    """Keeps back what this thread logs, except what a `Checkpoint` says once, to whoever asks first."""
+    records, thread = list[logging.LogRecord](), threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        if threading.get_ident() != thread or record.module == "checkpoint":
+            return True
+        records.append(record)
+        return False
+
+    logger.addFilter(passes)
+    try:
+        yield records
+    finally:
+        logger.removeFilter(passes)
+
+
+def _as_meant(family: Family, contract: tuple[int, ...]) -> Family:
+    """Under contract 1.0 the core capped no logits, so a decoder module's `logits` has done that itself."""
+    if contract == (1, 0) and family.decoder_module is not None and family.decoder.logit_soft_cap:
+        return replace(family, decoder=replace(family.decoder, logit_soft_cap=None))
+    return family
 
 
 def _describe(plugin: object) -> hooks.PluginInfo:

@@ -42,7 +42,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
     """Return the checkpoint's family, or None if it is not yours. Every plugin is asked.
 
     Decide from the config, files and tensors, never from the folder's name. Raise `CheckpointError` for a checkpoint
-    of your kind that you cannot run.
+    of your kind that you cannot run; users see it unless another plugin serves the checkpoint.
     """
 
 

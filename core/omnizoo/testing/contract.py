@@ -1,6 +1,7 @@
 """Holding a family to the contract, with no expected values."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from omnizoo.testing.answers import check_back_ends, check_caches, check_chunkin
 from omnizoo.testing.encoders import check_batch_mates, check_encoder
 from omnizoo.testing.geometry import check_cache_key, check_dummy, check_layout
 from omnizoo.testing.imports import check_imports
+from omnizoo.testing.packed_model import unpacked_model
 from omnizoo.testing.subject import Subject
 from omnizoo.testing.tensors import check_tensors
 from omnizoo.testing.user_text import check_user_text
@@ -44,8 +46,11 @@ def run_checks(model: Any, engine_options: dict[str, Any]) -> Iterator[Outcome]:
     """Cheapest first. A fault that stops several checks is reported by the first."""
     if engine_options.get("dtype", "float32") != "float32" or engine_options.get("quantization"):
         raise InputError("The checks compare results in float32. Leave out dtype and quantization.")
-    subject = Subject(model, engine_options | {"dtype": "float32"})
+    with unpacked_model(model) as whole, closing(Subject(whole, engine_options | {"dtype": "float32"})) as subject:
+        yield from _outcomes(subject)
 
+
+def _outcomes(subject: Subject) -> Iterator[Outcome]:
     def each_kind(check: Callable[[Subject, AnyModality], None]) -> list[Callable[[], None]]:
         return [partial(check, subject, modality) for modality in subject.modalities]
 
@@ -67,18 +72,25 @@ def run_checks(model: Any, engine_options: dict[str, Any]) -> Iterator[Outcome]:
         "tensors": (once(check_tensors), ("encoder",)),
     }
     failed: dict[str, str] = {}
-    try:
-        for name, (runs, needs) in checks.items():
-            if cause := next((failed[need] for need in needs if need in failed), None):
-                failed[name] = cause
-                yield Outcome(check=name, skipped=f"{cause} must pass first")
-                continue
-            outcome = _run(name, runs)
-            if outcome.failures:
-                failed[name] = name
-            yield outcome
-    finally:
-        subject.close()
+    if subject.plugin.contract >= (1, 1):  # before that, a plugin could not say which keys it handles
+        yield Outcome(check="config", failures=tuple(map(_ignored, subject.family.decoder.unhandled_keys)))
+    for name, (runs, needs) in checks.items():
+        if cause := next((failed[need] for need in needs if need in failed), None):
+            failed[name] = cause
+            yield Outcome(check=name, skipped=f"{cause} must pass first")
+            continue
+        outcome = _run(name, runs)
+        if outcome.failures:
+            failed[name] = name
+        yield outcome
+
+
+def _ignored(key: str) -> Violation:
+    problem = (
+        "it changes the result, and is ignored. "
+        f"Give from_config the field that says the same, or apply the key yourself and pass handles=({key!r},)."
+    )
+    return Violation("DecoderSpec.from_config", f"the config's {key}", problem)
 
 
 def _run(name: str, runs: list[Callable[[], None]]) -> Outcome:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from omnizoo.types import InputError
+from omnizoo.types import CheckpointError, InputError
 
 SETTINGS_FILES = (
     "added_tokens.json",
@@ -11,6 +11,7 @@ SETTINGS_FILES = (
     "chat_template.json",
     "generation_config.json",
     "merges.txt",
+    "normalizer.json",
     "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
@@ -26,4 +27,10 @@ def require_empty(folder: str | os.PathLike[str]) -> Path:
     path = Path(folder)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not an empty folder. Remove it, or name another.")
+    return path
+
+
+def local_folder(folder: str | os.PathLike[str]) -> Path:
+    if not (path := Path(folder).expanduser()).is_dir():
+        raise CheckpointError(f"{path} is not a folder. Download the model, or use make_tiny_checkpoint.")
     return path

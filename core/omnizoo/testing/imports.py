@@ -9,17 +9,15 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from omnizoo.plugin.discovery import Plugins
 from omnizoo.testing.subject import Subject
 from omnizoo.testing.violation import Skip, Violation
-from omnizoo.types import CheckpointError
 
 _PUBLIC = ("omnizoo.plugin", "omnizoo.layers")
 
 
 def check_imports(subject: Subject) -> None:
-    plugins, entries = Plugins(), {entry.name: entry for entry in metadata.entry_points(group="omnizoo")}
-    name = subject.config.args.plugin or next(_claimants(plugins, subject))
+    plugins, entries = subject.config.plugins, {entry.name: entry for entry in metadata.entry_points(group="omnizoo")}
+    name = subject.plugin.name
     module = inspect.getmodule(plugins.registered[name] if name in plugins.registered else entries[name].load())
     if module is None or not _has_source(module.__spec__):
         raise Skip("the plugin is not in a module with a source file")
@@ -35,13 +33,6 @@ def check_imports(subject: Subject) -> None:
             elif package in others or (package == "omnizoo" and not _is_public(imported)):
                 problem = f"it imports {imported}. Use only what {' and '.join(_PUBLIC)} export, and no other plugin."
                 raise Violation(spec.name, f"line {line} of {spec.origin}", problem)
-
-
-def _claimants(plugins: Plugins, subject: Subject) -> Iterator[str]:
-    for found in plugins.found:
-        with suppress(CheckpointError):
-            if found.fault is None and plugins.family(subject.config.checkpoint, found.name):
-                yield found.name
 
 
 def _imports(file: Path, package: str | None) -> Iterator[tuple[int, str]]:

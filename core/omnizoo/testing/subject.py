@@ -29,6 +29,8 @@ class Subject:
         self._args = EngineArgs(model=model, **engine_options)
         self.config = configure(self._args)
         self.family = self.config.family
+        with _silent_below(logging.ERROR):  # all of it has been said
+            self.plugin, _ = self.config.plugins.claim(self.config.checkpoint, self._args.plugin)
         self.builder = prompt_builder(self.config)
         self.modalities = [modality for modality in self.family.modalities if modality.kind in self.config.worst_cases]
         self._engine: tuple[dict[str, Any], Frontend] | None = None
@@ -40,7 +42,7 @@ class Subject:
         """It replaces the engine before it, so that a large model is in memory once."""
         if self._engine is None or self._engine[0] != changes:
             self.close()
-            with _without_notes():
+            with _silent_below(logging.WARNING):
                 self._engine = changes, Frontend(replace(self._args, **changes))
             if not changes:
                 self.usual_kernels = self._engine[1].model.kernels.name
@@ -104,11 +106,11 @@ class Subject:
 
 
 @contextmanager
-def _without_notes() -> Iterator[None]:
+def _silent_below(level: int) -> Iterator[None]:
     """Several engines start, and their memory plans would bury the results."""
 
     def matters(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO
+        return record.levelno >= level
 
     logger.addFilter(matters)
     try:

@@ -44,12 +44,12 @@ def check_tensors(subject: Subject) -> None:
         raise Violation(*unused[names[0]], problem)
 
 
-class _Lineage(TorchFunctionMode):
+class _Lineage(TorchFunctionMode, Tensors):
     """Hands out a checkpoint's tensors, and follows which of them each result is computed from."""
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__()
-        self._tensors = tensors
+        self._tensors, self.experts = tensors, tensors.experts
         self._sources: WeakKeyDictionary[torch.UntypedStorage, frozenset[str]] = WeakKeyDictionary()
         self.used: set[str] = set()
 

@@ -1,7 +1,7 @@
 """A request that both sides of a comparison can run, and what a reference made of it at each stage."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,16 @@ from PIL.Image import fromarray
 from torch import Tensor
 
 from omnizoo.media.audio import open_audio
+from omnizoo.media.frame_selection import FrameChoice
 from omnizoo.media.images import open_images
 from omnizoo.media.settings import MediaSettings
+from omnizoo.media.videos import open_video
 from omnizoo.prompt.inputs import PromptInput, read_prompt
 from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
-from omnizoo.types import InputError
+from omnizoo.testing.sketches import Values
+from omnizoo.types import InputError, Video
+
+_USUAL_FPS, _TICKS_PER_SECOND = 2, 1000
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,17 +27,21 @@ class Case:
     """Its media are decoded once, so that both sides start from the same pixels and samples."""
 
     request: str | list[dict[str, Any]]
-    """A raw prompt, or messages in which `{"type": "image"}` and `{"type": "audio"}` stand for the next item."""
+    """A raw prompt, or messages in which a part such as `{"type": "image"}` stands for the next item of its kind."""
     media: Mapping[str, Sequence[NDArray[Any]]]
     sample_rate: int | None
     options: Mapping[str, Any]
+    video_metadata: Sequence[Mapping[str, Any]] = ()
+    """Each video's timing, as both sides take it."""
 
     def items(self) -> dict[str, list[Any]]:
         """As `multi_modal_data` takes them."""
-        return {
-            kind: [fromarray(array) if kind == "image" else (array, self.sample_rate) for array in arrays]
-            for kind, arrays in self.media.items()
+        items: dict[str, list[Any]] = {
+            "image": [fromarray(array) for array in self.media.get("image", ())],
+            "video": list(zip(self.media.get("video", ()), self.video_metadata, strict=True)),
+            "audio": [(array, self.sample_rate) for array in self.media.get("audio", ())],
         }
+        return {kind: items[kind] for kind in self.media}
 
     def prompt_input(self) -> PromptInput:
         if isinstance(self.request, str):
@@ -50,16 +59,18 @@ class Case:
 class Trace:
     token_ids: Tensor
     """`[tokens]`."""
-    embeddings: Tensor
-    """`[tokens, hidden]`, as they enter the decoder."""
     top_ids: Tensor
     top_logprobs: Tensor
     """`[steps, k]`, the likeliest first, along the greedy answer."""
     positions: Tensor | None = None
     """`[tokens, axes]`."""
-    image_values: Tensor | None = None
-    audio_values: Tensor | None = None
-    """What the processor gives the encoders, in its own shapes."""
+    values: Mapping[str, Values] = field(default_factory=dict)
+    """What the processor gives the encoders, by kind of media."""
+    embeddings: Tensor | None = None
+    """`[tokens, hidden]`, as they enter the decoder. Or else there is their sketch."""
+    embedding_sketch: Tensor | None = None
+    stream_sketches: Tensor | None = None
+    """Of the first layer's input and then each layer's output: `[1 + layers, tokens, columns]`."""
 
 
 def read_case(request: Any, sample_rate: int | None, options: Mapping[str, Any] | None) -> Case:
@@ -67,17 +78,20 @@ def read_case(request: Any, sample_rate: int | None, options: Mapping[str, Any] 
     if given.token_ids is not None or given.media_io_kwargs:
         raise InputError("A reference takes neither prompt_token_ids nor media_io_kwargs. Give text and plain media.")
     media: dict[str, list[NDArray[Any]]] = {}
+    merged, timing = {key: value for layer in given.option_layers for key, value in layer.items()}, []
     for entry in given.media:
         if entry.embedded or entry.options:
             raise InputError("A reference takes neither embeddings nor a part's own options. Use mm_processor_kwargs.")
         if entry.kind == "image":
             array = np.array(open_images(entry.payload, MediaSettings(), every_page=False)[0].load())
-        elif entry.kind == "audio" and sample_rate:
+        elif entry.kind == "video":
+            video = open_video(entry.payload, MediaSettings(), lambda clip: FrameChoice(count=clip.num_frames)).load()
+            array = np.array(video.frames)
+            timing.append(_metadata(video, merged.get("fps") or _USUAL_FPS))
+        elif sample_rate:
             array = np.array(open_audio(entry.payload, sample_rate, MediaSettings()).load().samples)
         else:
-            raise InputError(
-                f"This {entry.kind} cannot be compared. Give text, images, or audio if the processor takes it."
-            )
+            raise InputError("transformers' processor for this model takes no audio. Leave it out.")
         media.setdefault(entry.kind, []).append(array)
     messages = [
         {
@@ -87,5 +101,16 @@ def read_case(request: Any, sample_rate: int | None, options: Mapping[str, Any] 
         }
         for message in given.messages
     ]
-    merged = {key: value for layer in given.option_layers for key, value in layer.items()}
-    return Case(request=messages or given.text or "", media=media, sample_rate=sample_rate, options=merged)
+    request = messages or given.text or ""
+    return Case(request=request, media=media, sample_rate=sample_rate, options=merged, video_metadata=timing)
+
+
+def _metadata(video: Video, fps: float) -> dict[str, Any]:
+    """transformers knows no timestamps, but the numbers of frames at a rate. `fps` serves where there are none."""
+    if video.timestamps is None:
+        numbers, total = list(range(len(video.frames))), len(video.frames)
+    else:
+        fps, numbers = _TICKS_PER_SECOND, [round(time * _TICKS_PER_SECOND) for time in video.timestamps]
+        pace = (numbers[-1] - numbers[0]) / (len(numbers) - 1) if len(numbers) > 1 else fps / _USUAL_FPS
+        total = round(video.duration * fps if video.duration else numbers[-1] + pace)
+    return {"fps": fps, "frames_indices": numbers, "total_num_frames": total, "duration": total / fps}
