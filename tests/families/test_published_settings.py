@@ -26,8 +26,8 @@ sizes = runpy.run_path(ROOT.parents[1] / "benchmarks/published_sizes.py")
 ON_THE_HUB = ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"]
 # At these widths, the smaller of the two GLMs stands for both.
 LEFT_OUT = ["glm-4.1v" if name == "glm-ocr" else name for name in RECOMBINED]
-# Each has the widths of another, and takes up to a minute.
-SLOW_TWINS = () if THOROUGH else ("cogagent", "phi3-vision", *LEFT_OUT)
+# Each takes up to a minute, and most have the widths of another.
+SLOW_TWINS = () if THOROUGH else ("cogagent", "phi3-vision", "gemma4-e", *LEFT_OUT)
 # The experts keep their width, and minicpm-v-4.6 has the whole vocabulary.
 LIGHTER_MIXTURE = {"text_config.num_experts": 10, "text_config.vocab_size": 4096}
 H100 = 80 << 30
