@@ -10,12 +10,15 @@ if TYPE_CHECKING:
     from omnizoo.engine_args import AsyncEngineArgs as AsyncEngineArgs
     from omnizoo.engine_args import EngineArgs as EngineArgs
     from omnizoo.llm import LLM as LLM
+    from omnizoo.outputs import Abilities as Abilities
     from omnizoo.outputs import CompletionOutput as CompletionOutput
     from omnizoo.outputs import Logprob as Logprob
     from omnizoo.outputs import LoRARequest as LoRARequest
     from omnizoo.outputs import PromptItem as PromptItem
     from omnizoo.outputs import RequestOutput as RequestOutput
+    from omnizoo.outputs import Segment as Segment
     from omnizoo.outputs import ToolCall as ToolCall
+    from omnizoo.outputs import Transcription as Transcription
     from omnizoo.prompt.inputs import TextPrompt as TextPrompt
     from omnizoo.prompt.inputs import TokensPrompt as TokensPrompt
     from omnizoo.sampling_params import GuidedDecodingParams as GuidedDecodingParams
@@ -30,7 +33,10 @@ _EXPORTS = {
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "llm": ("LLM",),
-    "outputs": ("CompletionOutput", "Logprob", "LoRARequest", "PromptItem", "RequestOutput", "ToolCall"),
+    "outputs": (
+        *("CompletionOutput", "Logprob", "LoRARequest", "PromptItem", "RequestOutput", "ToolCall"),
+        *("Abilities", "Segment", "Transcription"),
+    ),
     "prompt.inputs": ("TextPrompt", "TokensPrompt"),
     "sampling_params": ("GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
     "types": ("CheckpointError", "EngineError", "InputError"),

@@ -5,19 +5,20 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from contextlib import aclosing
 from dataclasses import fields
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from omnizoo.base_llm import BaseLLM
 from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
 from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import checks_keywords
-from omnizoo.outputs import LoRARequest, Metric, RequestOutput
+from omnizoo.outputs import LoRARequest, Metric, RequestOutput, Transcription
 from omnizoo.prompt.inputs import read_prompt
 from omnizoo.prompt.messages import chat_settings, read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import AsyncSession
 from omnizoo.speech.voices import audio_of
+from omnizoo.transcription import Order, stream
 from omnizoo.types import Audio, InputError
 from omnizoo.work import off_loop
 
@@ -93,6 +94,33 @@ class AsyncLLM(BaseLLM):
             ),
             request_id,
         )
+
+    @checks_keywords
+    def transcribe(
+        self,
+        source: Any,
+        *,
+        language: str | None = None,
+        task: Literal["transcribe", "translate"] = "transcribe",
+        prompt: str | None = None,
+        temperature: float | list[float] | None = None,
+        timestamps: bool | None = None,
+        seed: int = 0,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+    ) -> AsyncGenerator[Transcription, None]:
+        """One recording's text as it grows, the last with `finished`. Leaving the generator ends the work."""
+        order = Order(
+            language=language,
+            task=task,
+            prompt=prompt,
+            temperature=temperature,
+            timestamps=timestamps,
+            seed=seed,
+            lora_request=lora_request,
+            priority=priority,
+        )
+        return stream(self._front, source, order)
 
     @checks_keywords
     async def speak(

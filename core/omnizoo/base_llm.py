@@ -5,6 +5,7 @@ from typing import Any
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import Frontend
+from omnizoo.outputs import Abilities
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.startup.memory import MemoryPlan
 
@@ -21,6 +22,10 @@ class BaseLLM:
     def kernels(self) -> str:
         """The name of the back end in use."""
         return self._front.model.kernels.name
+
+    @property
+    def abilities(self) -> Abilities:
+        return self._front.abilities
 
     def get_tokenizer(self) -> Any:
         """The engine's tokenizer, as a transformers one."""

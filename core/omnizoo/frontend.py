@@ -26,7 +26,7 @@ from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
 from omnizoo.model.device import made_current
 from omnizoo.model.model import Variant
-from omnizoo.outputs import LoRARequest, Metric, RequestMetrics, RequestOutput
+from omnizoo.outputs import Abilities, LoRARequest, Metric, RequestMetrics, RequestOutput
 from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_media
@@ -39,6 +39,7 @@ from omnizoo.sampling.reasoning import Thoughts, ThoughtTags
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
+from omnizoo.startup.abilities import abilities_of
 from omnizoo.startup.config import configure, load_model
 from omnizoo.startup.machine import give_back_memory
 from omnizoo.startup.profile_run import profile_run
@@ -74,6 +75,7 @@ class Frontend:
             model.close()
             raise
         self.config = config
+        self.abilities: Abilities = abilities_of(config)
         self._stop = weakref.finalize(self, self.thread.stop)
         self._voices = Voices(config, self.builder.tokenizer, model.kernels, self.thread)
         self._numbers = itertools.count()
@@ -117,7 +119,7 @@ class Frontend:
         return self.thread.post(lambda engine: engine.forget_prefixes())
 
     def reset_mm_cache(self) -> Future[None]:
-        return self.thread.post(lambda engine: engine.media.forget_idle())
+        return self.thread.post(lambda engine: engine.forget_media())
 
     def next_id(self) -> str:
         return str(next(self._numbers))
@@ -186,13 +188,13 @@ class Frontend:
         named = {token: text for token, text in hidden.items() if any(text in stop for stop in params.stop or ())}
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         bad_words = [ids for word in words if (ids := tokenizer.encode(word))]
-        think = partial(self._thoughts, prompt, params)
+        think, rule = partial(self._thoughts, prompt, params), self.config.family.logit_rule
         request = Request(
             request_id=request_id,
             prompt=prompt,
             params=params,
             completions=[
-                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room, think(writer))
+                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room, think(writer), rule)
                 for i, writer in enumerate(writers)
             ],
             variant=variant,

@@ -1,6 +1,7 @@
 """`LLM`: whole batches, from ordinary Python."""
 
 import copy
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
@@ -16,13 +17,14 @@ from omnizoo.engine.request import Request
 from omnizoo.fields import refuse_unknown
 from omnizoo.frontend import checks_keywords
 from omnizoo.media.arrays import is_array
-from omnizoo.outputs import LoRARequest, Metric, RequestOutput
-from omnizoo.prompt.inputs import PromptInput, is_token_list, read_prompt
+from omnizoo.outputs import LoRARequest, Metric, RequestOutput, Transcription
+from omnizoo.prompt.inputs import PromptInput, is_several, is_token_list, read_prompt
 from omnizoo.prompt.messages import chat_settings, is_conversation, read_chat
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.sessions.session import Session
 from omnizoo.speech.voices import audio_of
 from omnizoo.startup.hf_overrides import ConfigView
+from omnizoo.transcription import Order, in_threads, transcribe
 from omnizoo.types import Audio, InputError
 
 OnError = Literal["raise", "return"]
@@ -93,6 +95,51 @@ class LLM(BaseLLM):
             for one in (messages if several else [messages])
         ]
         return self._run(readers, sampling_params, lora_request, priority, use_tqdm, on_error, modalities)
+
+    @checks_keywords
+    def transcribe(
+        self,
+        source: Any,
+        *,
+        language: str | None = None,
+        task: Literal["transcribe", "translate"] = "transcribe",
+        prompt: str | None = None,
+        temperature: float | list[float] | None = None,
+        timestamps: bool | None = None,
+        seed: int = 0,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        use_tqdm: Progress = True,
+        on_error: OnError = "raise",
+    ) -> Any:
+        """The `Transcription` of a sound or a video of any length, or a list of them for a list."""
+        refuse_unknown("value of on_error", [on_error], ["raise", "return"])
+        order = Order(
+            language=language,
+            task=task,
+            prompt=prompt,
+            temperature=temperature,
+            timestamps=timestamps,
+            seed=seed,
+            lora_request=lora_request,
+            priority=priority,
+        )
+        order.task_for(self._front.config.family, self.abilities)  # a refusal here concerns no one recording
+        sources = list(source) if (several := is_several("audio", source)) else [source]
+        results = [Transcription()] * len(sources)
+        make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm, delay=2)
+        with make_bar(total=0, desc="Transcribing", unit="s") as bar:
+            watch = partial(_note_progress, results, bar, threading.Lock())
+            calls = [partial(transcribe, self._front, one, order, partial(watch, i)) for i, one in enumerate(sources)]
+            with closing(in_threads(self._front, calls)) as outcomes:
+                for index, outcome in outcomes:
+                    try:
+                        outcome.result()
+                    except Exception as error:
+                        if on_error == "raise":
+                            raise (_naming(index, error) if several else error) from error.__cause__
+                        watch(index, Transcription(finished=True, error=detached(error)))
+        return results if several else results[0]
 
     @checks_keywords
     def speak(
@@ -194,6 +241,14 @@ class LLM(BaseLLM):
                 outputs[output.request_id] = output
                 bar.update()
         return [outputs[request_id] for request_id in places]
+
+
+def _note_progress(results: list[Transcription], bar: Any, lock: Any, index: int, result: Transcription) -> None:
+    """In whole seconds of sound. The total grows as recordings are opened."""
+    with lock:
+        before, results[index] = results[index], result
+        bar.total = (bar.total or 0) + round(result.duration) - round(before.duration)
+        bar.update(round(result.seconds_done) - round(before.seconds_done))
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """What a request returns, and the adapter that it may name."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -105,6 +106,58 @@ class RequestOutput:
     encoder_prompt_token_ids: None = None
     items: list[PromptItem] = field(default_factory=list)
     """The prompt's media, in its order."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Segment:
+    """A stretch of speech. Its scores are those of the whole window that it was heard in."""
+
+    start: float
+    end: float
+    """In seconds from the start of the recording."""
+    text: str
+    """With its leading space, so that the segments join up."""
+    token_ids: list[int]
+    window_start: float
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    """Of the text, which is high where it repeats itself."""
+    no_speech_prob: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcription:
+    """In a stream, `text`, `segments` and `warnings` only grow."""
+
+    text: str = ""
+    language: str | None = None
+    """The code of the language spoken, as given or detected. None where it is not known."""
+    duration: float = 0.0
+    """Of the recording, in seconds."""
+    seconds_done: float = 0.0
+    finished: bool = False
+    segments: list[Segment] = field(default_factory=list)
+    """Empty without timestamps."""
+    warnings: list[str] = field(default_factory=list)
+    error: Exception | None = None
+    """Why it failed, under `on_error="return"`. It then has no text."""
+    num_prompt_tokens: int = 0
+    num_generated_tokens: int = 0
+    """Both count every request that it took, retries too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What a model can be asked for."""
+
+    chats: bool
+    transcribes: bool
+    translates: bool
+    """Speech into English text."""
+    timestamps: bool
+    languages: Mapping[str, str]
+    """The English name of each code that `transcribe` takes as its `language`."""
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from omnizoo.blocks.adapters import Modules
 from omnizoo.blocks.attention import Attention
 from omnizoo.blocks.block import Cut, DecoderBlock, KeysAndValues, Recurrent, Step
 from omnizoo.blocks.branch import Branch, Norm
+from omnizoo.blocks.cross_attention import CrossAttention
 from omnizoo.blocks.delta_net import GatedDeltaNet
 from omnizoo.blocks.experts import Experts
-from omnizoo.blocks.mlp import GatedMLP
+from omnizoo.blocks.mlp import GatedMLP, PlainMLP
 from omnizoo.blocks.module import ModuleState
 from omnizoo.blocks.rotary import Rotary
 from omnizoo.blocks.stacked_experts import StackedExperts
@@ -28,6 +29,7 @@ from omnizoo.kernels import (
 )
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.media.frame_selection import Clip, FrameChoice, FrameUse, SampledSize, thin_frames
+from omnizoo.outputs import Segment
 from omnizoo.plugin.aliases import usual_aliases
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
@@ -37,6 +39,7 @@ from omnizoo.plugin.family import Family
 from omnizoo.plugin.grids.images import GridImages
 from omnizoo.plugin.grids.videos import GridVideos
 from omnizoo.plugin.hooks import KernelRequest, PluginInfo, hookimpl
+from omnizoo.plugin.logit_rule import LogitRule
 from omnizoo.plugin.modality import (
     AnyModality,
     AudioModality,
@@ -60,6 +63,14 @@ from omnizoo.plugin.session_format import SessionFormat, SessionState
 from omnizoo.plugin.settings import require_values
 from omnizoo.plugin.speaker import Speaker, Speech
 from omnizoo.plugin.tool_format import QuotedParameters, TaggedParameters, ToolFormat
+from omnizoo.plugin.transcriber import (
+    Attempt,
+    Passage,
+    Recording,
+    Transcriber,
+    TranscriptionPrompts,
+    TranscriptionTask,
+)
 from omnizoo.types import Audio, AudioSize, CheckpointError, ImageSize, InputError, Video, VideoSize
 
 __all__ = [
@@ -67,6 +78,7 @@ __all__ = [
     "SPLIT",
     "Activation",
     "AnyModality",
+    "Attempt",
     "Attention",
     "AttentionRule",
     "Audio",
@@ -78,6 +90,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointError",
     "Clip",
+    "CrossAttention",
     "Cut",
     "DecoderBlock",
     "DecoderModule",
@@ -105,6 +118,7 @@ __all__ = [
     "KeysAndValues",
     "Layout",
     "Limit",
+    "LogitRule",
     "Matrix",
     "Message",
     "ModuleState",
@@ -112,12 +126,15 @@ __all__ = [
     "Norm",
     "Options",
     "PagedBatch",
+    "Passage",
     "Piece",
+    "PlainMLP",
     "PluginInfo",
     "PromptFormat",
     "Quantization",
     "QuotedParameters",
     "ReasoningFormat",
+    "Recording",
     "Recurrent",
     "ReferenceKernels",
     "Request",
@@ -125,6 +142,7 @@ __all__ = [
     "Rotation",
     "Rows",
     "SampledSize",
+    "Segment",
     "SessionFormat",
     "SessionState",
     "Speaker",
@@ -133,6 +151,9 @@ __all__ = [
     "Step",
     "TaggedParameters",
     "ToolFormat",
+    "Transcriber",
+    "TranscriptionPrompts",
+    "TranscriptionTask",
     "Video",
     "VideoModality",
     "VideoSize",

@@ -7,10 +7,12 @@ from typing import Any
 from omnizoo.layers import Weights
 from omnizoo.plugin.decoder import DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule
+from omnizoo.plugin.logit_rule import LogitRule
 from omnizoo.plugin.modality import AnyModality
 from omnizoo.plugin.prompt_format import PromptFormat
 from omnizoo.plugin.session_format import SessionFormat
 from omnizoo.plugin.speaker import Speech
+from omnizoo.plugin.transcriber import Transcriber, TranscriptionPrompts
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,9 +33,15 @@ class Family:
     """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""
     overflows_float16: bool = False
     """Its activations pass the range of that type, which is then refused where the device would compute in it."""
+    trained_in_float16: bool = False
+    """Its float32 files only widen such values, so `dtype="auto"` treats them as float16 ones. Provisional."""
     decoder_module: Callable[[Weights], DecoderModule] | None = None
     """Builds the layers and the head where `decoder` cannot describe them; that still gives the sizes. Provisional."""
     session_format: SessionFormat | None = None
     """How streamed input is written, where the chat format does not serve. Provisional."""
     speech: Speech | None = None
     """How answers are spoken. Provisional."""
+    transcription: Transcriber | TranscriptionPrompts = field(default_factory=TranscriptionPrompts)
+    """How it transcribes, if it hears. Provisional."""
+    logit_rule: LogitRule | None = None
+    """Applies to every answer. Log-probabilities are reported as they were before it. Provisional."""

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypedDict
 
 from PIL.Image import Image
@@ -86,6 +86,8 @@ class PromptInput:
     chat: ChatSettings = ChatSettings()
     media_io_kwargs: Any = None
     cache_salt: str = ""
+    is_for_cross_attention: bool = False
+    """It came as `encoder_prompt` and `decoder_prompt`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.cache_salt, str):
@@ -104,13 +106,32 @@ def _is_token(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value).bit_length() < 64
 
 
-def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+def _as_dict(prompt: Any, name: str) -> Mapping[str, Any]:
     if isinstance(prompt, str):
-        prompt = {"prompt": prompt}
-    elif is_token_list(prompt):
-        prompt = {"prompt_token_ids": prompt}
+        return {"prompt": prompt}
+    if is_token_list(prompt):
+        return {"prompt_token_ids": prompt}
     if not isinstance(prompt, Mapping):
-        raise InputError(f"A prompt must be a string, a list of token ids or a dict, not {type(prompt).__name__}.")
+        raise InputError(f"{name} must be a string, a list of token ids or a dict, not {type(prompt).__name__}.")
+    return prompt
+
+
+def _joined(pair: Mapping[str, Any]) -> dict[str, Any]:
+    """vLLM's explicit form as one prompt: the encoder's media with the decoder's text."""
+    refuse_unknown("key of such a prompt", pair, ("encoder_prompt", "decoder_prompt", "mm_processor_kwargs"))
+    heard = dict(_as_dict(pair.get("encoder_prompt"), "encoder_prompt"))
+    if heard.pop("prompt", None) or len(heard.pop("prompt_token_ids", None) or ()):
+        raise InputError('An encoder takes only multi_modal_data. Move its text to decoder_prompt, and leave "".')
+    written = _as_dict("" if (given := pair.get("decoder_prompt")) is None else given, "decoder_prompt")
+    refuse_unknown("key of decoder_prompt", written, ("prompt", "prompt_token_ids"))
+    layers = (require_mapping("mm_processor_kwargs", each.get("mm_processor_kwargs")) for each in (pair, heard))
+    return {**heard, **written, "mm_processor_kwargs": {key: layer[key] for layer in layers for key in layer}}
+
+
+def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> PromptInput:
+    prompt = _as_dict(prompt, "A prompt")
+    if prompt.keys() & {"encoder_prompt", "decoder_prompt"}:
+        return replace(read_prompt(_joined(prompt), mm_processor_kwargs), is_for_cross_attention=True)
     if "role" in prompt:
         raise InputError("This is a chat message, not a prompt. Pass messages to chat.")
     refuse_unknown("key of a prompt", prompt, {*TextPrompt.__annotations__, *TokensPrompt.__annotations__})
@@ -144,7 +165,7 @@ def read_media(multi_modal_data: Any, multi_modal_uuids: Any = None) -> list[Med
         if _is_embeddings(value):  # always known by their content, which is at hand
             media.append(MediaInput(kind=kind, payload=value, embedded=True))
             continue
-        items = [None] * len(uuids or ()) if value is None else list(value) if _is_several(kind, value) else [value]
+        items = [None] * len(uuids or ()) if value is None else list(value) if is_several(kind, value) else [value]
         if uuids is not None and len(uuids) != len(items):
             raise InputError(f"multi_modal_uuids has {len(uuids)} id(s) for {len(items)} {kind}(s). Give one each.")
         for item, uuid in zip(items, uuids or [None] * len(items), strict=True):
@@ -165,7 +186,7 @@ def _could_be_features(tensor: Any) -> bool:
     return bool(tensor.is_floating_point() and tensor.shape[-1] > 4)
 
 
-def _is_several(kind: Kind, value: Any) -> bool:
+def is_several(kind: Kind, value: Any) -> bool:
     if is_array(value):
         return bool(value.ndim == {"image": 4, "video": 5, "audio": 3}[kind])
     if not isinstance(value, list | tuple):

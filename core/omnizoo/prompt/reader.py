@@ -46,6 +46,11 @@ class ItemReader:
         return [self._engine_options, *self._units.layers(given), *given.option_layers]
 
     def read(self, given: PromptInput) -> ItemsByInput:
+        if given.is_for_cross_attention and not any(each.is_cross_attended for each in self.modalities.values()):
+            raise InputError(
+                f"encoder_prompt and decoder_prompt are for encoder-decoder models, and {self._family.name} is none. "
+                'Pass "prompt" and "multi_modal_data".'
+            )
         check_layers(self._family, layers := self.layers(given))
         settings = self._settings.updated(given.media_io_kwargs)
         self._check_counts(totals := Counter(entry.kind for entry in given.media))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRARequest
+from omnizoo.plugin import LogitRule
 from omnizoo.sampling.detokenizer import Detokenizer
 from omnizoo.sampling.reasoning import Thoughts
 from omnizoo.sampling.structured.constraint import Constraint
@@ -28,6 +29,7 @@ class Completion:
         bad_words: list[list[int]],
         room: int,
         thoughts: Thoughts | None = None,
+        rule: LogitRule | None = None,
     ) -> None:
         """`hidden_stops` has the skipped tokens that stop strings name. The context still has `room` tokens."""
         self.index = index
@@ -39,6 +41,9 @@ class Completion:
         self.constraint = detokenizer if isinstance(detokenizer, Constraint) else None
         self.params = params
         self.bad_words = bad_words
+        self.rule = rule
+        self.is_scored_under_rule = False
+        """Whether its log-probabilities are of the logits that the rule leaves."""
         self._detokenizer = detokenizer
         self._thoughts = thoughts
         self._room = room

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,9 @@ from omnizoo.model.device import Arrays, download, upload
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.penalties import banned_tokens, penalties, repeating_tokens
 from omnizoo.types import EngineError, InputError
+
+Rules = Sequence[Callable[[Tensor], None]]
+"""Each changes its own row of the logits."""
 
 _GREEDY_BELOW = 1e-5
 _NUCLEUS_GUESS = 256
@@ -58,6 +61,8 @@ class Sampler:
         self._rows, self._vocab_size = rows, vocab_size
         self._lists: defaultdict[str, list[Any]] = defaultdict(list)
         self._most_ranked = self._most_reported = 0
+        self._rules: list[Callable[[Tensor], None]] = []
+        self._scored_rules: list[Callable[[Tensor], None]] = []
         # On a CPU a row alone stays in the caches, and none pays for another's options.
         self._takes_turns = device.type == "cpu" and len(rows) > 1
         for index, row in enumerate(() if self._takes_turns else rows):
@@ -78,7 +83,9 @@ class Sampler:
         if self._takes_turns or not self._rows:
             turns = (Sampler([row], self._vocab_size, logits.device) for row in self._rows)
             return [one.sample(logits[i : i + 1], upload(one.arrays, logits.device))[0] for i, one in enumerate(turns)]
-        results = download(choose_tokens(logits, placed, self._most_ranked, self._most_reported))
+        for rule in self._scored_rules:
+            rule(logits)
+        results = download(choose_tokens(logits, placed, self._most_ranked, self._most_reported, self._rules))
         reports = {row: place for place, row in enumerate(self._lists.get("reported_rows", ()))}
         return [_read(results, index, row, reports.get(index)) for index, row in enumerate(self._rows)]
 
@@ -88,6 +95,10 @@ class Sampler:
             lists["restricted_rows"].append(row)
             lists["allowed_at"].append(first + forced)
             return
+        if rule := completion.rule:
+            prompt = context[: len(context) - len(completion.token_ids)]
+            rules = self._scored_rules if completion.is_scored_under_rule else self._rules
+            rules.append(lambda logits: rule.apply(logits[row], prompt, completion.token_ids))
         seen = dict.fromkeys(context, params.repetition_penalty) if params.repetition_penalty != 1 else None
         for name, values in ("bias", params.logit_bias), ("repetition", seen), ("penalty", penalties(completion)):
             if values:
@@ -131,12 +142,12 @@ def costliest_arrays(num_drawn: int, num_rows: int, vocab_size: int) -> Arrays:
 
 
 def choose_tokens(
-    logits: Tensor, placed: Mapping[str, Tensor], most_ranked: int, most_reported: int
+    logits: Tensor, placed: Mapping[str, Tensor], most_ranked: int, most_reported: int, rules: Rules = ()
 ) -> dict[str, Tensor]:
     largest, tokens = _likeliest(logits)
     results, adjusted = {"largest": largest}, logits
-    if "grammar" in placed or any(name.endswith("_at") for name in placed):
-        adjusted = _adjusted(logits, placed)
+    if rules or "grammar" in placed or any(name.endswith("_at") for name in placed):
+        adjusted = _adjusted(logits, placed, rules)
         largest, tokens = _likeliest(adjusted)
         results["largest_adjusted"] = largest
     if (rows := placed.get("grammar_rows")) is not None:
@@ -164,8 +175,10 @@ def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(rows[np.arange(len(rows)), tokens]), torch.from_numpy(tokens)
 
 
-def _adjusted(logits: Tensor, placed: Mapping[str, Tensor]) -> Tensor:
+def _adjusted(logits: Tensor, placed: Mapping[str, Tensor], rules: Rules) -> Tensor:
     logits = logits.clone(memory_format=torch.contiguous_format)
+    for rule in rules:
+        rule(logits)
     flat = logits.view(-1)
     if (at := placed.get("bias_at")) is not None:
         flat[at] += placed["bias"]

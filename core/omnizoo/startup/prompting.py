@@ -15,7 +15,8 @@ from omnizoo.types import CheckpointError, InputError
 def prompt_builder(config: EngineConfig) -> PromptBuilder:
     family, template = config.family, _read_template(config.args.chat_template)
     _ = family.prompt_format.checkpoint_template  # downloaded now, so that chat works offline later
-    tokenizer = PromptTokenizer(family.prompt_format, _stop_tokens(config), [m.placeholder for m in family.modalities])
+    placeholders = [modality.placeholder for modality in family.modalities if not modality.is_cross_attended]
+    tokenizer = PromptTokenizer(family.prompt_format, _stop_tokens(config), placeholders)
     return PromptBuilder(
         family,
         tokenizer,
@@ -32,7 +33,8 @@ def default_params(config: EngineConfig) -> SamplingParams:
     if config.args.generation_config == "vllm":
         return SamplingParams()
     saved = config.checkpoint.files.json("generation_config.json")
-    if keys := generation.not_applied(saved):
+    by_rule = rule.generation_keys if (rule := config.family.logit_rule) else ()
+    if keys := [key for key in generation.not_applied(saved) if key not in by_rule]:
         logger.warning(
             "generation_config.json sets %s, which this engine does not apply, so answers may differ from "
             "transformers'. SamplingParams has min_tokens, stop, bad_words and logit_bias.",

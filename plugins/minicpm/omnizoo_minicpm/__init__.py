@@ -10,6 +10,7 @@ from omnizoo.plugin import (
     DecoderSpec,
     Family,
     PluginInfo,
+    TranscriptionPrompts,
     hookimpl,
 )
 from omnizoo_minicpm.audio import Sounds
@@ -22,6 +23,11 @@ from omnizoo_minicpm.variants import VARIANTS, Variant, variant_of
 
 # The authors keep these in their code, not in generation_config.json.
 _SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 100, "repetition_penalty": 1.05}
+_TRANSCRIPTION = TranscriptionPrompts(
+    transcribe="Please listen to the audio carefully and transcribe the content.",
+    transcribe_language="Please listen to the {language} audio carefully and transcribe the content.",
+    audio_first=False,
+)
 
 
 @hookimpl
@@ -56,6 +62,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
         session_format=session_format(checkpoint) if variant.audio else None,
         speech=speech(checkpoint) if variant.audio else None,
+        transcription=_TRANSCRIPTION,
     )
 
 

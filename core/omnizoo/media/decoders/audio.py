@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from omnizoo.media.arrays import checked_rate, unit_scale
 from omnizoo.media.blobs import Blob
 from omnizoo.media.decoders.audio_damage import is_cut_short, is_joined
-from omnizoo.media.decoders.containers import Nameless, main_track, open_container, packets_of
+from omnizoo.media.decoders.containers import Nameless, Opens, main_track, open_container, packets_of
 from omnizoo.media.settings import MediaLimits
 from omnizoo.types import InputError
 
@@ -24,6 +24,23 @@ Blocks = Iterator[tuple[int, NDArray[np.float32]]]
 _BLOCK_SAMPLES = 1 << 16
 _STREAMS = ("OGG", "FLAC")  # several may follow each other in one file
 _PADDING_SECONDS = 0.25  # by which two readers' counts of one file may differ
+
+
+class Cursor:
+    """Reads on through samples that come in blocks."""
+
+    def __init__(self, blocks: Iterator[NDArray[np.float32]]) -> None:
+        self.position = 0
+        self._blocks, self._left = blocks, np.zeros(0, np.float32)
+
+    def take(self, count: int) -> NDArray[np.float32]:
+        target = samples = np.empty(count, np.float32)
+        while len(target):
+            block = self._left if len(self._left) else next(self._blocks)
+            part, self._left = block[: len(target)], block[len(target) :]
+            target[: len(part)], target = part, target[len(part) :]
+        self.position += count
+        return samples
 
 
 class NoAudioTrackError(InputError):
@@ -83,22 +100,24 @@ def scan_audio(blob: Blob) -> AudioTrack:
 
 def decode_audio(blob: Blob, track: AudioTrack, new_rate: int, length: int) -> NDArray[np.float32]:
     """The first `length` samples, mixed down and resampled as they come, so that only the result is ever held."""
-    samples, offset = np.zeros(length, np.float32), 0
+    return Cursor(track_blocks(blob, track, new_rate)).take(length)
+
+
+def track_blocks(blob: Opens, track: AudioTrack, new_rate: int) -> Iterator[NDArray[np.float32]]:
     by_rate = groupby(_soundfile_blocks(blob) if track.by_soundfile else _ffmpeg_blocks(blob, []), itemgetter(0))
     for (rate, count), (_, blocks) in zip(track.stretches, by_rate, strict=True):
-        start, offset = offset, offset + resampled_length(count, rate, new_rate)
-        resample_into(samples[start:offset], map(itemgetter(1), blocks), rate, new_rate)
-        if offset >= length:
-            break
-    return samples
+        yield from resampled(map(itemgetter(1), blocks), count, rate, new_rate)
 
 
-def resample_into(target: NDArray[np.float32], blocks: Iterable[NDArray[np.float32]], rate: int, new_rate: int) -> None:
+def resampled(
+    blocks: Iterable[NDArray[np.float32]], count: int, rate: int, new_rate: int
+) -> Iterator[NDArray[np.float32]]:
     """What `librosa.resample` gives, from the library that it calls, without the seconds that librosa takes to load."""
-    for block in blocks if rate == new_rate else _resampled(blocks, rate, new_rate):
-        target[: len(block)] = block[: len(target)]
-        if not len(target := target[len(block) :]):
-            return
+    left = resampled_length(count, rate, new_rate)
+    for block in blocks if rate == new_rate else _through_soxr(blocks, rate, new_rate):
+        yield block[:left]
+        left -= min(len(block), left)
+    yield np.zeros(left, np.float32)
 
 
 def _counted(blocks: Blocks, limits: MediaLimits) -> tuple[tuple[int, int], ...]:
@@ -123,7 +142,7 @@ def _soundfile_header(blob: Blob) -> tuple[str, float]:
     return header.format, 0 if header.format == "MP3" or header.frames >= 1 << 62 else header.duration
 
 
-def _soundfile_blocks(blob: Blob) -> Blocks:
+def _soundfile_blocks(blob: Opens) -> Blocks:
     import soundfile
 
     with blob.open() as file, soundfile.SoundFile(Nameless(file)) as sound:
@@ -155,11 +174,11 @@ def _scan_with_ffmpeg(blob: Blob) -> AudioTrack:
     return AudioTrack(start=first.time or 0.0, stretches=stretches, warnings=warnings)
 
 
-def _ffmpeg_blocks(blob: Blob, damaged: list[Any]) -> Blocks:
+def _ffmpeg_blocks(blob: Opens, damaged: list[Any]) -> Blocks:
     return ((frame.sample_rate, _mono(frame)) for frame in _frames(blob, damaged))
 
 
-def _frames(blob: Blob, damaged: list[Any]) -> Iterator[Any]:
+def _frames(blob: Opens, damaged: list[Any]) -> Iterator[Any]:
     import av
 
     with open_container(blob) as container:
@@ -175,7 +194,7 @@ def _mono(frame: Any) -> NDArray[np.float32]:
     return np.asarray(array.mean(axis=0) if frame.format.is_planar else array.reshape(frame.samples, -1).mean(axis=1))
 
 
-def _resampled(blocks: Iterable[NDArray[np.float32]], rate: int, new_rate: int) -> Iterator[NDArray[np.float32]]:
+def _through_soxr(blocks: Iterable[NDArray[np.float32]], rate: int, new_rate: int) -> Iterator[NDArray[np.float32]]:
     import soxr
 
     resampler = soxr.ResampleStream(rate, new_rate, 1, quality="HQ")

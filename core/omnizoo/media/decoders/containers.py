@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any, Protocol
 
-from omnizoo.media.blobs import Blob
 from omnizoo.types import InputError
 
 # Only formats that hold their own content. Playlists and concat lists would lead on to other files and URLs.
@@ -13,8 +12,14 @@ _FORMATS = (
 )
 
 
+class Opens(Protocol):
+    """Such as a `Blob`."""
+
+    def open(self) -> IO[bytes]: ...
+
+
 @contextmanager
-def open_container(blob: Blob) -> Iterator[Any]:
+def open_container(blob: Opens) -> Iterator[Any]:
     import av
 
     with blob.open() as file:

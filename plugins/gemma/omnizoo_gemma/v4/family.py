@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from omnizoo.plugin import AnyModality, Checkpoint, Family, usual_aliases
+from omnizoo.plugin import AnyModality, Checkpoint, Family, TranscriptionPrompts, usual_aliases
 from omnizoo_gemma.common import text_config
 from omnizoo_gemma.v4 import conformer, vision
 from omnizoo_gemma.v4.chat import ChannelFormat
@@ -12,6 +12,12 @@ from omnizoo_gemma.v4.sounds import Sounds
 from omnizoo_gemma.v4.videos import Videos
 
 _PER_LAYER = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")
+_TRANSCRIPTION = TranscriptionPrompts(
+    transcribe="Transcribe the following speech segment in its original language. Give only the transcription.",
+    transcribe_language="Transcribe the following speech segment in {language}. Give only the transcription.",
+    translate="Translate the following speech segment from {language} into English. Give only the translation.",
+    audio_first=False,
+)
 
 
 def gemma4(checkpoint: Checkpoint) -> Family:
@@ -32,4 +38,5 @@ def gemma4(checkpoint: Checkpoint) -> Family:
         stop_tokens=("<turn|>", "<|tool_response>"),
         aliases=aliases | {f"model.{name}.": f"{BODY}.{name}." for name in _PER_LAYER},
         unused_tensors=dead_tensors(decoder),
+        transcription=_TRANSCRIPTION,
     )
