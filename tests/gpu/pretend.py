@@ -90,6 +90,11 @@ class _Kernels(ReferenceKernels):
     def masked_attention(self, queries, keys, values, batch, cache, rule):
         return self._attend_without_padding(super().masked_attention, queries, keys, values, batch, cache, rule)
 
+    def write_cache(self, keys, values, slots, cache):
+        assert all(t.is_cuda for t in (keys, values, slots, cache))
+        if not self.gpu.is_hollow:
+            super().write_cache(keys, values, slots, cache)
+
     def gated_delta_rule(self, x, gates, rule, batch, states):
         assert all(t.is_cuda for t in (x, gates, states, *vars(rule).values()) if isinstance(t, Tensor))
         if self.gpu.is_hollow:
@@ -125,6 +130,8 @@ class _Kernels(ReferenceKernels):
             assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
             assert batch.window_slots is None or (batch.window_slots[tokens:] < 0).all()
             stops = {"query_starts": count + 1, "lengths": count, "page_table": count, "window_page_table": count}
+            stops |= {"cross_page_table": count, "cross_lengths": count}
+            assert batch.cross_lengths is None or not batch.cross_lengths[count:].any()
             arrays = {name: t[: stops.get(name, tokens)] for name, t in vars(batch).items() if t is not None}
             if tokens:
                 heads = (None if t is None else t[:tokens] for t in (queries, keys, values))

@@ -14,7 +14,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from omnizoo.kernels import AttentionRule, DeltaRule, ExpertWeights, PagedBatch, Rotation, Window
-from omnizoo.kernels.fusing import FusedAttention, FusedGatedMLP, FusedHead, Projection
+from omnizoo.kernels.fusing import (
+    FusedAttention,
+    FusedCrossAttention,
+    FusedGatedMLP,
+    FusedHead,
+    FusedPlainMLP,
+    Projection,
+)
 from omnizoo.kernels.triton import TritonKernels
 
 RULE = AttentionRule(scale=1.0, soft_cap=50.0, window=512, sees_ahead=True)
@@ -53,6 +60,7 @@ def paged_batch(tokens, sequences):
         query_starts=indices(sequences + 1), lengths=indices(sequences), page_table=indices(sequences, tokens),
         slots=indices(tokens), state_sources=indices(sequences), state_targets=indices(tokens),
         horizons=indices(tokens), window_page_table=indices(sequences, tokens), window_slots=indices(tokens),
+        cross_page_table=indices(sequences, tokens), cross_lengths=indices(sequences),
     )  # fmt: skip
 
 
@@ -78,6 +86,23 @@ def decode(size, tokens, sequences, style="neox", is_fused=True, rule=None):
     decoder = kernels.fuse_blocks([mixer, mlp], FusedHead(**norm, output=projection(1000, 1536)))
     angles = [rotation(tokens, pairs, style) for pairs in (size // (8 if is_gated else 2), 0)]
     decoder(empty(tokens, 1536), angles, batch, cache, indices(sequences))
+
+
+def attend_across(tokens, sequences):
+    def projection(outputs, inputs):
+        return Projection(matrix=kernels.pack(empty(outputs, inputs)), bias=empty(outputs))
+
+    norm, square = {"norm": empty(1280), "norm_bias": empty(1280), "norm_eps": 1e-5}, projection(1280, 1280)
+    sizes = {"num_heads": 20, "num_kv_heads": 20, "head_size": 64}
+    blocks = [
+        FusedAttention(**norm, **sizes, qkv=projection(3840, 1280), output=square),
+        FusedCrossAttention(**norm, **sizes, query=square, output=square, rule=AttentionRule(crosses=True)),
+        FusedPlainMLP(**norm, up=projection(5120, 1280), down=projection(1280, 5120), activation="gelu"),
+    ]
+    cache = kernels.allocate_cache(2, 1 << 16, 20, 64, kernels.dtype)
+    kernels.write_cache(*empty(1500, 40, 64).chunk(2, 1), indices(1500), cache[1])
+    decoder, batch = kernels.fuse_blocks(blocks, FusedHead(**norm, output=square)), paged_batch(tokens, sequences)
+    decoder(empty(tokens, 1280), [rotation(tokens, 0, "neox")], batch, cache, indices(sequences))
 
 
 def encode(size, tokens, style="neox"):
@@ -132,6 +157,8 @@ def run_everything(sizes, is_quick, one, few, many):
     recur(many, one, 16, 16)
     mix(None, few)
     if not is_quick:
+        for tokens, sequences in [(one, one), (many, one), (many, many)]:
+            attend_across(tokens, sequences)
         for tokens in (one, many):
             recur(tokens, one)
             recur(tokens, one, 24, 5)

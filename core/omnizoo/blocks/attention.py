@@ -26,9 +26,11 @@ class Attention(Branch):
     """Three modules, or one fused: all query heads, all key heads, all value heads."""
     output: str = "self_attn.o_proj"
     qkv_bias: bool = False
+    key_bias: bool = True
+    """If false, `qkv_bias` leaves out the keys, which then need a module of their own."""
     output_bias: bool = False
     head_norms: tuple[str, str] | None = None
-    """The RMSNorms, of the same kind as `norm`, that each query head and each key head passes before it rotates."""
+    """The norms, of the same kind as `norm`, that each query head and each key head passes before it rotates."""
     output_gate: bool = False
     """Each query head's rows are followed by as many of a gate, whose sigmoid multiplies that head's output."""
     rule: AttentionRule = CAUSAL
@@ -43,6 +45,10 @@ class Attention(Branch):
         for name in ("scale", "soft_cap", "window"):
             if (value := getattr(self.rule, name)) is not None and not value > 0:
                 raise CheckpointError(f"Attention's {name} must be above 0 or None, but is {value}.")
+        if self.rule.crosses:
+            raise CheckpointError("Attention's rule cannot cross. Use CrossAttention.")
+        if self.qkv_bias and not self.key_bias and len(self.qkv) == 1:
+            raise CheckpointError(f"{self.qkv[0]} has one bias for all, so key_bias cannot be false.")
 
     @property
     def num_projections(self) -> int:
@@ -53,10 +59,11 @@ class Attention(Branch):
         queries, keys = self.num_heads * self.head_size, self.num_kv_heads * self.head_size
         count = self.num_projections
         widths = [queries * self._query_parts, keys, keys][:count]
+        unbiased = () if self.key_bias else self.qkv[1:2]
         head_norms = zip(("query_norm", "key_norm")[:count], self.head_norms or (), strict=False)
         return {
             **super().load(weights, hidden_size),
-            "qkv": stacked(weights, hidden_size, self.qkv[:count], widths, self.qkv_bias),
+            "qkv": stacked(weights, hidden_size, self.qkv[:count], widths, self.qkv_bias, unbiased),
             "output": Linear(weights / self.output, queries, hidden_size, bias=self.output_bias),
             **{key: replace(self.norm, name=name).load(weights, self.head_size) for key, name in head_norms},
         }
@@ -124,7 +131,7 @@ class Attention(Branch):
         return None
 
     def fused(self, modules: Modules) -> FusedAttention | None:
-        if self.shares_layer is not None:
+        if self.shares_layer is not None or (self.head_norms and self.norm.centered):
             return None
         return FusedAttention(
             **self._fused_fields(modules),

@@ -37,7 +37,19 @@ class Recurrent(NamedTuple):
     num_values: int
 
 
-State: TypeAlias = KeysAndValues | Recurrent
+@dataclass(frozen=True)
+class CrossKeysAndValues:
+    """A state of an item, not of a sequence: written once, to pages that all who attend to that item share."""
+
+    num_heads: int
+    head_size: int
+
+    @property
+    def values_per_row(self) -> int:
+        return 2 * self.num_heads * self.head_size
+
+
+State: TypeAlias = KeysAndValues | Recurrent | CrossKeysAndValues
 
 
 class Cut(NamedTuple):
@@ -125,6 +137,8 @@ class Step:
                 horizons=_rows(batch.horizons, tokens),
                 window_page_table=_rows(batch.window_page_table, sequences),
                 window_slots=_rows(batch.window_slots, tokens),
+                cross_page_table=_rows(batch.cross_page_table, sequences),
+                cross_lengths=_rows(batch.cross_lengths, sequences),
             ),
             media_rows=[(at - tokens.start, rows) for at, rows in self.media_rows if tokens.start <= at < tokens.stop],
             output_rows=self.output_rows[outputs] - tokens.start,

@@ -11,19 +11,28 @@ from omnizoo.blocks.adapters import Modules
 from omnizoo.blocks.block import Cut, DecoderBlock, Step
 from omnizoo.kernels import Cache
 from omnizoo.kernels.fusing import Projection
-from omnizoo.layers import RMSNorm, StackedLinear, Weights
+from omnizoo.layers import LayerNorm, RMSNorm, StackedLinear, Weights
+from omnizoo.types import CheckpointError
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMSNorm, by the name of its module."""
+    """An RMSNorm or a LayerNorm, by the name of its module."""
 
     name: str
     eps: float
     offset: float = 0.0
     """It multiplies by `offset + weight`."""
+    centered: bool = False
+    """A LayerNorm: it subtracts the mean, and has a bias."""
 
-    def load(self, weights: Weights, width: int) -> RMSNorm:
+    def __post_init__(self) -> None:
+        if self.centered and self.offset:
+            raise CheckpointError(f"{self.name} is a LayerNorm, which takes no offset.")
+
+    def load(self, weights: Weights, width: int) -> RMSNorm | LayerNorm:
+        if self.centered:
+            return LayerNorm(weights / self.name, width, self.eps)
         return RMSNorm(weights / self.name, width, self.eps, offset=self.offset)
 
 
@@ -51,13 +60,17 @@ class Branch(DecoderBlock[Tensor]):
 
     def _fused_fields(self, modules: Modules) -> dict[str, Any]:
         norms = {key: modules[key].weight for key in ("norm", "post_norm") if key in modules}
+        if self.norm.centered:
+            norms |= {f"{key}_bias": modules[key].bias for key in norms}
         return {**norms, "norm_eps": self.norm.eps, "scale": self.scale}
 
 
-def stacked(weights: Weights, inputs: int, names: Collection[str], widths: list[int], bias: bool) -> StackedLinear:
+def stacked(
+    weights: Weights, inputs: int, names: Collection[str], widths: list[int], bias: bool, unbiased: Collection[str] = ()
+) -> StackedLinear:
     """A module for each width, or one that has them all."""
     outputs = dict(zip(names, widths if len(names) > 1 else [sum(widths)], strict=True))
-    return StackedLinear(weights, inputs, outputs, biased=names if bias else ())
+    return StackedLinear(weights, inputs, outputs, biased=[name for name in names if bias and name not in unbiased])
 
 
 def cut_stacked(names: Sequence[str], sections: Sequence[tuple[int, range]]) -> dict[str, Cut]:

@@ -19,6 +19,8 @@ class Embedding(DecoderBlock[Tensor]):
     name: str
     vocab_size: int
     scale: float
+    positions: tuple[str, int] | None = None
+    """A learned table, by its module and its number of rows, that is added to all."""
 
     def load(self, weights: Weights, hidden_size: int) -> Modules:
         kernels, table = weights.kernels, weights / self.name
@@ -30,7 +32,11 @@ class Embedding(DecoderBlock[Tensor]):
             return kernels.linear(kernels.gather(update.down, token_ids), update.up, residual=x) if update else x
 
         # Models are trained with the scale in their own type, where the root of 2560 may be 50.5.
-        return {"table": look_up, "scale": _rounded(self.scale, kernels.dtype)}
+        modules = {"table": look_up, "scale": _rounded(self.scale, kernels.dtype)}
+        if self.positions:
+            name, count = self.positions
+            modules["positions"] = weights.tensor(f"{name}.weight", count, hidden_size)
+        return modules
 
     def forward(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
         stream: Tensor = modules["table"](x)
@@ -38,7 +44,7 @@ class Embedding(DecoderBlock[Tensor]):
             stream.mul_(modules["scale"])
         for start, features in step.media_rows:
             stream[start : start + len(features)] = features[:, : stream.shape[1]]
-        return stream
+        return stream.add_(modules["positions"].index_select(0, step.positions[:, 0])) if self.positions else stream
 
 
 @dataclass(frozen=True)

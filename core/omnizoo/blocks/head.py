@@ -37,4 +37,6 @@ class Head(DecoderBlock[Output]):
         return self.forward(mixed(modules, [group.outputs for group in step.groups]), x, step, cache)
 
     def fused(self, modules: Modules) -> FusedHead:
-        return FusedHead(norm=modules["norm"].weight, norm_eps=self.norm.eps, output=projection(modules["output"]))
+        norm, output = modules["norm"], projection(modules["output"])
+        bias = norm.bias if self.norm.centered else None
+        return FusedHead(norm=norm.weight, norm_bias=bias, norm_eps=self.norm.eps, output=output)

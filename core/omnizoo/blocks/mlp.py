@@ -1,4 +1,4 @@
-"""The gated feed-forward part: `down(activation(gate(x)) * up(x))`."""
+"""The feed-forward part, gated or plain."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,12 +10,14 @@ from omnizoo.blocks.adapters import Modules
 from omnizoo.blocks.block import Cut, Step, share_of
 from omnizoo.blocks.branch import Branch, cut_stacked, projection, stacked
 from omnizoo.kernels import Activation, Cache
-from omnizoo.kernels.fusing import FusedGatedMLP
+from omnizoo.kernels.fusing import FusedGatedMLP, FusedPlainMLP
 from omnizoo.layers import Linear, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedMLP(Branch):
+    """`down(activation(gate(x)) * up(x))`"""
+
     width: int
     activation: Activation = "silu"
     gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
@@ -48,3 +50,39 @@ class GatedMLP(Branch):
     def fused(self, modules: Modules) -> FusedGatedMLP:
         gate_up, down = projection(modules["gate_up"]), projection(modules["down"])
         return FusedGatedMLP(**self._fused_fields(modules), gate_up=gate_up, down=down, activation=self.activation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainMLP(Branch):
+    """`down(activation(up(x)))`"""
+
+    width: int
+    activation: Activation = "gelu"
+    up: str = "mlp.fc1"
+    down: str = "mlp.fc2"
+    bias: bool = False
+
+    def load(self, weights: Weights, hidden_size: int) -> Modules:
+        return {
+            **super().load(weights, hidden_size),
+            "up": Linear(weights / self.up, hidden_size, self.width, bias=self.bias),
+            "down": Linear(weights / self.down, self.width, hidden_size, bias=self.bias),
+        }
+
+    def branch(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:
+        y: Tensor = modules["down"](step.kernels.activation(modules["up"](x), self.activation))
+        return y
+
+    def working_values(self, native: bool) -> int:
+        return (2 if native else 3) * self.width
+
+    def shard(self, rank: int, size: int) -> tuple[Self, Mapping[str, Cut]]:
+        section = (self.width, channels := share_of(self.width, rank, size))
+        return replace(self, width=len(channels)), {self.up: Cut(0, [section]), self.down: Cut(1, [section])}
+
+    def indivisible(self, size: int) -> str | None:
+        return f"MLP of width {self.width}" if size > self.width else None
+
+    def fused(self, modules: Modules) -> FusedPlainMLP:
+        up, down = projection(modules["up"]), projection(modules["down"])
+        return FusedPlainMLP(**self._fused_fields(modules), up=up, down=down, activation=self.activation)

@@ -11,6 +11,7 @@ from torch import Tensor
 from omnizoo.blocks.adapters import Modules
 from omnizoo.blocks.attention import Attention
 from omnizoo.blocks.block import DecoderBlock, KeysAndValues, Recurrent, State, Step
+from omnizoo.blocks.cross_attention import CrossAttention
 from omnizoo.blocks.head import Output
 from omnizoo.blocks.recurrence import Recurrence
 from omnizoo.blocks.rotary import Rotary
@@ -49,6 +50,8 @@ class PluginModule(DecoderBlock[Output]):
             paged = [b for b in layer if b.borrows_from is not None or KeysAndValues in map(type, b.states)]
             if len(paged) > 1 or not all(isinstance(block, Attention) for block in paged):
                 raise CheckpointError(f"A decoder module attends by one Attention in a layer. Change layer {index}.")
+            if any(isinstance(block, CrossAttention) for block in layer):
+                raise CheckpointError(f"A decoder module cannot have cross attention. List blocks for layer {index}.")
             if sum(isinstance(state, Recurrent) for block in layer for state in block.states) > 1:
                 raise CheckpointError(f"A decoder module has one recurrent state in a layer. Join those of {index}.")
 

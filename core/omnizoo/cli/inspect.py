@@ -41,7 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
         "sliding_window": sizing.cache.window,
         "whole_span": {"planned": sizing.planned_span, "most": sizing.max_span} if sizing.planned_span else None,
         "options": describe_options(config),
-        "worst_case": {kind: _worst_case(worst) for kind, worst in config.worst_cases.items()},
+        "worst_case": {
+            kind: _worst_case(worst, config.items.modalities[kind].is_cross_attended)
+            for kind, worst in config.worst_cases.items()
+        },
         "files": [_cost(config, kind, file) for kind in KINDS for file in getattr(arguments, kind)],
         **dataclasses.asdict(config.plan),
     }
@@ -49,11 +52,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _worst_case(worst: "WorstCase") -> dict[str, Any]:
+def _worst_case(worst: "WorstCase", is_cross_attended: bool) -> dict[str, Any]:
     size = max(worst.layouts, key=lambda size: worst.layouts[size].num_rows)
     return {
         "size": str(worst.sizes[size]),
         "rows": worst.num_rows,
+        "cross_attended": is_cross_attended,
         "piece": worst.piece_cost,
         "open_ended": worst.is_open_ended,
     }
@@ -71,6 +75,9 @@ def _cost(config: "EngineConfig", kind: Kind, file: str) -> dict[str, Any]:
         return read_chat([*system, {"role": "user", "content": [*parts, "?"]}])
 
     given = chat({"type": kind, kind: file})
+    if kind in config.items.modalities and config.items.modalities[kind].is_cross_attended:
+        [[item]] = config.items.read(given).values()
+        return {"file": file, "kind": kind, "rows": item.layout.num_rows, "tokens": 0, "warnings": item.warnings}
     try:
         builder = prompt_builder(config)
         bare = len(builder.build(chat()).token_ids)
@@ -91,7 +98,8 @@ def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
     quantised = f", with {report['quantization']} weights" if report["quantization"] else ""
     yield f"{report['family']} on {report['device']}, dtype {report['dtype']}{quantised}"
     yield f"KV cache in {report['kv_cache_dtype']}"
-    yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
+    if report["rotary"]["channels"]:
+        yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
     if report["sliding_window"]:
         yield f"Sliding window: {report['sliding_window']:,} tokens"
     if span := report["whole_span"]:
@@ -103,8 +111,9 @@ def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
             yield f"  {owner}: {name}={option['value']}{default}  {option['help'] or ''}".rstrip()
     yield "\nWorst case" if report["worst_case"] else "\nText only"
     for kind, worst in report["worst_case"].items():
-        line = "  {}: {size}, {rows:,} tokens; the encoder works on {piece:,} at once".format(kind, **worst)
-        yield line + ("; no length is declared" if worst["open_ended"] else "")
+        unit = "rows for cross attention" if worst["cross_attended"] else "tokens"
+        line = "  {}: {size}, {rows:,} {}; the encoder works on {piece:,} at once".format(kind, unit, **worst)
+        yield line + ("; no length is declared" if worst["open_ended"] and not worst["cross_attended"] else "")
     yield f"\nMemory plan, within {report['total_bytes'] / 2**30:.2f} GiB"
     yield from (f"  {line}" for line in plan.splitlines())
     for cost in report["files"]:
@@ -112,6 +121,8 @@ def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
             yield "\n{file}: {rows:,} tokens of features; its markers cannot be counted without a tokenizer".format(
                 **cost
             )
+        elif not cost["tokens"]:
+            yield "\n{file}: {rows:,} rows for cross attention, and no tokens".format(**cost)
         else:
             yield "\n{file}: {tokens:,} tokens, {rows:,} of them features".format(**cost)
         yield from (f"  {warning}" for warning in cost["warnings"])

@@ -102,6 +102,17 @@ class EncoderCache:
                     self._idle_bytes += entry.num_bytes
         self._evict()
 
+    def share(self, holder: Holder, other: Holder) -> None:
+        """Pin for `other` too what is ready for `holder`."""
+        for item, entry in self._held.get(holder, {}).items():
+            entry.holders[other], self._held.setdefault(other, {})[item] = item, entry
+
+    def discard(self, holder: Holder) -> None:
+        """Release, and keep nothing that only this holder had."""
+        for entry in self._held.get(holder, {}).values():
+            entry.is_reusable &= len(entry.holders) > 1
+        self.release(holder)
+
     def forget_idle(self) -> None:
         self._idle.clear()
         self._idle_bytes = 0

@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from omnizoo.engine.cross_slots import CrossSlots
 from omnizoo.engine.encode_requests import EncodeRequest, EncodeRequests
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.encoding import Encoding
@@ -24,10 +25,12 @@ from omnizoo.model.device import out_of_memory
 from omnizoo.model.model import Model
 from omnizoo.outputs import Logprob, Logprobs
 from omnizoo.prompt.builder import Prompt
+from omnizoo.prompt.items import MediaItem
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.sampling.detokenizer import TokenTexts
 from omnizoo.sampling.sampler import Sample, Sampler
 from omnizoo.startup.config import EngineConfig
+from omnizoo.startup.cross_cache import IDLE_SLOTS
 from omnizoo.types import EngineError, InputError
 
 
@@ -38,7 +41,7 @@ class Engine:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
         args, plan, sizing, spec = config.args, config.plan, config.sizing, config.family.decoder
         self._spec, self._device = spec, model.kernels.device
-        self._max_span = sizing.max_span
+        self._max_span, self._max_cross_rows = sizing.max_span, sizing.cross.num_rows
         pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, sizing.warm_cache.tokens // PAGE_SIZE)
         windows, states = (
             _window_pages(config),
@@ -46,12 +49,13 @@ class Engine:
         )
         self._page_pools = [pool, windows.pool] if windows else [pool]
         self._slot_pool = states.pool if states else None
+        self._cross = _cross_slots(config)
         row_bytes = spec.feature_size * model.kernels.dtype.itemsize
         self.media = EncoderCache(row_bytes, plan.encoder_cache_bytes, sizing.idle_feature_bytes)
         self.encode_requests = EncodeRequests(self.media)
         self._encoding = Encoding(config, self.media, model.kernels, wake)
-        self._scheduler = Scheduler(pool, windows, states, self.media, args, tokenizer.stop_ids)
-        self._runner = Runner(config, model, self.media)
+        self._scheduler = Scheduler(pool, windows, states, self.media, args, tokenizer.stop_ids, self._cross)
+        self._runner = Runner(config, model, self.media, self._cross)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
         self._requests: dict[Request, list[Sequence]] = {}
@@ -68,6 +72,8 @@ class Engine:
                 self._scheduler.add(sequence)
             if request.prompt.longest_whole_span > self._max_span:
                 self._fail(request, _too_long_a_span(request.prompt, self._max_span))
+            elif (item := request.prompt.cross_item) and item.layout.num_rows > self._max_cross_rows:
+                self._fail(request, _too_many_rows(item, self._max_cross_rows))
 
     def abort(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -105,6 +111,11 @@ class Engine:
         for pool in filter(None, [*self._page_pools, self._slot_pool]):
             pool.forget_prefixes()
 
+    def forget_media(self) -> None:
+        self.media.forget_idle()
+        if self._cross:
+            self._cross.forget_idle()
+
     def metrics(self) -> dict[str, float]:
         """Under vLLM's names, where it has the same figure."""
         running = {sequence.request for sequence in self._scheduler.running}
@@ -114,6 +125,7 @@ class Engine:
             "num_requests_waiting": len(self._requests) - len(running),
             "kv_cache_usage_perc": max(pool.usage for pool in self._page_pools),
             **({"recurrent_state_usage_perc": self._slot_pool.usage} if self._slot_pool else {}),
+            **({"cross_cache_usage_perc": self._cross.usage} if self._cross else {}),
             "mm_cache_pinned_bytes": self.media.pinned_bytes,
             "num_preemptions": self._scheduler.counts["preemptions"],
             "prompt_tokens": counts["prompt_tokens"],
@@ -200,6 +212,19 @@ def _window_pages(config: EngineConfig) -> WindowPages | None:
         return None
     sizes = config.plan.window_cache_tokens, sizing.warm_cache.window_tokens, sizing.passing_tokens
     return WindowPages(sizing.cache.window, config.args.max_num_batched_tokens, *(size // PAGE_SIZE for size in sizes))
+
+
+def _cross_slots(config: EngineConfig) -> CrossSlots | None:
+    sizing, num_slots = config.sizing, config.plan.cross_cache_items
+    num_idle = IDLE_SLOTS if sizing.idle_feature_bytes else 0
+    return CrossSlots(num_slots, sizing.cross.num_pages, num_idle) if num_slots else None
+
+
+def _too_many_rows(item: MediaItem, most: int) -> InputError:
+    return InputError(
+        f"{item.label}: it has {item.layout.num_rows} rows, and memory is planned for {most}. Pass a smaller one, or "
+        "give the engine the limit_mm_per_prompt and mm_processor_kwargs to plan for."
+    )
 
 
 def _too_long_a_span(prompt: Prompt, most: int) -> InputError:

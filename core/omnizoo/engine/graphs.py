@@ -38,18 +38,22 @@ def capture(functions: Sequence[Callable[[], None]]) -> list[Callable[[], None]]
 
 
 class Graphs:
-    def __init__(self, model: Model, cache: Cache, sizes: Sequence[int], plan: MemoryPlan) -> None:
-        """Captures a graph for each batch size of `sizes`, which rise."""
+    def __init__(self, model: Model, cache: Cache, sizes: Sequence[int], plan: MemoryPlan, cross_width: int) -> None:
+        """Captures a graph for each batch size of `sizes`, which rise. `cross_width` is the pages of an item, or 0."""
         self._model, self._cache, self._sizes = model, cache, sizes
         spec, device, most = model.family.decoder, model.kernels.device, sizes[-1]
         self._rows = [*_ROWS, *(["window_slots"] if plan.window_cache_tokens else [])]
+        slot_rows = slice(_FIRST_SLOT_ROW, len(self._rows))
+        self._rows += ["cross_lengths"] if cross_width else []
         self._padding = np.zeros((len(self._rows) + spec.rotary.num_axes, most), np.int32)
-        self._padding[_FIRST_SLOT_ROW : len(self._rows)] = -1  # such a column neither reads the cache nor writes it
+        self._padding[slot_rows] = -1  # such a column neither reads the cache nor writes it
         self._columns = torch.tensor(self._padding, device=device)
         self._tables = {
             name: torch.zeros(most, -(-plan.max_model_len // PAGE_SIZE), dtype=torch.int32, device=device)
             for name in ["page_table", *(["window_page_table"] if plan.window_cache_tokens else [])]
         }
+        if cross_width:
+            self._tables["cross_page_table"] = torch.zeros(most, cross_width, dtype=torch.int32, device=device)
         self._counting = torch.arange(most + 1, dtype=torch.int32, device=device)
         self._logits = torch.empty(most, spec.vocab_size, dtype=torch.float32, device=device)
         try:
@@ -64,17 +68,21 @@ class Graphs:
         """Whether it only decodes, and without an adapter."""
         tokens, outputs, sequences = (len(batch.arrays[name]) for name in ("token_ids", "output_rows", "lengths"))
         is_base = all(modules is self._model.base.decoder for modules in batch.modules)
-        return tokens == outputs == sequences <= self._sizes[-1] and is_base and not batch.media_rows
+        return (
+            tokens == outputs == sequences <= self._sizes[-1]
+            and is_base
+            and not (batch.media_rows or batch.cross_fills)
+        )
 
     def replay(self, batch: Batch, others: Arrays) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits, and `others` as tensors."""
         columns, tables = self._padding.copy(), {name: batch.arrays[name] for name in self._tables}
-        count, width = tables["page_table"].shape
+        count = len(tables["page_table"])
         columns[:, :count] = [*(batch.arrays[name] for name in self._rows), *batch.arrays["positions"].T]
         placed = upload({"columns": columns, **tables, **others}, self._model.kernels.device)
         self._columns.copy_(placed.pop("columns"))
         for name, table in self._tables.items():
-            table[:count, :width] = placed.pop(name)  # the rest lies beyond the lengths
+            table[:count, : tables[name].shape[1]] = placed.pop(name)  # the rest lies beyond the lengths
         self._replays[bisect_left(self._sizes, count)]()
         return self._logits[:count], placed
 

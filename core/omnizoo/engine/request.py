@@ -9,6 +9,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omnizoo.engine.failures import detached
+from omnizoo.engine.lease import Lease
 from omnizoo.model.model import Variant
 from omnizoo.outputs import Logprobs, LoRARequest, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
@@ -47,6 +48,7 @@ class Request:
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: Exception | None = None
     listener: Listener | None = None
+    lease: Lease | None = None
     deliver: Callable[[RequestOutput], None] = field(init=False)
     """Called on the engine's thread or the listener's, last with a finished output. It must not block."""
 

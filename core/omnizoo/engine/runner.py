@@ -5,28 +5,35 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from omnizoo.engine.cross_slots import CrossSlots
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.graphs import Graphs
 from omnizoo.engine.scheduler import Chunk
+from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
-from omnizoo.model.batch import Feed, build_batch
+from omnizoo.model.batch import CrossFeed, Feed, build_batch
 from omnizoo.model.device import Arrays, upload
 from omnizoo.model.model import Model
 from omnizoo.startup.config import EngineConfig, graph_sizes
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, model: Model, media: EncoderCache) -> None:
-        self._decoder, self._device, self._media = model.decoder, model.kernels.device, media
+    def __init__(self, config: EngineConfig, model: Model, media: EncoderCache, cross: CrossSlots | None) -> None:
+        self._decoder, self._device, self._media, self._cross = model.decoder, model.kernels.device, media, cross
         self._num_axes = config.family.decoder.rotary.num_axes
         plan = config.plan
         num_pages, num_window_pages = plan.kv_cache_tokens // PAGE_SIZE, plan.window_cache_tokens // PAGE_SIZE
+        cross_width = config.sizing.cross.num_pages
         self._cache = model.decoder.allocate_cache(
-            num_pages, config.precision.kv_cache, plan.state_slots, num_window_pages
+            num_pages,
+            config.precision.kv_cache,
+            plan.state_slots,
+            num_window_pages,
+            plan.cross_cache_items * cross_width,
         )
         sizes = graph_sizes(config, model.kernels)
         with torch.inference_mode():
-            self._graphs = Graphs(model, self._cache, sizes, plan) if sizes else None
+            self._graphs = Graphs(model, self._cache, sizes, plan, cross_width) if sizes else None
 
     def run(self, chunks: list[Chunk], others: Arrays) -> tuple[Tensor | None, Tensor, dict[str, Tensor]]:
         """The hidden states and the logits of the chunks' outputs, good until the next step, and `others` as tensors.
@@ -61,7 +68,14 @@ class Runner:
             num_seen_only=stop - outputs.stop,
             window_pages=sequence.window_pages,
             first_window_page=sequence.first_window_page,
+            cross=self._cross_feed(sequence),
         )
+
+    def _cross_feed(self, sequence: Sequence) -> CrossFeed | None:
+        if not (self._cross and (item := sequence.request.prompt.cross_item)):
+            return None
+        rows = None if self._cross.is_filled(sequence) else self._media.rows(sequence, item)
+        return CrossFeed(self._cross.pages_of(sequence), item.layout.num_rows, rows)
 
     def _media_rows(self, chunk: Chunk) -> list[tuple[int, Tensor]]:
         found = []

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from itertools import cycle
 from typing import NamedTuple
 
+from omnizoo.engine.cross_slots import CrossSlots
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.marks import find_marks
 from omnizoo.engine.pages import PagePool
@@ -42,6 +43,7 @@ class Scheduler:
         media: EncoderCache,
         args: EngineArgs,
         message_ends: Collection[int],
+        cross: CrossSlots | None = None,
     ) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -49,6 +51,7 @@ class Scheduler:
         self._pool = pool
         self._windows = windows
         self._states = states
+        self._cross = cross
         self._forgetful = [each for each in (windows, states) if each]
         """These do not keep what it takes to go on from every token, and must be told where it matters."""
         self._message_ends = message_ends
@@ -57,9 +60,12 @@ class Scheduler:
         self._max_num_tokens = args.max_num_batched_tokens
         self._prefix_caching = args.enable_prefix_caching
         self._turns = cycle([False, True])
+        self._new_lessees: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_rank)
+        if sequence.request.lease:
+            self._new_lessees.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Free all that it holds."""
@@ -69,6 +75,8 @@ class Scheduler:
             self._media.release(sequence)
             for each in self._forgetful:
                 each.release(sequence)
+            if self._cross:
+                self._cross.release(sequence)
             sequence.pages, sequence.num_computed = [], 0
             return
         index = bisect_left(self.waiting, sequence.rank, key=_rank)
@@ -83,8 +91,11 @@ class Scheduler:
             while sequence.pages and not self._try_grow(sequence):  # one that was preempted has none
                 self.counts["preemptions"] += 1
                 self._requeue(self.running[-1])
-        while self.waiting and len(self.running) < self._max_num_seqs and self._try_admit(self.waiting[0]):
-            insort(self.running, self.waiting.pop(0), key=_rank)
+        self._admit()
+        while self._new_lessees:
+            if (sequence := self._new_lessees.pop()) not in self.running and sequence.request.lease:
+                self._media.release(sequence.request.lease)
+                self._admit()
 
     def plan(self) -> list[Chunk]:
         """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left.
@@ -127,6 +138,8 @@ class Scheduler:
         """Only now do its tokens count as computed, and its full pages serve other sequences."""
         sequence = chunk.sequence
         sequence.num_computed = chunk.outputs.stop
+        if sequence.request.lease:
+            self._media.share(sequence, sequence.request.lease)
         first, stop = chunk.start // PAGE_SIZE, sequence.num_computed // PAGE_SIZE
         keys = sequence.page_keys(first, stop) if stop > first and self._keeps_pages(sequence) else []
         for index, key in enumerate(keys, first):
@@ -135,8 +148,14 @@ class Scheduler:
             self._windows.commit(sequence, first, keys)
         if self._states:
             self._states.commit(sequence)
+        if self._cross:
+            self._cross.commit(sequence)
         if chunk.start < sequence.prompt_length <= sequence.num_computed or not sequence.num_left:
             self._media.release(sequence)
+
+    def _admit(self) -> None:
+        while self.waiting and len(self.running) < self._max_num_seqs and self._try_admit(self.waiting[0]):
+            insort(self.running, self.waiting.pop(0), key=_rank)
 
     def _requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -160,8 +179,14 @@ class Scheduler:
         ):
             return False
         items = [span.item for span in sequence.spans_within(len(found) * PAGE_SIZE, sequence.prompt_length)]
+        if self._cross and (item := request.prompt.cross_item):
+            if not self._cross.can_take(sequence):
+                return False
+            items += [] if self._cross.is_filled(sequence) and not request.lease else [item]
         if not self._media.try_pin(sequence, items, request.variant):
             return False
+        if self._cross:
+            self._cross.take(sequence)
         self._pool.share(found)
         sequence.pages = found + [self._pool.allocate() for _ in range(num_new)]
         if request.metrics.first_scheduled_time is None:
@@ -204,7 +229,8 @@ class Scheduler:
         return sequence.page_keys(first, stop) if self._keeps_pages(sequence) and stop > first else []
 
     def _keeps_pages(self, sequence: Sequence) -> bool:
-        return self._prefix_caching or isinstance(sequence.request.prompt, GrowingPrompt)
+        request = sequence.request
+        return (self._prefix_caching and not request.lease) or isinstance(request.prompt, GrowingPrompt)
 
     def _skip_to(self, sequence: Sequence, num_pages: int) -> None:
         request, reused = sequence.request, num_pages * PAGE_SIZE

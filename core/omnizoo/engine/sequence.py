@@ -17,7 +17,7 @@ class Sequence:
     def __init__(self, request: Request, completion: Completion, long_after: int | None) -> None:
         self.request = request
         self.completion = completion
-        self.priority, self.rank = request.priority, rank_now(request.priority)
+        self.priority, self.rank = request.priority, request.lease.rank if request.lease else rank_now(request.priority)
         """The lowest is served first and preempted last."""
         self._long_after = long_after
         self.token_ids = list(request.prompt.token_ids)
@@ -32,6 +32,9 @@ class Sequence:
         """Of its recurrent state after those tokens."""
         self.new_slots: dict[int, int] = {}
         """Those that the current step fills, each under its number of tokens."""
+        item = request.prompt.cross_item
+        self.cross_key = item.key + request.variant.identity if item else b""
+        """Covers all that decides the keys and values that cross attention reads."""
         self.long_rotary = self.needs_long_rotary
         self._page_keys: list[bytes] = []
 
@@ -88,7 +91,7 @@ class Sequence:
     def page_keys(self, first: int, stop: int) -> list[bytes]:
         """The keys of these full pages. Each covers all that decides its content, even a span's later rows."""
         keys, request = self._page_keys, self.request
-        root = (request.variant.identity, self.long_rotary, request.prompt.cache_salt)
+        root = (request.variant.identity, self.long_rotary, request.prompt.cache_salt, self.cross_key)
         known = request.prompt.page_keys.setdefault(root, [])
         keys += known[len(keys) : stop]
         while len(keys) < stop:

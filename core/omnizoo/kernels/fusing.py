@@ -25,6 +25,9 @@ class FusedBlock:
     scale: float = 1.0
     post_norm: Tensor | None = None
     """The weight of an RMS norm, with the same epsilon, that the result of f passes before it is scaled."""
+    norm_bias: Tensor | None = None
+    post_norm_bias: Tensor | None = None
+    """With a bias, that norm is a layer norm."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -49,6 +52,19 @@ class FusedAttention(FusedBlock):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class FusedCrossAttention(FusedBlock):
+    """`output(masked_attention(query(x)))`, over keys and values that are in its layer of the cache already."""
+
+    kind = "cross_attention"
+    query: Projection
+    output: Projection
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rule: AttentionRule
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class FusedDeltaNet(FusedBlock):
     """`output(gated_delta_rule(inputs(x), gates(x)))`"""
 
@@ -66,6 +82,16 @@ class FusedGatedMLP(FusedBlock):
     kind = "gated_mlp"
     gate_up: Projection
     """Rows: the gate, then the values that it gates."""
+    down: Projection
+    activation: Activation
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FusedPlainMLP(FusedBlock):
+    """`down(activation(up(x)))`"""
+
+    kind = "plain_mlp"
+    up: Projection
     down: Projection
     activation: Activation
 
@@ -95,6 +121,7 @@ class FusedHead:
     norm: Tensor
     norm_eps: float
     output: Projection
+    norm_bias: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -136,6 +163,8 @@ def fuse(kernels: Kernels, blocks: Sequence[FusedBlock], head: FusedHead) -> Fus
             is_set = field.default is not MISSING and (isinstance(value, Tensor) or value != field.default)
             if is_set and field.name not in applied:
                 return None
+    if head.norm_bias is not None and "norm_bias" not in (kernels.fusable or _DENSE).get("head", ()):
+        return None
     if kernels.fusable:
         return kernels.fuse_blocks(blocks, head)
     if (weights := _as_dense(blocks, head)) is None or (decoder := kernels.fuse_decoder(weights)) is None:

@@ -80,9 +80,16 @@ class PagedBatch:
     window_page_table: Tensor | None = None
     window_slots: Tensor | None = None
     """In place of `page_table` and `slots` by a rule with a window, unless None. Pages out of sight are given as 0."""
+    cross_page_table: Tensor | None = None
+    cross_lengths: Tensor | None = None
+    """In place of `page_table` and `lengths` by a rule that crosses: where the rows of each sequence's item lie."""
 
     def under(self, rule: "AttentionRule") -> "PagedBatch":
         """As a layer with this rule reads it: with that layer's pages, and horizons only if it sees ahead."""
+        if rule.crosses:
+            if self.cross_page_table is None or self.cross_lengths is None:
+                raise ValueError("a rule that crosses needs cross_page_table and cross_lengths")
+            return replace(self, page_table=self.cross_page_table, lengths=self.cross_lengths, horizons=None)
         batch = self if rule.sees_ahead or self.horizons is None else replace(self, horizons=None)
         if rule.window is None or self.window_page_table is None or self.window_slots is None:
             return batch
@@ -101,6 +108,12 @@ class AttentionRule:
     """Token i sees token j only if `i - j < window`."""
     sees_ahead: bool = False
     """A token also sees the later ones up to its horizon, whatever the window."""
+    crosses: bool = False
+    """Every query sees all of its sequence's `cross_lengths` keys, and brings none. No window or horizon applies."""
+
+    def __post_init__(self) -> None:
+        if self.crosses and (self.window is not None or self.sees_ahead):
+            raise ValueError("a rule that crosses sees every key, so it takes neither window nor sees_ahead")
 
     def scale_for(self, head_size: int) -> float:
         return head_size**-0.5 if self.scale is None else self.scale
@@ -176,7 +189,7 @@ class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype
     fusable: Mapping[str, Collection[str]] = MappingProxyType({})
-    """The kinds of block that `fuse_blocks` takes, each with the optional fields that it applies."""
+    """The kinds of block that `fuse_blocks` takes, and the "head", each with the optional fields that it applies."""
 
     @abstractmethod
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
@@ -253,6 +266,10 @@ class Kernels(ABC):
         Pages that none of a sequence's new tokens sees may hold NaN, and are not read.
         """
         return masking.run(queries, keys, values, batch.under(rule), cache, rule)
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
+        """Write `[tokens, kv_heads, head_size]` to int32 `slots`, in the order that `masked_attention` reads."""
+        masking.write(keys, values, slots, cache)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         """`x * sigmoid(gate)`, for x of `[tokens, width]` and a gate of that shape or of `[tokens, 1]`."""

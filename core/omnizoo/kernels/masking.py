@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 _SCORES_AT_ONCE = 1 << 22
 
 
+def write(keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
+    cache.view(2, -1, *keys.shape[1:])[:, slots] = torch.stack([keys, values]).to(cache.dtype)
+
+
 def run(
     queries: Tensor,
     keys: Tensor | None,
@@ -25,7 +29,7 @@ def run(
     page_size = cache.shape[3] // head_size
     stored = cache.view(2, -1, cache.shape[2], head_size)  # [key or value, slot, kv_heads, head_size]
     if keys is not None and values is not None:
-        stored[:, batch.slots] = torch.stack([keys, values]).to(cache.dtype)
+        write(keys, values, batch.slots, cache)
     result = queries.new_empty(queries.shape)
     spans = pairwise(batch.query_starts.tolist())
     for pages, length, (start, stop) in zip(batch.page_table, batch.lengths.tolist(), spans, strict=True):
@@ -36,7 +40,7 @@ def run(
         for rows in torch.arange(start, stop, device=queries.device).split(rows_at_once):
             positions = rows[:, None] + (num_cached - start)
             horizons = positions + 1 if batch.horizons is None else batch.horizons[rows, None]
-            mask = (tokens > positions - window) & (tokens < horizons)
+            mask = (tokens > positions - window) & ((tokens < horizons) | rule.crosses)
             result[rows] = _attend(queries[rows].float(), seen[0], seen[1], mask, rule).to(result.dtype)
     return result.flatten(1)
 

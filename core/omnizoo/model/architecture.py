@@ -8,15 +8,14 @@ from typing import Any, Self
 import torch
 
 from omnizoo.blocks.adapters import Modules
-from omnizoo.blocks.block import DecoderBlock, KeysAndValues, Recurrent, State
-from omnizoo.blocks.branch import Norm
+from omnizoo.blocks.block import CrossKeysAndValues, DecoderBlock, KeysAndValues, Recurrent, State
 from omnizoo.blocks.embedding import DeepStack, Embedding
 from omnizoo.blocks.head import Head
 from omnizoo.blocks.module import PluginModule
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
 from omnizoo.plugin import DecoderSpec, Family
-from omnizoo.plugin.decoder import layers_of
+from omnizoo.plugin.decoder import layers_of, norm_of
 
 
 class DecoderModules(list[Modules]):
@@ -32,9 +31,11 @@ class Architecture:
     @classmethod
     def of(cls, family: Family) -> Self:
         spec, names = family.decoder, family.decoder.names
-        blocks: list[tuple[str, DecoderBlock[Any]]] = [
-            ("", Embedding(name=names.embedding, vocab_size=spec.vocab_size, scale=spec.embedding_scale))
-        ]
+        positions = (names.positions, spec.context_length) if names.positions else None
+        embedding = Embedding(
+            name=names.embedding, vocab_size=spec.vocab_size, scale=spec.embedding_scale, positions=positions
+        )
+        blocks: list[tuple[str, DecoderBlock[Any]]] = [("", embedding)]
         blocks += [("", block) for block in spec.before_layers]
         if family.decoder_module is not None:
             module = PluginModule(
@@ -47,7 +48,7 @@ class Architecture:
         for index, layer in enumerate(layers_of(spec)):
             levels = [DeepStack(index + 1)] if index < spec.feature_levels else []
             blocks += [(f"{names.layers}.{index}", block) for block in (*layer, *levels)]
-        norm = Norm(names.final_norm, spec.norm_eps, spec.norm_offset)
+        norm = norm_of(spec, names.final_norm)
         return cls(spec, [*blocks, ("", Head(norm=norm, name=names.head, vocab_size=spec.vocab_size))])
 
     def load(self, source: WeightSource) -> DecoderModules:
@@ -67,6 +68,11 @@ class Architecture:
     @property
     def window_values_per_token(self) -> int:
         return sum(state.values_per_token for state in self._paged if state.window)
+
+    @property
+    def cross_values(self) -> list[int]:
+        """For each row of an item, in each block of cross attention."""
+        return [state.values_per_row for state in self.states if isinstance(state, CrossKeysAndValues)]
 
     @property
     def window(self) -> int | None:

@@ -14,6 +14,23 @@ from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.architecture import DecoderModules
 
 
+class CrossFeed(NamedTuple):
+    """The item that a sequence attends across to."""
+
+    pages: range
+    num_rows: int
+    rows: Tensor | None = None
+    """Its features, while its keys and values are not yet in those pages."""
+
+
+class CrossFill(NamedTuple):
+    """An item whose keys and values a step writes, from the given slot on, before anything reads them."""
+
+    modules: DecoderModules
+    rows: Tensor
+    first_slot: int
+
+
 class Feed(NamedTuple):
     """One sequence's part of a step."""
 
@@ -40,6 +57,7 @@ class Feed(NamedTuple):
     window_pages: Sequence[int] = ()
     """Those of layers with a window, from the sequence's `first_window_page` on. Without any, they use `pages`."""
     first_window_page: int = 0
+    cross: CrossFeed | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -53,6 +71,7 @@ class Batch:
     modules: Sequence[DecoderModules]
     """For each group."""
     media_rows: Sequence[tuple[int, Tensor]] = ()
+    cross_fills: Sequence[CrossFill] = ()
 
 
 def build_batch(feeds: Sequence[Feed]) -> Batch:
@@ -99,7 +118,15 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
         arrays["horizons"] = np.concatenate([_horizons(feed) for feed in feeds])
     if feeds[0].window_pages:
         arrays["window_page_table"], arrays["window_slots"] = _window_arrays(feeds, page_table.shape)
-    return Batch(arrays=arrays, groups=groups, modules=modules, media_rows=media_rows)
+    if crosses := [feed.cross for feed in feeds if feed.cross]:
+        arrays["cross_page_table"] = np.array([np.arange(c.pages.start, c.pages.stop) for c in crosses], np.int32)
+        arrays["cross_lengths"] = np.array([cross.num_rows for cross in crosses], np.int32)
+    fills = {
+        cross.pages: CrossFill(feed.modules, cross.rows, cross.pages.start * PAGE_SIZE)
+        for feed in feeds
+        if (cross := feed.cross) and cross.rows is not None
+    }
+    return Batch(arrays=arrays, groups=groups, modules=modules, media_rows=media_rows, cross_fills=[*fills.values()])
 
 
 def _horizons(feed: Feed) -> NDArray[np.int32]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from omnizoo.blocks.adapters import Modules
-from omnizoo.blocks.block import DecoderBlock, KeysAndValues, Step
+from omnizoo.blocks.block import CrossKeysAndValues, DecoderBlock, KeysAndValues, Recurrent, Step
+from omnizoo.blocks.cross_attention import CrossAttention
 from omnizoo.blocks.head import Output
 from omnizoo.kernels import Cache, Kernels, PagedBatch
 from omnizoo.kernels.fusing import FusedAttention, fuse
 from omnizoo.model.architecture import Architecture, DecoderModules
-from omnizoo.model.batch import Batch
+from omnizoo.model.batch import Batch, CrossFill
 from omnizoo.model.rotations import Rotations
 from omnizoo.plugin.decoder import layers_of
 
@@ -41,26 +42,36 @@ class Decoder:
         """Is shown the stream after each block, with that block's prefix. The step is then not fused."""
 
     def allocate_cache(
-        self, num_pages: int, dtype: torch.dtype, num_slots: int, num_window_pages: int | None = None
+        self,
+        num_pages: int,
+        dtype: torch.dtype,
+        num_slots: int,
+        num_window_pages: int | None = None,
+        num_cross_pages: int = 0,
     ) -> Cache:
         """A layer for each state of the blocks, in their order. A page or a slot has one number in all of a kind."""
         states, kernels = self._states, self._kernels
 
-        def paged(num_layers: int, state: KeysAndValues) -> Tensor:
-            count = num_window_pages if state.window and num_window_pages is not None else num_pages
+        def paged(num_layers: int, state: KeysAndValues | CrossKeysAndValues) -> Tensor:
+            if isinstance(state, CrossKeysAndValues):
+                count = num_cross_pages
+            else:
+                count = num_window_pages if state.window and num_window_pages is not None else num_pages
             return kernels.allocate_cache(num_layers, count, state.num_heads, state.head_size, dtype)
 
         if len(set(states)) == 1 and isinstance(states[0], KeysAndValues):
             return paged(len(states), states[0])
         return _Layers(
-            paged(1, state)[0]
-            if isinstance(state, KeysAndValues)
-            else torch.empty(num_slots, state.num_values, dtype=torch.float32, device=kernels.device)
+            torch.empty(num_slots, state.num_values, dtype=torch.float32, device=kernels.device)
+            if isinstance(state, Recurrent)
+            else paged(1, state)[0]
             for state in states
         )
 
     def __call__(self, batch: Batch, cache: Cache) -> Output:
         """For the batch's output rows, with the logits in float32. Running a batch again leaves the same in `cache`."""
+        for fill in batch.cross_fills:
+            self._fill(fill, cache)
         arrays = batch.arrays
         step = Step(
             kernels=self._kernels,
@@ -89,6 +100,14 @@ class Decoder:
         if cap := self._spec.logit_soft_cap:
             logits.div_(cap).tanh_().mul_(cap)
         return hidden, logits
+
+    def _fill(self, fill: CrossFill, cache: Cache) -> None:
+        kernels, first = self._kernels, fill.first_slot
+        rows = fill.rows[:, : self._spec.hidden_size].to(kernels.device, kernels.dtype)
+        slots = torch.arange(first, first + len(rows), dtype=torch.int32, device=kernels.device)
+        for block, modules, own in zip(self._blocks, fill.modules, self._own_states, strict=True):
+            if isinstance(block, CrossAttention):
+                kernels.write_cache(*block.keys_and_values(modules, rows), slots, cache[own.start])
 
     def _record(self, block: DecoderBlock[Any], modules: Modules) -> Any:
         record = block.fused(modules)

@@ -146,10 +146,7 @@ class _LeadingDecoder:
     def __init__(self, own: Decoder, team: _Team) -> None:
         self._own, self._team = own, team
 
-    def allocate_cache(
-        self, num_pages: int, dtype: torch.dtype, num_slots: int, num_window_pages: int | None = None
-    ) -> Cache:
-        sizes = num_pages, dtype, num_slots, num_window_pages
+    def allocate_cache(self, *sizes: Any) -> Cache:
         self._team.allocate(cache := self._own.allocate_cache(*sizes), sizes)
         return cache
 

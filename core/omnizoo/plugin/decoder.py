@@ -42,6 +42,8 @@ class DecoderNames:
     attention_post_norm: str | None = None
     mlp_post_norm: str | None = None
     """Norms that a branch's output passes before it joins the residual stream. None: there is none."""
+    positions: str | None = None
+    """Outside the layers: a learned table with a row for each position of the context, added to the embeddings."""
 
     @classmethod
     def under(cls, body: str, *, head: str) -> "DecoderNames":
@@ -80,6 +82,8 @@ class DecoderSpec:
     """Further blocks of `hidden_size` columns in a row of media. The n-th is added to the n-th layer's output."""
     norm_offset: float = 0.0
     """The RMSNorms multiply by `norm_offset + weight`."""
+    norm_centered: bool = False
+    """The norms, the final one included, are LayerNorms with a bias."""
     output_gate: bool = False
     """The query projection also yields a gate for each head, whose sigmoid multiplies that head's output."""
     attention_scale: float | None = None
@@ -159,10 +163,14 @@ def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
     return tuple((mixer, _mlp(spec)) for mixer in _attentions(spec)) if spec.layers is None else spec.layers
 
 
+def norm_of(spec: DecoderSpec, name: str) -> Norm:
+    return Norm(name, spec.norm_eps, spec.norm_offset, spec.norm_centered)
+
+
 def _attentions(spec: DecoderSpec) -> list[Attention]:
     names = spec.names
     full = Attention(
-        norm=Norm(names.attention_norm, spec.norm_eps, spec.norm_offset),
+        norm=norm_of(spec, names.attention_norm),
         post_norm=names.attention_post_norm,
         scale=spec.branch_scale,
         num_heads=spec.num_heads,
@@ -184,7 +192,7 @@ def _attentions(spec: DecoderSpec) -> list[Attention]:
 def _mlp(spec: DecoderSpec) -> GatedMLP:
     names = spec.names
     return GatedMLP(
-        norm=Norm(names.mlp_norm, spec.norm_eps, spec.norm_offset),
+        norm=norm_of(spec, names.mlp_norm),
         post_norm=names.mlp_post_norm,
         scale=spec.branch_scale,
         width=spec.mlp_size,

@@ -120,6 +120,11 @@ class Modality(ABC, Generic[MediaT, SizeT, OptionsT, LayoutT]):
     encoder: Callable[[Weights], Encoder]
     """Builds the encoder. Modalities that hold the same factory object share one encoder."""
     max_items: int | None = None
+    is_cross_attended: bool = False
+    """Its rows go to the decoder's `CrossAttention` and take no tokens, so `placeholder` and `replace` are not used.
+
+    Every request then has exactly one such item. Provisional.
+    """
 
     @abstractmethod
     def layout(self, size: SizeT, options: OptionsT, budget: Budget) -> LayoutT:

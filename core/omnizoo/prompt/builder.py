@@ -58,6 +58,8 @@ class Prompt:
     """None where the answer's text stays whole."""
     page_keys: dict[Hashable, list[bytes]] = field(default_factory=dict)
     """Of its first full pages, under all else that decides them. The engine adds those that it works out."""
+    cross_item: MediaItem | None = None
+    """The one that cross attention reads. It has no span."""
 
     @cached_property
     def longest_whole_span(self) -> int:
@@ -66,7 +68,7 @@ class Prompt:
 
     @cached_property
     def items(self) -> list[PromptItem]:
-        tokens: Counter[MediaItem] = Counter()
+        tokens: Counter[MediaItem] = Counter({self.cross_item: 0} if self.cross_item else {})
         for span in self.spans:
             tokens[span.item] += span.stop - span.start
         return [
@@ -157,7 +159,7 @@ class PromptBuilder:
         items, most = [], self._max_model_len
         for entry, group in self.items.read(given).items():
             for item in fit_clips({entry: group}, most, lambda _: 0)[entry]:
-                if item.layout.num_rows >= most:
+                if item.layout.num_rows >= most and not item.modality.is_cross_attended:
                     raise InputError(
                         f"{item.label}: it takes {item.layout.num_rows} tokens, and memory is planned for "
                         f"max_model_len={most}. Make it cheaper with mm_processor_kwargs, or raise max_model_len."
@@ -191,6 +193,7 @@ class PromptBuilder:
                 template_variables=thinking.over_defaults(self._template_defaults, given.chat.template_variables),
             )
         )
+        cross_item = self._cross_item(items)
         by_public = {item.public: item for item in items} if request.joins else {}
         joins = [[by_public[member] for member in group] for group in request.joins]
         joined = {
@@ -227,6 +230,7 @@ class PromptBuilder:
             answer_lead=lead if given.chat.add_generation_prompt else "",
             thinking=start,
             page_keys=page_keys,
+            cross_item=cross_item,
         )
         return Assembly(prompt=prompt, expansion=expansion, memo=memo)
 
@@ -238,6 +242,16 @@ class PromptBuilder:
         for part in message.parts:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
         return Message(role=role, parts=tuple(parts), fields=message.fields)
+
+    def _cross_item(self, items: Sequence[MediaItem]) -> MediaItem | None:
+        kinds = [modality.kind for modality in self._family.modalities if modality.is_cross_attended]
+        found = [item for item in items if item.modality.is_cross_attended]
+        if kinds and len(found) != 1:
+            raise InputError(
+                f"{self._family.name} attends to exactly one {' or '.join(kinds)}, and this request has {len(found)}. "
+                "Give one in multi_modal_data."
+            )
+        return found[0] if found else None
 
     def _check_template_defaults(self) -> None:
         """One that the template cannot take would fail every chat."""
@@ -288,7 +302,8 @@ class PromptBuilder:
     def _segments(
         self, request: Request, given: PromptInput, items: list[MediaItem], memo: TextMemo
     ) -> tuple[str | None, list[Segment]]:
-        modalities, tokenizer = self.items.modalities, self.tokenizer
+        modalities = {kind: each for kind, each in self.items.modalities.items() if not each.is_cross_attended}
+        tokenizer = self.tokenizer
         if request.messages:
             text = self._render(request, given, memo)
             return text, split_text(text, modalities, items, chat=True)

@@ -69,6 +69,11 @@ class Conversation:
         self, front: Frontend, mm_processor_kwargs: Any, lora_request: LoRARequest | None, chat_template_kwargs: Any
     ) -> None:
         config, builder = front.config, front.builder
+        if config.plan.cross_cache_items:
+            raise InputError(
+                f"{config.family.name} attends to one whole item in each request, so it has no sessions. "
+                "Use generate, or transcribe for a recording."
+            )
         self._front = front
         self._format = form = config.family.session_format
         self._lora_request = lora_request

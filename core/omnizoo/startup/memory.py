@@ -17,6 +17,7 @@ from omnizoo.model.loading.formats import Formats
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.quota import capacity_for
 from omnizoo.startup.cache_size import CacheCost, CacheSize
+from omnizoo.startup.cross_cache import IDLE_ITEMS, IDLE_SLOTS, CrossCost
 from omnizoo.startup.machine import usable_bytes
 from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, runtime_bytes, speech_bytes
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE, SlotCost
@@ -61,6 +62,9 @@ class MemoryPlan:
     """The part of `kv_cache_bytes` for layers with a sliding window."""
     window_cache_tokens: int = 0
     """What these layers hold, in place of `kv_cache_tokens`."""
+    cross_cache_bytes: int = 0
+    cross_cache_items: int = 0
+    """Cross attention's keys and values, and the number of items that they are for."""
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
@@ -72,6 +76,8 @@ class MemoryPlan:
         notes += f"; a request may have {self.max_model_len:,}"
         if self.state_slots:
             notes += f"; the states suffice for {max(self.state_slots // SLOTS_PER_SEQUENCE, 1):,} at once"
+        if self.cross_cache_items:
+            notes += f"; cross attention holds {self.cross_cache_items:,} items"
         return f"{table}  ({notes})"
 
 
@@ -89,6 +95,7 @@ class Sizing:
     max_span: int
     """How far a request's own options may take one."""
     cache: CacheCost
+    cross: CrossCost
     warm_cache: CacheSize
     """Old prefixes are kept until the cache has grown to this size."""
     passing_tokens: int
@@ -145,6 +152,7 @@ class _Planner:
             max_num_seqs=args.max_num_seqs,
         )
         self.slots = SlotCost(sum(shard.decoder.slot_bytes for shard in self.shards), args)
+        self.cross = CrossCost.of(blueprint.family, [shard.decoder for shard in self.shards], precision, worst_cases)
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()
@@ -159,11 +167,12 @@ class _Planner:
         self.idle_bytes = int(args.mm_processor_cache_gb * GIB) if self.media else 0
         if args.mm_processor_cache_gb == EngineArgs.mm_processor_cache_gb:  # the default yields when memory is short
             self.idle_bytes = min(self.idle_bytes, max(self.total - self.weight_bytes, 0) // 32)
+            self.idle_bytes = min(self.idle_bytes, IDLE_ITEMS * self.cross.num_rows * self.row_bytes or self.idle_bytes)
 
     def least_for(self, length: int) -> MemoryPlan:
         """The smallest plan that serves one request of this length."""
         rows = _REQUESTS_IN_CACHE * sum(cost.worst.rows_in_a_request(length) for cost in self.media.values())
-        cache_bytes = max(self.idle_bytes, min(rows, length) * self.row_bytes)
+        cache_bytes = max(self.idle_bytes, (min(rows, length) + self.cross.num_rows) * self.row_bytes)
         given = self.args.kv_cache_memory_bytes
         size = self.cache.within(given, length) if given else self._least_cache(length)
         one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
@@ -171,7 +180,7 @@ class _Planner:
         return MemoryPlan(
             total_bytes=self.total,
             weight_bytes=self.weight_bytes,
-            encoder_bytes=max((cost.encoder_bytes(length) for cost in self.media.values()), default=0),
+            encoder_bytes=max((cost.encoder_bytes(self._most_rows(length)) for cost in self.media.values()), default=0),
             media_bytes=self._least_media_bytes(length) if self.on_cpu else 0,
             encoder_cache_bytes=cache_bytes,
             decoder_bytes=self._decoder_bytes(min(self.span, length)),
@@ -182,6 +191,7 @@ class _Planner:
             adapter_bytes=(self.args.lora_memory_bytes or 0) if self.args.enable_lora else 0,
             state_bytes=num_slots * self.slots.num_bytes,
             state_slots=num_slots,
+            **self.cross.fields(1),
         )
 
     def with_reserves(self, least: MemoryPlan) -> MemoryPlan:
@@ -235,6 +245,14 @@ class _Planner:
         num_slots = self.slots.num_within(least.state_bytes + _spare(least) // 2)
         least = replace(least, state_bytes=num_slots * self.slots.num_bytes, state_slots=num_slots)
         args, length, cache = self.args, least.max_model_len, self.cache
+        if self.cross.num_rows:  # an item is of use only with pages for its sequence
+            more = (
+                _spare(least)
+                * 9
+                // 10
+                // (self.cross.slot_bytes + least.kv_cache_bytes * (not args.kv_cache_memory_bytes))
+            )
+            least = replace(least, **self.cross.fields(min(1 + more, args.max_num_seqs + IDLE_SLOTS)))
         size = CacheSize(least.kv_cache_tokens, least.window_cache_tokens)
         if not args.kv_cache_memory_bytes:
             may_rise = self.on_cpu and not all(cost.worst.is_declared for cost in self.media.values())
@@ -243,13 +261,17 @@ class _Planner:
         if self.on_cpu and not args.kv_cache_memory_bytes:
             size = CacheSize(*map(min, size, cache.useful(length)))
             warm, passing_tokens = cache.warm(length), cache.passing_tokens
+            if self.cross.num_rows:  # a prefix serves only its own item
+                warm = warm._replace(tokens=min(warm.tokens, IDLE_SLOTS * length))
         plan = replace(least, **cache_fields(cache, size))
         spans, room = range(1, cache.longest_step(size, length) + 1), plan.decoder_bytes + _spare(plan)
         max_span = bisect_left(spans, True, key=lambda span: self._decoder_bytes(span) > room)
         max_costs = {}
         for kind, cost in self.media.items():
-            room = plan.encoder_bytes - cost.encoder_bytes(length) + _spare(plan)
-            max_costs[kind] = cost.batch_cost(length) + room // max(cost.token_bytes + cost.input_bytes, 1)
+            room = plan.encoder_bytes - cost.encoder_bytes(self._most_rows(length)) + _spare(plan)
+            max_costs[kind] = cost.batch_cost(self._most_rows(length)) + room // max(
+                cost.token_bytes + cost.input_bytes, 1
+            )
         return plan, Sizing(
             encoder_step_cost=self.step_cost,
             max_piece_costs=max_costs,
@@ -258,6 +280,7 @@ class _Planner:
             planned_span=min(self.span, length),
             max_span=max_span,
             cache=replace(cache, step_tokens=max(cache.step_tokens, max_span)),
+            cross=self.cross,
             warm_cache=warm,
             passing_tokens=passing_tokens,
             num_snapshots=self.slots.num_snapshots,
@@ -286,8 +309,12 @@ class _Planner:
         least = self.least_for(length)
         return _spare(least) < min(self._reserves_beside(least).total, self._room_for_reserves)
 
+    def _most_rows(self, length: int) -> int:
+        """Of one item. The context does not bound those that cross attention reads."""
+        return max(length, self.cross.num_rows)
+
     def _least_media_bytes(self, length: int) -> int:
-        costliest = max((cost.costliest_bytes(length) for cost in self.media.values()), default=0)
+        costliest = max((cost.costliest_bytes(self._most_rows(length)) for cost in self.media.values()), default=0)
         return self.args.media_memory_bytes or capacity_for(costliest)
 
     def _host_budget(self, planned: int, usual: int) -> int:
@@ -308,7 +335,9 @@ class _Planner:
 
     def _decoder_bytes(self, span: int) -> int:
         rows = step_tokens(self.args, span) * self.working_values * self.precision.activations.itemsize
-        return rows + len(self.shards) * logit_bytes(self.args, self.blueprint.family.decoder.vocab_size)
+        return max(rows, self.cross.working_bytes) + len(self.shards) * logit_bytes(
+            self.args, self.blueprint.family.decoder.vocab_size
+        )
 
     def _refusal(self, least: MemoryPlan, length_that_fits: int) -> InputError:
         args, needed = self.args, self.total - _spare(least)
@@ -355,6 +384,7 @@ def parts_of(plan: MemoryPlan) -> dict[str, int]:
         "sessions": plan.session_bytes,
         "decoder working memory": plan.decoder_bytes,
         "recurrent states": plan.state_bytes,
+        "cross-attention cache": plan.cross_cache_bytes,
         "KV cache": plan.kv_cache_bytes,
     }
 

@@ -11,7 +11,7 @@ import torch
 
 from omnizoo.blocks.block import share_of
 from omnizoo.kernels import PAGE_SIZE
-from omnizoo.model.batch import Feed, build_batch
+from omnizoo.model.batch import CrossFeed, Feed, build_batch
 from omnizoo.model.device import upload
 from omnizoo.model.encoder import encode_pieces
 from omnizoo.model.model import Model
@@ -100,9 +100,13 @@ def _decode_dummy(config: EngineConfig, model: Model) -> None:
         Feed(model.base.decoder, 0, [0] * length, [0] * length * spec.rotary.num_axes, False, pages, length)
         for length in lengths
     ]
+    cross_pages = range(config.sizing.cross.num_pages)
+    if num_cross_rows := config.sizing.cross.num_rows:
+        cross = CrossFeed(cross_pages, num_cross_rows, torch.zeros(num_cross_rows, spec.feature_size))
+        feeds = [feed._replace(cross=cross) for feed in feeds]
     batch = build_batch([feeds[0]._replace(whole_spans=[(0, span)] if span else ()), *feeds[1:]])
     arrays = {**batch.arrays, "output_rows": batch.arrays["output_rows"][:num_rows]}
     placed = upload(arrays | costliest_arrays(num_sequences, num_rows, spec.vocab_size), model.kernels.device)
-    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache, num_slots=1)
+    cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache, 1, None, len(cross_pages))
     _, logits = model.decoder(replace(batch, arrays=placed), cache)
     choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)

@@ -50,7 +50,7 @@ def check_back_ends(subject: Subject) -> None:
 def _usual_answers(subject: Subject) -> dict[Sample | None, RequestOutput]:
     """About text alone, which None stands for, and about each modality's item of the most pieces and rows."""
     if not subject.usual_answers:
-        samples: list[Sample | None] = [None]
+        samples: list[Sample | None] = [] if subject.config.plan.cross_cache_items else [None]
         for modality in subject.modalities:
             ranks = {s: (len(own.piece_costs), own.num_rows) for s, own in subject.small_samples(modality).items()}
             samples.append(max(ranks, key=ranks.__getitem__))
@@ -81,7 +81,7 @@ def _compare(subject: Subject, sample: Sample | None, usual: RequestOutput, fron
         raise Violation(_prompt_makers(subject, sample), sample, f"the prompt's token ids change {when}.")
     if (gap := _gap(usual.outputs[0], answer.outputs[0])) > _TOLERANCE:
         member = _decoder(subject)
-        if sample:  # text alone has passed, which clears the decoder
+        if sample and not sample.modality.is_cross_attended:  # text alone has passed, which clears the decoder
             encoder = front.model.base.encoders[sample.modality.kind]
             member = f"{member_of(sample.modality, 'preprocess')} or {member_of(encoder, 'encode')}"
         raise Violation(member, sample or _TEXT, f"the answer's log-probabilities change by {gap:.2g} {when}.")

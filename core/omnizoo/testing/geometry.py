@@ -89,6 +89,8 @@ def check_cache_key(subject: Subject, modality: AnyModality) -> None:
 
 
 def _check_replacement(subject: Subject, sample: Sample, layout: Layout) -> None:
+    if sample.modality.is_cross_attended:
+        return
     member, axes = member_of(sample.modality, "replace"), subject.family.decoder.rotary.num_axes
     tokenizer = subject.builder.tokenizer
     with blame(member, sample):

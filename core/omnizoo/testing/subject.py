@@ -87,6 +87,8 @@ class Subject:
     @cached_property
     def chats(self) -> bool:
         """False for a base model, which has neither a chat template nor a `render` of its own."""
+        if self.config.plan.cross_cache_items and self.family.prompt_format.checkpoint_template is None:
+            return False
         try:
             self.builder.build(read_chat([{"role": "user", "content": "Hello"}]))
         except Exception as error:
@@ -100,7 +102,7 @@ class Subject:
                 if isinstance(sample.size, AudioSize):
                     self.config.limits.check_length(sample.size)
                 layout = self.config.limits.layout(modality, sample.size, sample.options)
-                if layout.num_rows < self.config.plan.max_model_len * 0.8:
+                if modality.is_cross_attended or layout.num_rows < self.config.plan.max_model_len * 0.8:
                     layouts[sample] = layout
         return layouts
 

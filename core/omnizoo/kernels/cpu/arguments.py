@@ -91,7 +91,7 @@ def describe_rule(rule: AttentionRule, head_size: int) -> native.AttentionRule:
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"a rule's {name} must be finite and above 0, or None, but is {value}")
     scale = 1 / c_float(math.sqrt(head_size)).value if rule.scale is None else rule.scale  # as float32 computes it
-    return native.AttentionRule(scale, rule.soft_cap or 0, rule.window or 0, rule.sees_ahead)
+    return native.AttentionRule(scale, rule.soft_cap or 0, rule.window or 0, rule.sees_ahead, rule.crosses)
 
 
 class Arguments:
@@ -181,6 +181,10 @@ class Arguments:
             )
             described.window_slots = self.address("window_slots", batch.window_slots, (num_tokens,), torch.int32)
             described.window_table_width = table.shape[1]
+        if (table := batch.cross_page_table) is not None and batch.cross_lengths is not None:
+            described.cross_page_table = self.address("cross_page_table", table, (num_sequences, "pages"), torch.int32)
+            described.cross_lengths = self.address("cross_lengths", batch.cross_lengths, (num_sequences,), torch.int32)
+            described.cross_table_width = table.shape[1]
         return described
 
     def cache(self, cache: Tensor, heads: native.Heads) -> native.KvCache:

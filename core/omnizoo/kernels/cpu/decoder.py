@@ -18,17 +18,25 @@ from omnizoo.kernels.cpu.arguments import (
 from omnizoo.kernels.fusing import (
     FusedAttention,
     FusedBlock,
+    FusedCrossAttention,
     FusedDeltaNet,
     FusedExperts,
     FusedGatedMLP,
     FusedHead,
+    FusedPlainMLP,
     Projection,
 )
 from omnizoo.kernels.interface import Cache, PagedBatch, Rotation
 
 
 class _Branch(Structure):
-    _fields_ = (("norm", c_void_p), ("norm_eps", c_float), ("scale", c_float), ("post_norm", c_void_p))
+    _fields_ = (
+        ("norm", c_void_p),
+        ("norm_eps", c_float),
+        ("scale", c_float),
+        ("post_norm", c_void_p),
+        ("norm_bias", c_void_p),
+    )
 
 
 class _Attention(Structure):
@@ -79,7 +87,22 @@ class _Experts(Structure):
     )
 
 
-_KINDS = (_Attention, _GatedMlp, _DeltaNet, _Experts)
+class _PlainMlp(Structure):
+    _fields_ = (("branch", _Branch), ("up", native.Projection), ("down", native.Projection), ("activation", c_int64))
+
+
+class _CrossAttention(Structure):
+    _fields_ = (
+        ("branch", _Branch),
+        ("query", native.Projection),
+        ("output", native.Projection),
+        ("heads", native.Heads),
+        ("cache", native.KvCache),
+        ("rule", native.AttentionRule),
+    )
+
+
+_KINDS = (_Attention, _GatedMlp, _DeltaNet, _Experts, _PlainMlp, _CrossAttention)
 
 
 class CpuDecoder:
@@ -127,7 +150,7 @@ class _Description:
     def __init__(
         self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, cache: Cache, is_approximate: bool
     ) -> None:
-        num_layers = sum(isinstance(block, FusedAttention | FusedDeltaNet) for block in blocks)
+        num_layers = sum(isinstance(block, FusedAttention | FusedCrossAttention | FusedDeltaNet) for block in blocks)
         if len(cache) != num_layers:
             raise ValueError(f"cache must have {num_layers} layers, but has {len(cache)}")
         self.cache = cache
@@ -145,14 +168,22 @@ class _Description:
             norm_eps=head.norm_eps,
             head=self._held.projection("head", head.output.matrix, head.output.bias),
         )
+        if head.norm_bias is not None:
+            self.decoder.final_norm_bias = self._held.address("head.norm_bias", head.norm_bias, (size,))
 
     def _block(self, name: str, block: FusedBlock, layers: Iterator[Tensor]) -> Structure:
         shape = (self._hidden_size,)
         branch = _Branch(self._held.address(f"{name}.norm", block.norm, shape), block.norm_eps, block.scale)
         if block.post_norm is not None:
             branch.post_norm = self._held.address(f"{name}.post_norm", block.post_norm, shape)
+        if block.norm_bias is not None:
+            branch.norm_bias = self._held.address(f"{name}.norm_bias", block.norm_bias, shape)
         if isinstance(block, FusedAttention):
             return self._attention(name, block, branch, next(layers))
+        if isinstance(block, FusedCrossAttention):
+            return self._cross_attention(name, block, branch, next(layers))
+        if isinstance(block, FusedPlainMLP):
+            return self._plain_mlp(name, block, branch)
         if isinstance(block, FusedDeltaNet):
             return self._delta_net(name, block, branch, next(layers))
         if isinstance(block, FusedExperts):
@@ -162,6 +193,8 @@ class _Description:
 
     def _attention(self, name: str, block: FusedAttention, branch: _Branch, cache: Tensor) -> _Attention:
         held, size = self._held, self._hidden_size
+        if block.rule.crosses:
+            raise ValueError(f"{name} writes keys and values, so its rule cannot cross")
         heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size, self._is_approximate)
         queries, keys = block.num_heads * block.head_size, block.num_kv_heads * block.head_size
         norms = [held.address(f"{name}.head_norms", norm, (block.head_size,)) for norm in block.head_norms or ()]
@@ -180,6 +213,26 @@ class _Description:
             rule=describe_rule(block.rule, block.head_size),
             rotation=block.rotation,
         )
+
+    def _cross_attention(
+        self, name: str, block: FusedCrossAttention, branch: _Branch, cache: Tensor
+    ) -> _CrossAttention:
+        heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size, self._is_approximate)
+        size, width = self._hidden_size, block.num_heads * block.head_size
+        return _CrossAttention(
+            branch=branch,
+            query=self._projection(f"{name}.query", block.query, width, size),
+            output=self._projection(f"{name}.output", block.output, size, width),
+            heads=heads,
+            cache=self._held.cache(cache, heads),
+            rule=describe_rule(block.rule, block.head_size),
+        )
+
+    def _plain_mlp(self, name: str, block: FusedPlainMLP, branch: _Branch) -> _PlainMlp:
+        size, width = self._hidden_size, block.down.matrix.num_inputs
+        up = self._projection(f"{name}.up", block.up, width, size)
+        down = self._projection(f"{name}.down", block.down, size, width)
+        return _PlainMlp(branch, up, down, activation_code(block.activation))
 
     def _delta_net(self, name: str, block: FusedDeltaNet, branch: _Branch, states: Tensor) -> _DeltaNet:
         rule, size = block.rule, self._hidden_size

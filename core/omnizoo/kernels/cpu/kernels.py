@@ -53,10 +53,13 @@ class CpuKernels(Kernels):
     dtype = torch.float32
     fusable = MappingProxyType(
         {
-            "attention": ("scale", "post_norm", "head_norms", "output_gate", "rule", "rotation"),
+            "attention": ("scale", "post_norm", "norm_bias", "head_norms", "output_gate", "rule", "rotation"),
             "delta_net": ("scale", "post_norm"),
             "experts": ("scale", "post_norm", "shared"),
-            "gated_mlp": ("scale", "post_norm"),
+            "gated_mlp": ("scale", "post_norm", "norm_bias"),
+            "plain_mlp": ("scale", "post_norm", "norm_bias"),
+            "cross_attention": ("scale", "post_norm", "norm_bias"),
+            "head": ("norm_bias",),
         }
     )
 
@@ -202,6 +205,17 @@ class CpuKernels(Kernels):
             heads, query_rows, *written, paged, pages, describe_rule(rule, head_size), output.data_ptr()
         )
         return output
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
+        arguments = Arguments(self._library)
+        key_rows = arguments.rows("keys", keys, ("tokens", "kv_heads", "head_size"))
+        value_rows = arguments.rows("values", values, tuple(keys.shape))
+        num_tokens, num_heads, head_size = keys.shape
+        heads = describe_heads(num_heads, num_heads, head_size, self.is_approximate)
+        places = native.PagedBatch(
+            slots=arguments.address("slots", slots, (num_tokens,), torch.int32), num_tokens=num_tokens
+        )
+        self._library.write_cache(heads, key_rows, value_rows, places, arguments.cache(cache, heads))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         arguments = Arguments(self._library)

@@ -50,7 +50,13 @@ class Heads(Structure):
 
 
 class AttentionRule(Structure):
-    _fields_ = (("scale", c_float), ("soft_cap", c_float), ("window", c_int64), ("sees_ahead", c_bool))
+    _fields_ = (
+        ("scale", c_float),
+        ("soft_cap", c_float),
+        ("window", c_int64),
+        ("sees_ahead", c_bool),
+        ("crosses", c_bool),
+    )
 
 
 class KvCache(Structure):
@@ -72,6 +78,9 @@ class PagedBatch(Structure):
         ("window_page_table", c_void_p),
         ("window_slots", c_void_p),
         ("window_table_width", c_int64),
+        ("cross_page_table", c_void_p),
+        ("cross_lengths", c_void_p),
+        ("cross_table_width", c_int64),
     )
 
 
@@ -117,6 +126,7 @@ class Decoder(Structure):
         ("final_norm", c_void_p),
         ("norm_eps", c_float),
         ("head", Projection),
+        ("final_norm_bias", c_void_p),
     )
 
 
@@ -147,6 +157,7 @@ class Library:
         self.masked_attention = bind(
             "masked_attention", Heads, Rows, Rows, Rows, PagedBatch, KvCache, AttentionRule, address
         )
+        self.write_cache = bind("write_cache", Heads, Rows, Rows, PagedBatch, KvCache)
         self.gated_delta_rule = bind("gated_delta_rule", Rows, Rows, DeltaRule, PagedBatch, StateSlots, address)
         self.mix_experts = bind("mix_experts", Rows, index, Rows, Experts, address)
         self.decode = bind("decode", Decoder, Rows, Rotation, PagedBatch, DecoderOutputs)

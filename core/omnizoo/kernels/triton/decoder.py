@@ -8,10 +8,12 @@ from torch import Tensor
 from omnizoo.kernels.fusing import (
     FusedAttention,
     FusedBlock,
+    FusedCrossAttention,
     FusedDeltaNet,
     FusedExperts,
     FusedGatedMLP,
     FusedHead,
+    FusedPlainMLP,
     Projection,
     SharedExpert,
 )
@@ -19,7 +21,7 @@ from omnizoo.kernels.interface import Activation, Cache, Kernels, PagedBatch, Ro
 from omnizoo.kernels.triton.experts import mix_experts
 from omnizoo.kernels.triton.heads import rotate_and_write
 from omnizoo.kernels.triton.paged import attend_to_cache
-from omnizoo.kernels.triton.rows import add_and_normalize, sigmoid_gate
+from omnizoo.kernels.triton.rows import add_and_normalize, normalize, sigmoid_gate
 from omnizoo.kernels.triton.tiling import Tiling
 
 
@@ -34,11 +36,15 @@ class TritonDecoder:
         self, embeddings: Tensor, rotations: Sequence[Rotation], batch: PagedBatch, cache: Cache, output_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         readers: list[FusedBlock | FusedHead] = [*self.blocks, self.head]
-        layers = iter(cache)
-        x, y = embeddings, self.kernels.rms_norm(embeddings, readers[0].norm, readers[0].norm_eps)
+        layers, first = iter(cache), readers[0]
+        x, y = embeddings, normalize(self.tiling, embeddings, first.norm, first.norm_bias, first.norm_eps)
         for block, reader in zip(self.blocks, readers[1:], strict=True):
             if isinstance(block, FusedAttention):
                 y = self._attend(block, y, rotations[block.rotation], batch, next(layers))
+            elif isinstance(block, FusedCrossAttention):
+                y = self._attend_across(block, y, batch, next(layers))
+            elif isinstance(block, FusedPlainMLP):
+                y = self._project(self.kernels.linear(y, block.up.matrix, block.up.bias, block.activation), block.down)
             elif isinstance(block, FusedDeltaNet):
                 y = self._recur(block, y, batch, next(layers))
             elif isinstance(block, FusedExperts):
@@ -46,7 +52,7 @@ class TritonDecoder:
             else:
                 assert isinstance(block, FusedGatedMLP)
                 y = self._feed_forward(block, y, block.activation)
-            x, y = add_and_normalize(self.tiling, x, y, block, reader.norm, reader.norm_eps)
+            x, y = add_and_normalize(self.tiling, x, y, block, reader)
         hidden = y.index_select(0, output_rows)
         return hidden, self._project(hidden, self.head.output)
 
@@ -60,6 +66,10 @@ class TritonDecoder:
         if block.output_gate:
             y = sigmoid_gate(self.tiling, y, qkv[:, 1 : 2 * block.num_heads : 2])
         return self._project(y, block.output)
+
+    def _attend_across(self, block: FusedCrossAttention, x: Tensor, batch: PagedBatch, pages: Tensor) -> Tensor:
+        queries = self._project(x, block.query).unflatten(1, (-1, block.head_size))
+        return self._project(self.kernels.masked_attention(queries, None, None, batch, pages, block.rule), block.output)
 
     def _recur(self, block: FusedDeltaNet, x: Tensor, batch: PagedBatch, states: Tensor) -> Tensor:
         inputs, gates = self._project(x, block.inputs), self._project(x, block.gates)

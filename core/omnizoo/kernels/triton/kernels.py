@@ -43,9 +43,12 @@ class TritonKernels(Kernels):
     name = "triton"
     fusable = MappingProxyType(
         {
-            "attention": ("scale", "post_norm", "head_norms", "output_gate", "rule", "rotation"),
+            "attention": ("scale", "post_norm", "norm_bias", "head_norms", "output_gate", "rule", "rotation"),
             "delta_net": ("scale", "post_norm"),
-            "gated_mlp": ("scale", "post_norm"),
+            "gated_mlp": ("scale", "post_norm", "norm_bias"),
+            "plain_mlp": ("scale", "post_norm", "norm_bias"),
+            "cross_attention": ("scale", "post_norm", "norm_bias"),
+            "head": ("norm_bias",),
             "experts": ("scale", "post_norm", "shared"),
         }
     )
@@ -125,6 +128,9 @@ class TritonKernels(Kernels):
         if keys is not None and values is not None:
             heads.write_cache(self._tiling, keys, values, batch.slots, cache)
         return attend_to_cache(self._tiling, queries, batch, cache, rule)
+
+    def write_cache(self, keys: Tensor, values: Tensor, slots: Tensor, cache: Tensor) -> None:
+        heads.write_cache(self._tiling, keys, values, slots, cache)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return sigmoid_gate(self._tiling, x, gate.expand_as(x)[:, :, None])

@@ -47,6 +47,7 @@ def attend_to_cache(tiling: Tiling, queries: Tensor, batch: PagedBatch, cache: T
     constants |= {"num_warps": tile.warps, "num_stages": tile.stages}
     if not is_decode:
         grid = (count_segment_tiles(tokens * group, sequences, tile.rows), kv_heads)
+        constants["CROSSES"] = rule.crosses
         launch(_prefill, grid, *shared, batch.query_starts, batch.horizons, result, sequences, *strides, **constants)
         return result
 
@@ -70,6 +71,7 @@ def _prefill(
     query_stride, values_offset, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr,
+    CROSSES: tl.constexpr,
 ):  # fmt: skip
     tile = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's last tiles take longest, so they start first
     kv_head = tl.program_id(1)
@@ -82,7 +84,9 @@ def _prefill(
         is_query, position = row < fed * GROUP, cached + row // GROUP
         first_keys = None if WINDOW is None else position + 1 - WINDOW
         start = 0 if WINDOW is None else tl.maximum(cached + first_row // GROUP + 1 - WINDOW, 0)
-        if horizons is None:
+        if CROSSES:
+            last_keys, stop = tl.full((ROWS,), -1, tl.int32) + cached + fed, cached + fed
+        elif horizons is None:
             last_keys, stop = position, cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, fed)
         else:
             last_keys = tl.minimum(tl.load(horizons + token, is_query, 0), cached + fed) - 1

@@ -6,7 +6,7 @@ from typing import get_args
 import triton.language as tl
 from torch import Tensor
 
-from omnizoo.kernels.fusing import FusedBlock
+from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import Activation
 from omnizoo.kernels.triton.launching import jit, launch
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
@@ -18,11 +18,13 @@ def normalize(tiling: Tiling, x: Tensor, weight: Tensor, bias: Tensor | None, ep
 
 
 def add_and_normalize(
-    tiling: Tiling, x: Tensor, branch: Tensor, block: FusedBlock, weight: Tensor, eps: float
+    tiling: Tiling, x: Tensor, branch: Tensor, block: FusedBlock, reader: FusedBlock | FusedHead
 ) -> tuple[Tensor, Tensor]:
-    """`x + scale * post_norm(branch)` as the block has it, and its RMSNorm."""
+    """`x + scale * post_norm(branch)` as the block has it, and that through the next reader's norm."""
     total = x.new_empty(x.shape)
-    return total, _launch_norm(tiling, x, branch.contiguous(), total, block, weight, None, eps)
+    return total, _launch_norm(
+        tiling, x, branch.contiguous(), total, block, reader.norm, reader.norm_bias, reader.norm_eps
+    )
 
 
 def activate(

@@ -76,6 +76,7 @@ class Attention {
     Index span, kv_head;
     Index first_token, num_tokens;
     Index first_position;  // of the first token, among its span's keys
+    Index num_span_keys;
     Index key_start, key_stop;
     bool is_split = false;  // then it covers one block, and leaves its results to be merged
     Index first_result = 0;
@@ -110,7 +111,7 @@ class Attention {
   }
 
   Sight sight_of(const Task& task, Index token) const {
-    return mask_->sight_of(task.first_token + token, task.first_position + token);
+    return mask_->sight_of(task.first_token + token, task.first_position + token, task.num_span_keys);
   }
 
   void narrow_to_sight(Task& task) const {
@@ -138,7 +139,7 @@ class Attention {
           const Index start = chunks.start(chunk) * grain;
           const Index size = std::min(chunks.size(chunk) * grain, span.num_tokens - start);
           const Index position = span.num_keys - span.num_tokens + start;
-          Task task{index, kv_head, span.first_token + start, size, position, 0, span.num_keys};
+          Task task{index, kv_head, span.first_token + start, size, position, span.num_keys, 0, span.num_keys};
           if (mask_) narrow_to_sight(task);
           plan.max_rows = std::max(plan.max_rows, rows_of(task));
           if (mask_ && lacks_tasks && span.num_tokens == 1 && num_blocks_of(task) > 1) {

@@ -36,7 +36,7 @@ struct AttentionBlock {
       rotate_head(head, step.rotations[rotation], token);
     };
 
-    step.linear.run(worker, num_tokens, step.normed(branch.norm, branch.norm_eps), qkv, {step.scratch});
+    step.project(worker, branch, qkv, {step.scratch});
     worker.for_each(num_tokens * heads.num_kv_heads, [&](Index item) {
       const Index token = item / heads.num_kv_heads, kv_head = item % heads.num_kv_heads;
       for (Index head = kv_head * heads.group_size(); head < (kv_head + 1) * heads.group_size(); ++head) {

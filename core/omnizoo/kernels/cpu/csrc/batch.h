@@ -21,6 +21,9 @@ struct PagedBatch {
   const int32_t* window_page_table = nullptr;
   const int32_t* window_slots = nullptr;
   Index window_table_width = 0;
+  const int32_t* cross_page_table = nullptr;
+  const int32_t* cross_lengths = nullptr;
+  Index cross_table_width = 0;
 };
 
 inline void require(bool condition, const char* message) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention_block.h"
+#include "cross_attention_block.h"
 #include "delta_net_block.h"
 #include "experts_block.h"
 #include "mlp_block.h"
@@ -9,7 +10,8 @@
 namespace omnizoo {
 
 struct Block {
-  enum Kind : Index { kAttention, kGatedMlp, kDeltaNet, kExperts } kind;  // numbered as in decoder.py
+  // Numbered as in decoder.py.
+  enum Kind : Index { kAttention, kGatedMlp, kDeltaNet, kExperts, kPlainMlp, kCrossAttention } kind;
   const void* block;
 };
 
@@ -19,6 +21,7 @@ struct Decoder {
   const float* final_norm;
   float norm_eps;
   Projection head;
+  const float* final_norm_bias = nullptr;  // with one, it is a layer norm
 
   template <class Visit>
   void for_each_block(Visit visit) const {
@@ -28,6 +31,8 @@ struct Decoder {
         case Block::kGatedMlp: visit(*static_cast<const GatedMlpBlock*>(each->block)); break;
         case Block::kDeltaNet: visit(*static_cast<const DeltaNetBlock*>(each->block)); break;
         case Block::kExperts: visit(*static_cast<const ExpertsBlock*>(each->block)); break;
+        case Block::kPlainMlp: visit(*static_cast<const PlainMlpBlock*>(each->block)); break;
+        case Block::kCrossAttention: visit(*static_cast<const CrossAttentionBlock*>(each->block)); break;
       }
     }
   }
@@ -56,9 +61,11 @@ inline void decode(Index num_threads, const Decoder& decoder, Rows embeddings, c
       write_row(step.stream[token], hidden_size, values_of(embeddings[token]));
     });
     decoder.for_each_block([&](const auto& block) { block.run(worker, step); });
-    const auto normed = step.normed(decoder.final_norm, decoder.norm_eps);
     worker.for_each(outputs.num_rows, [&](Index row) {
-      write_row(outputs.hidden_states[row], hidden_size, normed(outputs.rows[row]));
+      const float *x = step.stream[outputs.rows[row]], *weight = decoder.final_norm, *bias = decoder.final_norm_bias;
+      float* y = outputs.hidden_states[row];
+      if (bias) return write_row(y, hidden_size, layer_normed(x, hidden_size, weight, bias, decoder.norm_eps));
+      write_row(y, hidden_size, rms_normed(x, hidden_size, weight, decoder.norm_eps));
     });
     step.linear.run(worker, outputs.num_rows, PlainInput{outputs.hidden_states}, decoder.head, {outputs.logits});
   });

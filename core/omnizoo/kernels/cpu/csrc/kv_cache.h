@@ -20,7 +20,11 @@ struct KvCache {
 // The batch as a layer with this rule reads it: with that layer's pages, and horizons only if it sees ahead.
 inline PagedBatch under_rule(PagedBatch batch, const AttentionRule& rule) {
   if (!rule.sees_ahead) batch.horizons = nullptr;
-  if (rule.window && batch.window_slots) {
+  if (rule.crosses) {
+    batch.page_table = batch.cross_page_table;
+    batch.lengths = batch.cross_lengths;
+    batch.table_width = batch.cross_table_width;
+  } else if (rule.window && batch.window_slots) {
     batch.page_table = batch.window_page_table;
     batch.slots = batch.window_slots;
     batch.table_width = batch.window_table_width;
@@ -28,18 +32,24 @@ inline PagedBatch under_rule(PagedBatch batch, const AttentionRule& rule) {
   return batch;
 }
 
+inline void check_slots(const PagedBatch& batch, const KvCache& cache) {
+  require(all_below(batch.slots, batch.num_tokens, cache.num_pages * kPageSize), "slots must lie inside the cache");
+}
+
 // Checks every index that will be followed.
 inline Attention plan_over_cache(Index num_threads, const Heads& heads, const AttentionRule& rule,
                                  const PagedBatch& whole_batch, const KvCache& cache) {
   const PagedBatch batch = under_rule(whole_batch, rule);
   check_query_starts(batch);
-  require(all_below(batch.slots, batch.num_tokens, cache.num_pages * kPageSize), "slots must lie inside the cache");
+  require(!rule.crosses || batch.lengths, "a rule that crosses needs cross_page_table and cross_lengths");
+  if (!rule.crosses) check_slots(batch, cache);
   std::vector<Span> spans;
   for (Index sequence = 0; sequence < batch.num_sequences; ++sequence) {
     const Index start = batch.query_starts[sequence];
     const Span span{start, batch.query_starts[sequence + 1] - start, batch.lengths[sequence]};
     const Index num_cached = span.num_keys - span.num_tokens, num_pages = ceil_div(span.num_keys, kPageSize);
-    require(num_cached >= 0, "lengths must include the tokens being fed");
+    require(rule.crosses || num_cached >= 0, "lengths must include the tokens being fed");
+    require(!rule.crosses || span.num_keys > 0, "cross_lengths must be above 0");
     require(num_pages <= batch.table_width, "page_table must have a page for every token of every sequence");
     const Index first_page = rule.first_seen_from(num_cached) / kPageSize;
     const int32_t* pages = batch.page_table + sequence * batch.table_width;
@@ -74,6 +84,13 @@ class CacheLayer {
       });
       Stored* values = page_of<Stored>(kValues, page, kv_head) + offset * heads_.head_size;
       write_row(values, heads_.head_size, values_of(value));
+    });
+  }
+
+  void write_all(Worker& worker, Rows keys, Rows values) const {
+    worker.for_each(batch_.num_tokens * heads_.num_kv_heads, [&](Index item) {
+      const Index token = item / heads_.num_kv_heads, kv_head = item % heads_.num_kv_heads;
+      write(token, kv_head, keys[token] + kv_head * heads_.head_size, values[token] + kv_head * heads_.head_size);
     });
   }
 

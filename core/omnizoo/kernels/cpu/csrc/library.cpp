@@ -155,15 +155,23 @@ EXPORT Status omnizoo_masked_attention(Index num_threads, const Heads& heads, co
                                        const Rows& values, const PagedBatch& batch, const KvCache& cache,
                                        const AttentionRule& rule, float* output) {
   return guarded([&] {
+    require(!(keys.data && rule.crosses), "a rule that crosses takes no keys and values");
     const Attention attention = plan_over_cache(num_threads, heads, rule, batch, cache);
     const CacheLayer layer(cache, heads, rule, batch);
     run_team(num_threads, [&](Worker& worker) {
-      worker.for_each(keys.data ? batch.num_tokens * heads.num_kv_heads : 0, [&](Index item) {
-        const Index token = item / heads.num_kv_heads, kv_head = item % heads.num_kv_heads;
-        layer.write(token, kv_head, keys[token] + kv_head * heads.head_size, values[token] + kv_head * heads.head_size);
-      });
+      if (keys.data) layer.write_all(worker, keys, values);
       attention.run(worker, queries, layer, {output, heads.num_heads * heads.head_size});
     });
+  });
+}
+
+// Of the batch, only the tokens' slots are read.
+EXPORT Status omnizoo_write_cache(Index num_threads, const Heads& heads, const Rows& keys, const Rows& values,
+                                  const PagedBatch& batch, const KvCache& cache) {
+  return guarded([&] {
+    check_slots(batch, cache);
+    const CacheLayer layer(cache, heads, {}, batch);
+    run_team(num_threads, [&](Worker& worker) { layer.write_all(worker, keys, values); });
   });
 }
 

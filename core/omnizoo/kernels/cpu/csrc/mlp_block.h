@@ -1,4 +1,4 @@
-// A gated MLP, as a block of the decoder.
+// MLPs, gated or plain, as blocks of the decoder.
 #pragma once
 
 #include "step.h"
@@ -16,10 +16,25 @@ struct GatedMlpBlock {
   void prepare(Step&) const {}
 
   void run(Worker& worker, const Step& step) const {
-    const Index num_tokens = step.batch.num_tokens;
     const auto gate = [&](Index token) { return gated(step.scratch[token], down.matrix.num_inputs, activation); };
-    step.linear.run(worker, num_tokens, step.normed(branch.norm, branch.norm_eps), gate_up, {step.scratch});
+    step.project(worker, branch, gate_up, {step.scratch});
     step.add_product(worker, branch, gate, down);
+  }
+};
+
+struct PlainMlpBlock {
+  Branch branch;
+  Projection up;
+  Projection down;
+  Activation activation;
+
+  Widths widths() const { return {up.matrix.num_outputs, down.matrix.num_inputs}; }
+
+  void prepare(Step&) const {}
+
+  void run(Worker& worker, const Step& step) const {
+    step.project(worker, branch, up, {step.scratch, activation});
+    step.add_product(worker, branch, PlainInput{step.scratch}, down);
   }
 };
 

@@ -15,6 +15,7 @@ struct Branch {
   float norm_eps;
   float scale;
   const float* post_norm;  // of the function's result; may be null
+  const float* norm_bias = nullptr;  // with one, `norm` is a layer norm
 };
 
 // In floats for each token: what a block keeps between its products, and the longest input of one.
@@ -38,6 +39,18 @@ class Step {
   // The stream's rows through a norm, as the input of a product.
   auto normed(const float* weight, float eps) const {
     return [this, weight, eps](Index row) { return rms_normed(stream[row], hidden_size, weight, eps); };
+  }
+
+  // Begins a branch with a product of the normed stream.
+  void project(Worker& worker, const Branch& branch, const Projection& projection, const Epilogue& epilogue) const {
+    const Index num_tokens = batch.num_tokens;
+    if (!branch.norm_bias) {
+      return linear.run(worker, num_tokens, normed(branch.norm, branch.norm_eps), projection, epilogue);
+    }
+    const auto centred = [&](Index row) {
+      return layer_normed(stream[row], hidden_size, branch.norm, branch.norm_bias, branch.norm_eps);
+    };
+    linear.run(worker, num_tokens, centred, projection, epilogue);
   }
 
   // Ends a branch with a product. Its results may replace its inputs in `scratch`, since a row is staged first.
