@@ -48,7 +48,7 @@ def assert_same(got, wanted):
 
 
 def num_shared(first, second):
-    return next(index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
 def metrics(llm):
