@@ -31,7 +31,8 @@ FILES = {
 }
 
 folder = Path("llava-settings")
-folder.mkdir()
+folder.mkdir(exist_ok=True)
+(folder / "tokenizer.json").unlink(missing_ok=True)
 for name, content in FILES.items():
     (folder / f"{name}.json").write_text(json.dumps(content, indent=2))
 write_stand_in_tokenizer(folder, {"<s>": 1, "</s>": 2, "<image>": 259})

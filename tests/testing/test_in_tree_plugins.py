@@ -21,7 +21,7 @@ def test_a_tiny_checkpoint_passes(name):
 
 def test_the_command_runs_every_check(capsys):
     assert main(["plugin", "check", str(pack("qwen2-audio").model)]) == 0
-    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 11
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 12
 
 
 def test_smolvlm_passes_with_random_weights(tmp_path):
