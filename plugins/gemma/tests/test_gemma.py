@@ -77,7 +77,7 @@ def test_the_pack(name):
         check(name, case, engine(name))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES if THOROUGH else ["gemma4-e"])
 def test_the_pack_on_the_reference_kernels(name):
     llm = pack(name).llm(kernels="reference")
     for case in pack(name).cases if THOROUGH else ["multi-turn-chat"]:
@@ -260,7 +260,7 @@ def test_other_arithmetic_is_refused_by_name(name, section, change):
         LLM(pack(name).model, hf_overrides={section: change})
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES if THOROUGH else ["gemma4-e"])
 def test_in_bfloat16_the_embedding_is_scaled_as_in_transformers_and_the_towers_run(name):
     checkpoint, kernels = checkpoint_in(pack(name).model), ReferenceKernels(torch.device("cpu"), torch.bfloat16)
     blueprint = Blueprint(Plugins().family(checkpoint), checkpoint, dummy=False)
