@@ -55,6 +55,8 @@ def error_response(error: Exception, request_body: Any = None) -> tuple[int, dic
 def _field_at_fault(message: str, body: Any) -> str | None:
     if not isinstance(body, dict):
         return None
+    if isinstance(body.get("file"), bytes) and message.startswith("audio"):
+        return "file"
     given = [name for name, value in body.items() if value is not None]
     content = next((name for name in ("messages", "prompt") if name in given), None)
     if _ABOUT_CONTENT.match(message):

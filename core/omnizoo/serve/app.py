@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import json
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -16,20 +15,30 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Receive, Scope, Send
 
+from omnizoo import transcription
 from omnizoo.protocol import RequestError, requests
 from omnizoo.protocol.errors import error_response
 from omnizoo.protocol.responses import ResponseBuilder, is_large
 from omnizoo.protocol.sound import encode, media_type
 from omnizoo.protocol.spoken import Transcripts
+from omnizoo.protocol.transcriptions import TranscriptionRequest, TranslationRequest
+from omnizoo.serve.bodies import read_form, read_json
 from omnizoo.serve.media import MediaGuard, unpack
 from omnizoo.serve.metrics import Metrics
-from omnizoo.serve.middleware import AdmissionMiddleware, ErrorMiddleware, json_response
+from omnizoo.serve.middleware import (
+    WARNINGS_HEADER,
+    AdmissionMiddleware,
+    ErrorMiddleware,
+    json_response,
+    warnings_header,
+)
 from omnizoo.serve.models import ServedModels
 from omnizoo.serve.page import add_page, is_page_file
 from omnizoo.serve.realtime import RealtimeConnection
 from omnizoo.serve.request_log import RequestLogMiddleware, tally_of
 from omnizoo.serve.settings import ServerSettings
-from omnizoo.serve.streams import EventStream, JsonInParts, ShutdownMiddleware, merged
+from omnizoo.serve.streams import EventStream, JsonInParts, ShutdownMiddleware, answer_events, merged
+from omnizoo.serve.transcribing import respond
 from omnizoo.speech.voices import audio_of
 from omnizoo.startup.budgets import RequestQuotas
 from omnizoo.work import off_loop
@@ -38,13 +47,14 @@ _POST_ROUTES: dict[str, tuple[str, Any]] = {
     "/v1/chat/completions": ("chat", requests.ChatCompletionRequest),
     "/v1/completions": ("complete", requests.CompletionRequest),
     "/v1/audio/speech": ("speak", requests.SpeechRequest),
+    "/v1/audio/transcriptions": ("transcribe", TranscriptionRequest),
+    "/v1/audio/translations": ("translate", TranslationRequest),
     "/tokenize": ("tokenize", requests.TokenizeChatRequest | requests.TokenizeCompletionRequest),
     "/detokenize": ("detokenize", requests.DetokenizeRequest),
 }
+_UPLOAD_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 _OTHER_PATHS = ("/", "/v1/realtime", "/v1/models", "/version", "/openapi.json")
 _MOST_CHOICES = 1024
-_WARNINGS_HEADER = "X-Omnizoo-Warnings"
-_MOST_HEADER_WARNINGS = 8
 
 
 def build_app(models: ServedModels, settings: ServerSettings, guard: MediaGuard) -> FastAPI:
@@ -74,7 +84,8 @@ def build_routes(models: ServedModels, settings: ServerSettings, guard: MediaGua
 
 
 def add_guards(app: FastAPI, settings: ServerSettings, quotas: RequestQuotas) -> None:
-    app.add_middleware(AdmissionMiddleware, settings, quotas, _needs_no_key, _POST_ROUTES.keys())
+    body_readers = {path: read_form if path in _UPLOAD_PATHS else read_json for path in _POST_ROUTES}
+    app.add_middleware(AdmissionMiddleware, settings, quotas, _needs_no_key, body_readers)
     app.add_middleware(ErrorMiddleware)
     app.add_middleware(ShutdownMiddleware)
     if settings.logs_requests:
@@ -86,7 +97,7 @@ def add_guards(app: FastAPI, settings: ServerSettings, quotas: RequestQuotas) ->
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[_WARNINGS_HEADER],
+            expose_headers=[WARNINGS_HEADER],
         )
 
 
@@ -100,7 +111,8 @@ def _describe_api(app: FastAPI) -> dict[str, Any]:
     for path, (_, body) in _POST_ROUTES.items():
         schema = TypeAdapter(body).json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs", {})
-        document["paths"][path]["post"]["requestBody"] = {"content": {"application/json": {"schema": schema}}}
+        encoding = "multipart/form-data" if path in _UPLOAD_PATHS else "application/json"
+        document["paths"][path]["post"]["requestBody"] = {"content": {encoding: {"schema": schema}}}
     return document
 
 
@@ -146,12 +158,17 @@ class _Routes:
         outputs = front.handle().stream(partial(front.prepare_speech, front.next_id(), *script))
         (output,) = [output async for output in tally_of(request.scope).counted(outputs)]
         data = await off_loop(encode, audio_of(output), body.response_format)
-        warnings = body.warnings()[:_MOST_HEADER_WARNINGS]
-        headers = {_WARNINGS_HEADER: json.dumps(warnings)} if warnings else None
-        return Response(data, headers=headers, media_type=media_type(body.response_format))
+        return Response(data, headers=warnings_header(body.warnings()), media_type=media_type(body.response_format))
+
+    async def transcribe(self, request: Request) -> Response:
+        return await self._hear(request, TranscriptionRequest.read(request.state.body))
+
+    async def translate(self, request: Request) -> Response:
+        return await self._hear(request, TranslationRequest.read(request.state.body))
 
     async def realtime(self, socket: WebSocket) -> None:
         self._require_engine()
+        self._models.require_chat()
         await RealtimeConnection(socket, self._models, self._settings, self._guard, self._metrics).run()
 
     async def tokenize(self, request: Request) -> Response:
@@ -223,6 +240,7 @@ class _Routes:
         return replace(parsed, prompts=[unpack(prompt) for prompt in parsed.prompts])
 
     async def _generate(self, request: Request, body: requests.GenerationRequest) -> Response:
+        self._models.require_chat()
         parsed, tally = await self._parse(request, body), tally_of(request.scope)
         settings = parsed.params, self._models.adapter(body.model), body.priority
         streams = [self._front.stream(prompt, *settings, modalities=body.modalities) for prompt in parsed.prompts]
@@ -231,13 +249,19 @@ class _Routes:
         builder = ResponseBuilder(parsed, model, self._tokenizer, self._policy.transcripts)
         if body.stream:
             with_usage = body.stream_options.include_usage or self._settings.enable_force_include_usage
-            return EventStream(outputs, builder, with_usage)
+            return EventStream(answer_events(outputs, builder, with_usage))
         async with aclosing(outputs):
             by_prompt = {number: output async for news in outputs for number, output in news}
         finished = [by_prompt[number] for number in sorted(by_prompt)]
         if is_large(finished):
             return await off_loop(JsonInParts, builder.whole_text(finished))
         return json_response(builder.whole(finished))
+
+    async def _hear(self, request: Request, body: TranscriptionRequest) -> Response:
+        self._require_engine()
+        order = body.order(self._front.abilities, self._models.adapter(body.model))
+        growing = tally_of(request.scope).counted_transcription(transcription.stream(self._front, body.file, order))
+        return await respond(self._metrics.counted_transcription(growing), body, self._front.abilities)
 
 
 def _let_go(request: Request, body: Any) -> None:

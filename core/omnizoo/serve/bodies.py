@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -12,9 +12,12 @@ import pydantic_core
 from starlette.requests import Request
 
 from omnizoo.protocol.errors import RequestError
+from omnizoo.serve.forms import boundary_of, parse_form
 from omnizoo.serve.holding import Holding
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.work import off_loop
+
+BodyReader = Callable[[Request, ServerSettings, Holding], Awaitable[Any]]
 
 _MOST_DEPTH = 64
 _MOST_VALUES = 1 << 20
@@ -33,7 +36,17 @@ class _BeyondPydanticError(Exception):
     """It is not UTF-8, or has a lone surrogate. `json.loads` takes these, as it does in a small body."""
 
 
-async def read_body(request: Request, settings: ServerSettings, holding: Holding) -> Any:
+async def read_json(request: Request, settings: ServerSettings, holding: Holding) -> Any:
+    return await _parse_json(await _read(request, settings, holding), holding)
+
+
+async def read_form(request: Request, settings: ServerSettings, holding: Holding) -> dict[str, Any]:
+    data = await _read(request, settings, holding)
+    async with holding.parsing():
+        return await off_loop(parse_form, data, boundary_of(request.headers.get("content-type")))
+
+
+async def _read(request: Request, settings: ServerSettings, holding: Holding) -> bytearray:
     """It waits unread for its memory, and that time does not count as its upload's."""
     data, chunks = bytearray(), request.stream()
     _expect(length := int(request.headers.get("content-length", 0)), settings, holding)
@@ -59,7 +72,7 @@ async def read_body(request: Request, settings: ServerSettings, holding: Holding
             reserved += step
         data += chunk
     holding.give_back(reserved - max(len(data), _SMALL_BYTES))
-    return await _parse_json(data, holding)
+    return data
 
 
 async def parse_event(data: bytes, settings: ServerSettings, holding: Holding) -> Any:
@@ -72,7 +85,7 @@ async def parse_event(data: bytes, settings: ServerSettings, holding: Holding) -
 
 def _expect(length: int, settings: ServerSettings, holding: Holding) -> None:
     if length > (most := settings.max_body_bytes):
-        raise RequestError(f"The body exceeds --max-body-bytes ({most}). Send media by URL, or less.", None, 413)
+        raise RequestError(f"The body exceeds --max-body-bytes ({most}). Send less, or in chat a URL.", None, 413)
     holding.expect_body(max(length - _SMALL_BYTES, 0))
 
 

@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names and labels."""
 
 import asyncio
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 
@@ -9,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from omnizoo.outputs import Metric, RequestOutput
+from omnizoo.serve.transcribing import Transcriptions
 from omnizoo.sessions.session import Outputs
 
 _LABELS = ("model_name", "engine")
@@ -37,6 +39,9 @@ class Metrics(Collector):
         self._answers = Counter(
             "vllm:request_success", "Answers, by how they ended.", [*_LABELS, "finished_reason"], registry=registry
         )
+        self._audio_seconds = Counter(
+            "omnizoo:transcribed_audio_seconds", "Of recordings, as far as they were heard.", _LABELS, registry=registry
+        ).labels(*self._labels)
         self._histograms = {
             name: Histogram(
                 f"vllm:{name}", text, _LABELS, registry=registry, buckets=_TOKENS if "_tokens" in name else _SECONDS
@@ -60,6 +65,24 @@ class Metrics(Collector):
                     yield output
         except (asyncio.CancelledError, GeneratorExit):
             self._answers.labels(*self._labels, "abort").inc(num_running)
+            raise
+
+    async def counted_transcription(self, growing: Transcriptions) -> Transcriptions:
+        """A recording counts as one request, however many the engine ran for it."""
+        arrival_time, seconds_done, is_finished = time.time(), 0.0, False
+        try:
+            async with aclosing(growing):
+                async for heard in growing:
+                    self._audio_seconds.inc(heard.seconds_done - seconds_done)
+                    seconds_done, is_finished = heard.seconds_done, heard.finished
+                    if is_finished:
+                        self._answers.labels(*self._labels, "stop").inc()
+                        self._histograms["e2e_request_latency_seconds"].observe(time.time() - arrival_time)
+                        self._histograms["request_prompt_tokens"].observe(heard.num_prompt_tokens)
+                        self._histograms["request_generation_tokens"].observe(heard.num_generated_tokens)
+                    yield heard
+        except (asyncio.CancelledError, GeneratorExit):
+            self._answers.labels(*self._labels, "abort").inc(not is_finished)
             raise
 
     def _observe(self, last: RequestOutput, answer_lengths: Sequence[int]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import json
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,11 +16,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omnizoo.log import logger
 from omnizoo.protocol.errors import RequestError, error_response
 from omnizoo.quota import BusyError
-from omnizoo.serve.bodies import read_body
+from omnizoo.serve.bodies import BodyReader
 from omnizoo.serve.holding import Holding
 from omnizoo.serve.settings import ServerSettings
 from omnizoo.startup.budgets import RequestQuotas
 
+WARNINGS_HEADER = "X-Omnizoo-Warnings"
+_MOST_HEADER_WARNINGS = 8
 _KEY_PROTOCOL = "openai-insecure-api-key."
 """With the key after it, this WebSocket subprotocol stands in for the header that browsers cannot set."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -29,6 +31,11 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 def json_response(body: Any, status: int = 200) -> Response:
     """In ASCII, which holds even a lone surrogate that an error quotes."""
     return Response(json.dumps(body), status, _ERROR_HEADERS.get(status), "application/json")
+
+
+def warnings_header(warnings: Sequence[str]) -> dict[str, str]:
+    """For a response that is not JSON."""
+    return {WARNINGS_HEADER: json.dumps(warnings[:_MOST_HEADER_WARNINGS])} if warnings else {}
 
 
 def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
@@ -73,9 +80,9 @@ class AdmissionMiddleware:
         settings: ServerSettings,
         quotas: RequestQuotas,
         is_open: Callable[[str], bool],
-        post_paths: Collection[str],
+        body_readers: Mapping[str, BodyReader],
     ) -> None:
-        self._app, self._settings, self._is_open, self._post_paths = app, settings, is_open, post_paths
+        self._app, self._settings, self._is_open, self._body_readers = app, settings, is_open, body_readers
         self._key_digests = [_digest(key.encode()) for key in settings.api_key or ()]
         self._quotas, self._num_requests = quotas, 0
 
@@ -89,8 +96,10 @@ class AdmissionMiddleware:
             self._require_key(headers.get("authorization", ""))
         if is_post and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             self._require_allowed(headers.get("origin"))
-        # Any other POST is refused by the router, whatever its body is.
-        await (self._post if is_post and path in self._post_paths else self._app)(scope, receive, send)
+        if is_post and (read_body := self._body_readers.get(path)):
+            await self._post(scope, receive, send, read_body)
+        else:  # any other POST is refused by the router, whatever its body is
+            await self._app(scope, receive, send)
 
     async def _connect(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -127,7 +136,7 @@ class AdmissionMiddleware:
         finally:
             self._num_requests -= 1
 
-    async def _post(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _post(self, scope: Scope, receive: Receive, send: Send, read_body: BodyReader) -> None:
         with self._place(), Holding(self._quotas, self._settings.max_body_seconds) as holding:
             request = Request(scope, receive)
             request.state.holding = holding

@@ -45,6 +45,12 @@ class ServedModels:
                 f"{param}: {self.names[0]} cannot speak. Ask for text, or serve a model that can.", param
             )
 
+    def require_chat(self) -> None:
+        if not self.front.abilities.chats:
+            raise RequestError(
+                f"{self.names[0]} only transcribes. Upload the recording to /v1/audio/transcriptions.", "model"
+            )
+
     def cards(self) -> list[dict[str, Any]]:
         config, shared = self.front.config, {"object": "model", "created": self._created, "owned_by": "omnizoo"}
         entries: list[tuple[str, str, str | None]] = [(name, config.args.model, None) for name in self.names]

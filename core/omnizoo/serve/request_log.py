@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
+from omnizoo.serve.transcribing import Transcriptions
 from omnizoo.sessions.session import Outputs
 
 _PROBES = ("/health", "/ping", "/metrics")
@@ -24,6 +25,7 @@ class Tally:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     first_token_time: float | None = None
+    audio_seconds: float | None = None
 
     async def counted(self, stream: Outputs) -> Outputs:
         is_first = True
@@ -34,6 +36,13 @@ class Tally:
                 self.first_token_time = self.first_token_time or getattr(output.metrics, "first_token_time", None)
                 is_first = False
                 yield output
+
+    async def counted_transcription(self, growing: Transcriptions) -> Transcriptions:
+        async with aclosing(growing):
+            async for heard in growing:
+                self.prompt_tokens, self.completion_tokens = heard.num_prompt_tokens, heard.num_generated_tokens
+                self.audio_seconds = heard.seconds_done
+                yield heard
 
 
 def tally_of(scope: Scope) -> Tally:
@@ -67,6 +76,9 @@ class RequestLogMiddleware:
             line += f" seconds={time.time() - started:.3f}"
             if tally.first_token_time:
                 line += f" first_token_seconds={tally.first_token_time - started:.3f}"
+            if tally.audio_seconds:
+                line += f" audio_seconds={tally.audio_seconds:.1f}"
+            if tally.first_token_time or tally.audio_seconds:
                 line += f" prompt_tokens={tally.prompt_tokens} completion_tokens={tally.completion_tokens}"
             if status != 200 or path not in _PROBES:
                 with suppress(queue.Full):

@@ -57,31 +57,39 @@ async def merged(streams: Sequence[AsyncGenerator[RequestOutput, None]]) -> Asyn
 
 
 class EventStream(EventSourceResponse):
-    """Unlike that of a route that yields, its status waits for the first token, so an earlier error gets its own."""
+    """Unlike that of a route that yields, its status waits for the first events, so an earlier error gets its own."""
 
-    def __init__(self, outputs: AsyncGenerator[News, None], builder: ResponseBuilder, with_usage: bool) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
         super().__init__((), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self._outputs, self._builder, self._with_usage = outputs, builder, with_usage
+        self._events = events
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._outputs):
-            self.body_iterator = self._events(await anext(self._outputs), scope["state"]["body"])
+        async with aclosing(self._events):
+            self.body_iterator = self._to_the_end(await anext(self._events), scope["state"]["body"])
             await self.stream_response(send)
 
-    async def _events(self, news: News, request_body: Any) -> AsyncIterator[bytes]:
+    async def _to_the_end(self, first: bytes, request_body: Any) -> AsyncIterator[bytes]:
+        yield first
         try:
-            while news:
-                is_slow = is_large([output for _, output in news])
-                yield await off_loop(self._chunks, news) if is_slow else self._chunks(news)
-                news = await anext(self._outputs, [])
-            ending = [self._builder.usage_chunk()] if self._with_usage else []
+            async for events in self._events:
+                yield events
+            ending = []
         except Exception as error:
             ending = [explain(error, request_body)[1]]
         yield last_events(ending)
 
-    def _chunks(self, news: News) -> bytes:
-        chunks = (chunk for number, output in news for chunk in self._builder.chunks(number, output))
-        return b"".join(format_sse_event(data_str=json.dumps(chunk)) for chunk in chunks)
+
+async def answer_events(
+    outputs: AsyncGenerator[News, None], builder: ResponseBuilder, with_usage: bool
+) -> AsyncGenerator[bytes, None]:
+    def chunks(news: News) -> bytes:
+        return as_events(chunk for number, output in news for chunk in builder.chunks(number, output))
+
+    async with aclosing(outputs):
+        async for news in outputs:
+            yield await off_loop(chunks, news) if is_large([output for _, output in news]) else chunks(news)
+    if with_usage:
+        yield as_events([builder.usage_chunk()])
 
 
 class JsonInParts(Response):
@@ -128,5 +136,9 @@ class ShutdownMiddleware:
                 await send({"type": "http.response.body", "body": last_events([body])})
 
 
+def as_events(bodies: Iterable[Any]) -> bytes:
+    return b"".join(format_sse_event(data_str=json.dumps(body)) for body in bodies)
+
+
 def last_events(bodies: Sequence[Any]) -> bytes:
-    return b"".join(format_sse_event(data_str=text) for text in (*map(json.dumps, bodies), "[DONE]"))
+    return as_events(bodies) + format_sse_event(data_str="[DONE]")

@@ -11,12 +11,14 @@ import { showMemoryPlan } from "./memory.js";
 import { chosenOptions, showOptions } from "./options.js";
 import { Player } from "./player.js";
 import { setUpTheme } from "./theme.js";
+import { Transcriber } from "./transcriber.js";
 
 const KIND_NAMES = { image: "images", video: "video", audio: "audio" };
 const SPOKEN = { modalities: ["text", "audio"], audio: { voice: "default", format: "pcm16" } };
 const message = byId("message");
 const player = new Player(showButtons);
 const chat = new Chat(player);
+const transcriber = new Transcriber(setBusy);
 const attachments = new Attachments({ onFiles: reporting(addFiles), onChange: recount });
 let info = null;
 let connecting = null;
@@ -50,8 +52,32 @@ async function describeModel() {
   byId("invitation").textContent = info.modalities.length
     ? `Drop, paste or attach ${kindsInWords()}, and ask a question.`
     : "Write a message to begin.";
+  if (!info.chats) showTranscriber();
   showOptions(info, models);
   showMemoryPlan(info);
+}
+
+/** There is no message to write: a recording is sent as soon as it is given. */
+function showTranscriber() {
+  document.body.classList.add("transcribing");
+  const words = {
+    greeting: "What shall we write down?",
+    invitation: "Drop or choose audio or video, or record from the microphone.",
+    attach: "Choose files",
+    "end-recording": "Finish and transcribe",
+    "new-chat": "Clear",
+  };
+  for (const [id, text] of Object.entries(words)) byId(id).textContent = text;
+  byId("attach").focus();
+}
+
+function transcribe(files) {
+  for (const file of files) transcriber.transcribe(file, chosenOptions().answer);
+}
+
+function stop() {
+  chat.stop();
+  transcriber.stop();
 }
 
 /** After a failure, such as a key not given, the next action tries again. */
@@ -64,6 +90,7 @@ function connect() {
 
 async function addFiles(files) {
   await connect();
+  if (!info.chats) return transcribe(files);
   const refused = attachments.addFiles(files, info.modalities).map((file) => file.name);
   message.focus();
   if (refused.length) {
@@ -75,12 +102,13 @@ async function addCapture(device) {
   chat.stopSpeaking();
   const taken = await capture(device, info);
   if (!taken) return;
+  if (!info.chats) return transcribe([taken.file]);
   attachments.add([makeItem(taken.file, taken.useAudio)]);
   message.focus();
 }
 
 function recount() {
-  showCosts(attachments, chosenOptions(), info.max_model_len);
+  if (info.chats) showCosts(attachments, chosenOptions(), info.max_model_len);
 }
 
 function showSettings(shown) {
@@ -141,13 +169,14 @@ message.onkeydown = (event) => {
   byId("composer").requestSubmit();
 };
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !byId("capture").open) chat.stop();
+  if (event.key === "Escape" && !byId("capture").open) stop();
 });
-byId("stop").onclick = () => chat.stop();
+byId("stop").onclick = stop;
 byId("speak").onchange = () => byId("speak").checked || chat.stopSpeaking();
 for (const device of ["camera", "microphone"]) byId(device).onclick = reporting(() => addCapture(device));
 byId("new-chat").onclick = reporting(() => {
   chat.clear();
+  transcriber.clear();
   showSettings(false);
   message.focus();
 });

@@ -7,6 +7,15 @@ const readers = {};
 export function showOptions(info, models) {
   const answer = {
     ...(models.length > 1 && { model: { type: "choice", choices: models, value: models[0] } }),
+    ...(info.chats ? chatOptions(info) : transcriptionOptions(info)),
+  };
+  const groups = Object.entries({ answer, ...(info.chats && info.options) });
+  const filled = groups.filter(([, options]) => Object.keys(options).length);
+  byId("options").replaceChildren(...filled.map(([owner, options]) => section(owner, options)));
+}
+
+function chatOptions(info) {
+  return {
     temperature: { type: "number", value: info.sampling.temperature, minimum: 0, maximum: 2 },
     max_tokens: { type: "integer", value: null, minimum: 1 },
     ...(info.thinks && {
@@ -14,8 +23,17 @@ export function showOptions(info, models) {
       thinking_token_budget: { type: "integer", value: null, minimum: 0 },
     }),
   };
-  const groups = Object.entries({ answer, ...info.options }).filter(([, options]) => Object.keys(options).length);
-  byId("options").replaceChildren(...groups.map(([owner, options]) => section(owner, options)));
+}
+
+function transcriptionOptions({ languages, translates, timestamps }) {
+  const choice = (value, choices, help) => ({ type: "choice", value, choices, help });
+  return {
+    language: choice(null, Object.values(languages).sort(), "The one that is spoken."),
+    ...(translates && { task: choice("transcribe", ["translate"], "A translation is into English.") }),
+    ...(timestamps && { response_format: choice("text", ["srt", "vtt"], "Text, or subtitles.") }),
+    prompt: { type: "string", value: "", help: "Names and rare words, as they should be spelt." },
+    temperature: { type: "number", value: null, minimum: 0, maximum: 1 },
+  };
 }
 
 /** `prompt` and `answer` are fields of a request; `parts` has, for each kind of media, the keys of its parts. */

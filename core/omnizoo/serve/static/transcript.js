@@ -35,6 +35,7 @@ export class AnswerView {
   #thoughtsBody = element("p", { dir: "auto" });
   #thoughtsBox = element("details", { className: "thoughts", open: true }, element("summary", {}, "Thoughts"));
   #body = element("p", { className: "text", dir: "auto" });
+  #progress = element("progress", { ariaLabel: "Heard so far" });
   #notices = new Set();
   #started = performance.now();
   #firstText;
@@ -87,6 +88,16 @@ export class AnswerView {
     following(() => this.node.append(element("button", { type: "button", className: "replay", onclick }, "Replay")));
   }
 
+  offerFile(download, href) {
+    following(() => this.node.append(element("a", { className: "replay", download, href }, `Save ${download}`)));
+  }
+
+  /** `value` runs from 0 to 1. */
+  showProgress(value) {
+    this.#progress.value = value;
+    if (!this.#progress.parentNode) following(() => this.node.append(this.#progress));
+  }
+
   /** Speeds are as this browser saw them, so they include the network. */
   finish(usage, ending) {
     const facts = ending ? [ending] : [];
@@ -98,6 +109,7 @@ export class AnswerView {
     }
     const line = facts.map((fact) => fact.replaceAll(" ", "\u00a0")).join(" · ");
     this.#draw();
+    this.#progress.remove();
     this.node.ariaBusy = "false";
     following(() => this.node.append(element("p", { className: "speed quiet" }, line)));
   }
