@@ -10,7 +10,7 @@ import pytest
 from omnizoo.batch.columns import Columns
 from omnizoo.batch.inputs import BatchFile, MediaFiles
 from omnizoo.batch.output import Output
-from omnizoo.batch.records import Job, Result
+from omnizoo.batch.records import Job, Question, Result
 from omnizoo.types import InputError
 
 ANSWERS = {"007": 'a "b",\r\nc\n', "é": "-x;=1", "@b": "é\n\n"}
@@ -19,7 +19,7 @@ JOBS = [Job(source=name) for name in ANSWERS]
 
 def resume(path):
     """Returns the sources that had to be answered."""
-    with Output(path, Columns(None, with_vllm_fields=False), {}) as output:
+    with Output(path, Columns(Question(prompt="What?")), {}) as output:
         output.plan(JOBS, retry_failed=False, redo_changed=False)
         jobs = list(output.remaining(JOBS))
         for job in jobs:
@@ -130,7 +130,7 @@ def test_a_glob_finds_each_kind_once(tmp_path):
 def test_a_batch_file_that_shrinks_while_the_job_runs_is_an_error(tmp_path):
     (source := tmp_path / "in.jsonl").write_text('{"custom_id": "a", "body": {}}')
     jobs = BatchFile(str(source))
-    with Output(tmp_path / "out.jsonl", Columns(None, with_vllm_fields=True), {}) as output:
+    with Output(tmp_path / "out.jsonl", Columns(None), {}) as output:
         output.plan(jobs, retry_failed=False, redo_changed=False)
         source.write_text("")
         assert list(output.remaining(jobs)) == []

@@ -106,6 +106,8 @@ def serve():
     assert client.post(chat, content=b" " * 50001).status_code == 413
     assert client.get("/nowhere").status_code == 404
     assert "--allowed-local-media-path" in client.post(chat, json=asking(str(Path("log").absolute()))).text
+    upload = client.post("/v1/audio/transcriptions", files={"file": ("a.wav", b"RIFF")}, data={"top_p": "0.5"})
+    assert upload.json()["error"]["param"] == "top_p"
     assert "<html" in client.get("/").text
     assert client.get("/info").json()["memory"]["total_bytes"] < psutil.virtual_memory().total / 2
 
@@ -131,6 +133,25 @@ def serve():
     assert not processes("raylet|gcs_server")
 
 
+def transcribe():
+    from serve.recordings import SPEECH, encoded, spoken
+
+    command = start("serve", "whisper", "--port", "0", "--ray")
+    url = until(lambda: re.search(r"Serving .* at (\S+)", Path("log").read_text()), command)[1]
+    client, route = httpx.Client(base_url=url, timeout=60, trust_env=False), "/v1/audio/transcriptions"
+    assert "Good morning" in client.post(route, files={"file": SPEECH.read_bytes()}).json()["text"]
+    until(lambda: re.search(f"POST {route} 200 .* audio_seconds=", Path("log").read_text()), command)
+    files = {"file": encoded("flac", "flac", spoken(every=30, times=20))}
+    with client.stream("POST", route, files=files, data={"stream": "true"}) as response:
+        assert "transcript.text.delta" in next(response.iter_lines())
+    until(lambda: 'finished_reason="abort"' in client.get("/metrics").text, command)
+    command.send_signal(signal.SIGTERM)
+    assert command.wait() == 0
+
+    assert start("batch", "whisper", "-i", str(SPEECH), "-o", "out.jsonl", "--ray").wait() == 0
+    assert "Good morning" in json.loads(Path("out.jsonl").read_text())["text"]
+
+
 if __name__ == "__main__":
     assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
-    {"batch": batch, "serve": serve}[sys.argv[1]]()
+    {"batch": batch, "serve": serve, "transcribe": transcribe}[sys.argv[1]]()

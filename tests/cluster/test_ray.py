@@ -7,11 +7,18 @@ from omnizoo.cli import main
 from omnizoo.cluster import Replicas
 from omnizoo.engine_args import EngineArgs
 from omnizoo.types import InputError
+from serve.recordings import whisper
 
 
 @pytest.mark.skipif(not os.environ.get("OMNIZOO_TEST_RAY"), reason="takes a minute; set OMNIZOO_TEST_RAY=1")
 def test_a_resumed_batch_with_a_killed_replica_equals_one_run_alone(scenario):
     scenario("batch")
+
+
+@pytest.mark.skipif(not os.environ.get("OMNIZOO_TEST_RAY"), reason="takes a minute; set OMNIZOO_TEST_RAY=1")
+def test_a_replica_transcribes_uploads_and_batches(scenario, tmp_path):
+    (tmp_path / "whisper").symlink_to(whisper())
+    scenario("transcribe")
 
 
 def test_two_replicas_serve_with_guards_streams_aborts_and_affinity(scenario):

@@ -6,7 +6,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from omnizoo.batch.records import Result
+from omnizoo.batch.records import Assignment, Listening, Result
 from omnizoo.batch.text_files import encoding_of
 from omnizoo.types import InputError
 
@@ -30,10 +30,15 @@ def read_schema(given: str) -> dict[str, Any]:
 
 
 class Columns:
-    def __init__(self, schema: dict[str, Any] | None, with_vllm_fields: bool, with_reasoning: bool = False) -> None:
-        self._with_vllm_fields = with_vllm_fields
+    def __init__(self, assignment: Assignment, with_reasoning: bool = False) -> None:
+        self._with_vllm_fields = assignment is None
         self._after_answer = ("reasoning", *_AFTER_ANSWER) if with_reasoning else _AFTER_ANSWER
-        self._fields = _field_columns(schema or {}, {"source", *self._after_answer})
+        if isinstance(assignment, Listening):
+            timed = ["segments"] if assignment.timestamps else []
+            self._fields = {name: name for name in ("text", "language", "duration", *timed)}
+        else:
+            schema = assignment.schema if assignment else None
+            self._fields = _field_columns(schema or {}, {"source", *self._after_answer})
         self.names = ["source", *(self._fields.values() or ["answer"]), *self._after_answer]
 
     def row(self, result: Result) -> dict[str, Any]:

@@ -59,9 +59,14 @@ class BatchFile:
                         yield place, job
 
 
+def names_media(name: str) -> bool:
+    path = Path(name).expanduser()
+    return path.is_dir() or path.suffix.lower() in _KINDS or (_is_glob(name) and not path.exists())
+
+
 def _batch_path(name: str) -> Path:
     path = Path(name).expanduser()
-    if path.is_dir() or path.suffix.lower() in _KINDS or (_is_glob(name) and not path.exists()):
+    if names_media(name):
         raise InputError(f"Say what to ask about {name!r} with --prompt.")
     if not path.is_file():
         raise InputError(f"There is no file {name!r}. The input is a JSONL file (not a pipe), a folder or a glob.")
@@ -96,7 +101,8 @@ class MediaFiles:
     They are listed once, so a file that goes away during the job gets a row that says so.
     """
 
-    def __init__(self, names: str | Sequence[str], leave_out: Collection[Path]) -> None:
+    def __init__(self, names: str | Sequence[str], leave_out: Collection[Path], only_sound: bool = False) -> None:
+        self._only_sound = only_sound
         places = {name: _media_place(name) for name in ([names] if isinstance(names, str) else names)}
         self._leave_out = {os.path.realpath(own) for own in leave_out}
         self._folder = Path(os.path.commonpath([folder for folder, _ in places.values()]))
@@ -109,6 +115,8 @@ class MediaFiles:
             for path in map(folder.joinpath, found):
                 for job in self._walk(path) if path.is_dir() else self._file(path):
                     self._jobs[job.key], is_empty = json.dumps(vars(job)), False
+            if is_empty and only_sound:
+                raise InputError(f"There is no recording in {name!r} to transcribe. Say what to ask with --prompt.")
             if is_empty and len(places) > 1:
                 raise InputError(f"There is nothing to answer in {name!r}. Check it, or leave it out.")
 
@@ -120,7 +128,8 @@ class MediaFiles:
             return None
         counts = ", ".join(f"{count:,} {what}" for what, count in self._skipped.most_common())
         names = itertools.chain(self._skipped_names, ["..."] * (self._skipped.total() > _MOST_NAMES_SHOWN))
-        return f"Skipped as not images, PDFs, video or audio ({counts}): {', '.join(names)}"
+        wanted = "video or audio" if self._only_sound else "images, PDFs, video or audio"
+        return f"Skipped as not {wanted} ({counts}): {', '.join(names)}"
 
     def _walk(self, folder: Path) -> Iterator[Job]:
         try:
@@ -144,7 +153,7 @@ class MediaFiles:
             return
         if path.name.startswith("."):
             self._skip(path, "hidden")
-        elif kind := _kind_of(path):
+        elif (kind := _kind_of(path)) and not (self._only_sound and kind == "image"):
             error = None if os.path.isfile(path) else "It is a broken link, or not an ordinary file."
             yield Job(source=self._source(path), kind=kind, path=str(path), error=error)
         else:

@@ -19,7 +19,7 @@ import ray
 import ray.data
 from ray.exceptions import RayError
 
-from omnizoo.batch.records import Job, Question, Result
+from omnizoo.batch.records import Assignment, Job, Result
 from omnizoo.cluster import Replicas
 from omnizoo.log import logger
 from omnizoo.types import CheckpointError, EngineError, InputError
@@ -29,7 +29,7 @@ _MOST_RETRIES = 5  # an input that kills every replica must not go round for eve
 
 
 async def run_on_ray(
-    jobs: Iterable[Job], sampling: dict[str, Any], question: Question | None, replicas: Replicas
+    jobs: Iterable[Job], sampling: dict[str, Any], assignment: Assignment, replicas: Replicas
 ) -> AsyncGenerator[Result, None]:
     """Results as they finish."""
     _configure()
@@ -51,7 +51,7 @@ async def run_on_ray(
             .flat_map(_read_spool, num_cpus=0, label_selector=here)
             .map(
                 _Replica,
-                fn_constructor_args=(replicas, sampling, question),
+                fn_constructor_args=(replicas, sampling, assignment),
                 compute=pool,
                 max_task_retries=_MOST_RETRIES,
                 num_cpus=replicas.cpus,
@@ -86,13 +86,13 @@ def _read_spool(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 class _Replica:
-    def __init__(self, replicas: Replicas, sampling: dict[str, Any], question: Question | None) -> None:
+    def __init__(self, replicas: Replicas, sampling: dict[str, Any], assignment: Assignment) -> None:
         from omnizoo.batch.runner import BatchRunner
         from omnizoo.frontend import Frontend
 
         self._refusal: Exception | None = None
         try:
-            self._runner = BatchRunner(Frontend(replicas.take_share()), sampling, question)
+            self._runner = BatchRunner(Frontend(replicas.take_share()), sampling, assignment)
         except (InputError, CheckpointError) as error:  # raised here, it would reach the user inside Ray's traceback
             self._refusal = error
         self._loop = asyncio.new_event_loop()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from omnizoo.types import Kind
 
@@ -56,6 +56,21 @@ class Question:
     prompt: str
     system: str | None = None
     schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listening:
+    """How every recording is transcribed."""
+
+    task: Literal["transcribe", "translate"] = "transcribe"
+    language: str | None = None
+    initial_prompt: str | None = None
+    timestamps: bool | None = None
+    """Whether rows hold their segments."""
+
+
+Assignment = Question | Listening | None
+"""What is done with each job. None where each holds its own request."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from omnizoo.batch.records import Job, Question, Result
+from omnizoo.batch.records import Assignment, Job, Listening, Question, Result
+from omnizoo.batch.transcribing import Transcriber
 from omnizoo.frontend import Frontend
 from omnizoo.log import logger
 from omnizoo.outputs import CompletionOutput
@@ -25,9 +26,17 @@ _THINKING_LIMIT = DefaultLimit(32_768)
 
 
 class BatchRunner:
-    def __init__(self, front: Frontend, sampling: dict[str, Any], question: Question | None) -> None:
+    def __init__(self, front: Frontend, sampling: dict[str, Any], assignment: Assignment) -> None:
         """`sampling`, with `include_reasoning`, lies over the checkpoint's defaults and under a request's fields."""
-        self._front, self._question = front, question
+        question = assignment if isinstance(assignment, Question) else None
+        self._front, self._question, self._fill_in = front, question, self._generate
+        if isinstance(assignment, Listening):
+            self._fill_in = Transcriber(front, assignment, sampling.get("temperature")).answer
+        elif not front.abilities.chats:
+            raise InputError(
+                f"{front.config.args.model} only transcribes. Give it a folder of recordings, without --prompt; "
+                "names and rare words go in --initial-prompt."
+            )
         self._model, self._tokenizer = front.config.args.model, front.builder.tokenizer
         sampling = dict(sampling)
         include_reasoning = sampling.pop("include_reasoning", False)
@@ -66,29 +75,38 @@ class BatchRunner:
         if refusal := job.error or _refusal(job):
             return replace(result, error=refusal, status_code=400)
         try:
-            request = await off_loop(self._parse, job)
-            settings = request.params, None, request.body.priority
-            outputs = [output for prompt in request.prompts async for output in self._front.stream(prompt, *settings)]
-            body = ResponseBuilder(request, self._model, self._tokenizer).whole(outputs)
-            answers = [answer for output in outputs for answer in output.outputs]
-            result = replace(
-                result,
-                reasoning=_one_or_all([answer.reasoning for answer in answers]) if request.include_reasoning else None,
-                prompt_tokens=body["usage"]["prompt_tokens"],
-                completion_tokens=body["usage"]["completion_tokens"],
-                warnings=body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
-            )
+            return await self._fill_in(job, result)
+        except Exception as error:
+            return self._failed(job, result, error)
+
+    async def _generate(self, job: Job, result: Result) -> Result:
+        request = await off_loop(self._parse, job)
+        settings = request.params, None, request.body.priority
+        outputs = [output for prompt in request.prompts async for output in self._front.stream(prompt, *settings)]
+        body = ResponseBuilder(request, self._model, self._tokenizer).whole(outputs)
+        answers = [answer for output in outputs for answer in output.outputs]
+        result = replace(
+            result,
+            reasoning=_one_or_all([answer.reasoning for answer in answers]) if request.include_reasoning else None,
+            prompt_tokens=body["usage"]["prompt_tokens"],
+            completion_tokens=body["usage"]["completion_tokens"],
+            warnings=body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
+        )
+        try:
             if unanswered := [warning for output in outputs for warning in output.warnings if NO_ANSWER in warning]:
                 raise InputError(unanswered[0])
             values = [_value(request, answer, self._tokenizer) for answer in answers]
-            return replace(result, answer=_one_or_all(values), body=body)
-        except Exception as error:
-            if self._front.errored:
-                raise
-            if not isinstance(error, InputError | EngineError):
-                logger.exception("%s failed", job.source)
-            status, body = error_response(error, job.body)
-            return replace(result, error=body["error"]["message"], status_code=status, body=body)
+        except InputError as error:  # its row keeps the counts and the thoughts
+            return self._failed(job, result, error)
+        return replace(result, answer=_one_or_all(values), body=body)
+
+    def _failed(self, job: Job, result: Result, error: Exception) -> Result:
+        if self._front.errored:
+            raise error
+        if not isinstance(error, InputError | EngineError):
+            logger.error("%s failed", job.source, exc_info=error)
+        status, body = error_response(error, job.body)
+        return replace(result, error=body["error"]["message"], status_code=status, body=body)
 
     def _parse(self, job: Job) -> ParsedRequest:
         if self._question is None:

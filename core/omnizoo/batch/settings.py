@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from omnizoo.batch.records import Question
+from omnizoo.batch.records import Assignment, Question
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import fields_of
 from omnizoo.types import InputError
@@ -42,7 +42,7 @@ _FREE_TO_CHANGE = {
 }
 
 
-def describe_settings(engine: EngineArgs, sampling: dict[str, Any], question: Question | None) -> dict[str, Any]:
+def describe_settings(engine: EngineArgs, sampling: dict[str, Any], assignment: Assignment) -> dict[str, Any]:
     """Defaults are left out, so that a release that adds an option still resumes older jobs."""
     settings = {
         name: getattr(engine, name)
@@ -55,10 +55,10 @@ def describe_settings(engine: EngineArgs, sampling: dict[str, Any], question: Qu
     if os.path.isfile(path := os.path.expanduser(settings.get("chat_template", ""))):
         settings["chat_template"] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
     settings |= sampling
-    if question:
-        settings |= {name: value for name, value in asdict(question).items() if value is not None}
-        if question.schema is not None:  # JSON that the limit cuts is an error, so no answer depends on it
-            settings.pop("max_tokens", None)
+    if assignment:
+        settings |= {name: value for name, value in asdict(assignment).items() if value is not None}
+    if isinstance(assignment, Question) and assignment.schema is not None:
+        settings.pop("max_tokens", None)  # JSON that the limit cuts is an error, so no answer depends on it
     return dict(json.loads(json.dumps(settings, default=asdict)))
 
 

@@ -22,6 +22,7 @@ from omnizoo.types import Audio, InputError
 if TYPE_CHECKING:
     from omnizoo.frontend import Frontend
     from omnizoo.outputs import RequestOutput
+    from omnizoo.prompt.inputs import PromptInput
 
 _NOTABLE_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimddp", "bf16")
 _COUNTS = {
@@ -53,6 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     with Frontend(args) as front:
         load_seconds, config = time.perf_counter() - start, front.config
         bench = _Bench(front, arguments)
+        kinds = ("text", *config.worst_cases) if front.abilities.chats else config.worst_cases
         report = {
             "model": args.model,
             "family": config.family.name,
@@ -63,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             "threads": torch.get_num_threads(),
             "settings": {name: getattr(arguments, name) for name in _COUNTS},
             "load_seconds": load_seconds,
-            "inputs": {kind: bench.measure(kind) for kind in ("text", *config.worst_cases)},
+            "inputs": {kind: bench.measure(kind) for kind in kinds},
             "peak_bytes": _peak_bytes(),
             "machine": describe_machine(),
             "versions": {name: metadata.version(name) for name in ("omnizoo", "torch")},
@@ -115,14 +117,10 @@ class _Bench:
         }
 
     def _answer(self, kind: str, count: int) -> tuple[float, list["RequestOutput"], float]:
-        from omnizoo.prompt.messages import read_chat
-
         front, salt = self._front, self._random.bytes(8).hex()
-        conversations = [[{"role": "user", "content": self._content(kind)}] for _ in range(count)]
+        contents = [self._content(kind) for _ in range(count)]
         start = time.time()
-        requests = [
-            front.prepare(front.next_id(), read_chat(one, cache_salt=salt), self._params) for one in conversations
-        ]
+        requests = [front.prepare(front.next_id(), self._prompt(one, salt), self._params) for one in contents]
         outputs = list(front.handle().results(requests))
         end = time.time()
         for output in outputs:
@@ -131,6 +129,15 @@ class _Bench:
             if len(output.outputs[0].token_ids) != self._params.max_tokens:
                 raise InputError(f"The context has no room for the answer about {kind}. Lower --new-tokens.")
         return start, outputs, end
+
+    def _prompt(self, content: list[Any], salt: str) -> "PromptInput":
+        from omnizoo.prompt.inputs import read_prompt
+        from omnizoo.prompt.messages import read_chat
+
+        if self._front.abilities.chats:
+            return read_chat([{"role": "user", "content": content}], cache_salt=salt)
+        kind = content[0]["type"]
+        return read_prompt({"prompt_token_ids": [0], "multi_modal_data": {kind: content[0][kind]}, "cache_salt": salt})
 
     def _content(self, kind: str) -> list[Any]:
         from PIL import Image

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import shlex
 from functools import partial
 from typing import Any
 
@@ -67,6 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     llm = AsyncLLM.from_engine_args(engine_args)
     try:
+        if not llm.abilities.chats:
+            command = shlex.join(["omnizoo", "transcribe", engine_args.model, *(sources[:1] or ["FILE"])])
+            raise InputError(f"This model only transcribes. Run: {command}")
         params = dataclasses.replace(llm.get_default_sampling_params(), **sampling_changes)
         conversation = Conversation(llm, params, arguments.system, arguments.use_audio, recording)
         status = 0

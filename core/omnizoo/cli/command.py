@@ -8,7 +8,7 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any
 
-from omnizoo.cli import batch, bench, chat, console, inspect, plugin_check, plugin_new, plugins, serve
+from omnizoo.cli import batch, bench, chat, console, inspect, plugin_check, plugin_new, plugins, serve, transcribe
 from omnizoo.cli.parser import Parser
 
 _PLUGIN_HELP = "Start a plugin of your own, or check one against the contract."
@@ -20,7 +20,8 @@ def build_parser() -> Parser:
     parser = Parser(prog="omnizoo", description="Run language models that see and hear.")
     parser.add_argument("--version", action="version", version=f"omnizoo {metadata.version('omnizoo')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_commands(commands, chat=chat, serve=serve, batch=batch, bench=bench, inspect=inspect, plugins=plugins)
+    _add_commands(commands, chat=chat, transcribe=transcribe, serve=serve, batch=batch)
+    _add_commands(commands, bench=bench, inspect=inspect, plugins=plugins)
     plugin = commands.add_parser("plugin", help=_PLUGIN_HELP, description=_PLUGIN_HELP)
     _add_commands(
         plugin.add_subparsers(title="commands", metavar="COMMAND", required=True), new=plugin_new, check=plugin_check

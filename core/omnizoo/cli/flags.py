@@ -8,6 +8,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from omnizoo import cluster
+from omnizoo.batch.records import Listening
 from omnizoo.cli import values
 from omnizoo.cli.parser import Merge, Parser, flag_for
 from omnizoo.engine_args import EngineArgs
@@ -25,14 +26,25 @@ _NAME_LIST = {"action": "extend", "type": values.read_names, "metavar": "TEXT"}
 _RAY_HELP = "Run on the Ray cluster at HOST:PORT, or auto. Without an address, on a private one on this machine."
 
 
-def add_engine_flags(parser: Parser) -> None:
+def add_engine_flags(parser: Parser) -> argparse.Action:
+    """Returns MODEL's."""
     model_help = fields_of(EngineArgs)["model"].metadata["help"]
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{model_help} Also as --model MODEL.")
+    model = parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{model_help} Also as --model MODEL.")
     group = parser.add_argument_group("engine", "Also accepts the flags that vLLM's users pass by habit.")
     add_fields(parser, group, EngineArgs)
     add = partial(parser.add_argument, group=group)
     add("--enable-thinking", action=argparse.BooleanOptionalAction, help="Think before answering, or do not.")
     add("--reasoning-effort", metavar="LEVEL", help="How hard to think: none, or a level such as low.")
+    return model
+
+
+def add_listening_flags(parser: Parser, *other_prompt_flags: str) -> Any:
+    """Returns their group."""
+    add = partial(parser.add_argument, group=(group := parser.add_argument_group("transcribing")))
+    add("--language", metavar="CODE", help="The one that is spoken, such as de or German. Default: detected.")
+    add("--translate", dest="task", action="store_const", const="translate", help="Write it down in English.")
+    add("--initial-prompt", *other_prompt_flags, metavar="TEXT", help="Names and rare words, as they should be spelt.")
+    return group
 
 
 def add_sampling_flags(parser: Parser, leave_out: Collection[str] = ()) -> None:
@@ -74,6 +86,13 @@ def read_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
         switches = {"enable_thinking": arguments.enable_thinking, "reasoning_effort": arguments.reasoning_effort}
         options["default_chat_template_kwargs"] = {**given, **{k: v for k, v in switches.items() if v is not None}}
     return options
+
+
+def read_listening(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Only the fields of `Listening` that were given. Call it first: it takes Whisper's --task from the engine's."""
+    if vars(arguments).get("EngineArgs.task") in get_args(hints_of(Listening)["task"]):
+        arguments.task = vars(arguments).pop("EngineArgs.task")
+    return {name: value for name in fields_of(Listening) if (value := vars(arguments).get(name)) is not None}
 
 
 def read_sampling_changes(arguments: argparse.Namespace) -> dict[str, Any]:
