@@ -18,7 +18,8 @@ from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
 
 from conformance import pack
-from omnizoo.plugin import CheckpointError, Features, InputError, Rotary, hookimpl, register_plugin
+from omnizoo import LLM, SamplingParams
+from omnizoo.plugin import CheckpointError, Features, InputError, PluginInfo, Rotary, hookimpl, register_plugin
 from omnizoo.testing import (
     ContractError,
     check_plugin,
@@ -66,13 +67,13 @@ def spoil(project):
     """Put a plugin in the installed one's place, whose family has gone through a function."""
     import omnizoo_llava
 
-    def register(change):
+    def register(change, contract=(1, 1)):
         @hookimpl
         def omnizoo_family(checkpoint):
             family = omnizoo_llava.omnizoo_family(checkpoint)
             return change(family, family.modalities[0]) or family
 
-        hooks = {"omnizoo_plugin": omnizoo_llava.omnizoo_plugin, "omnizoo_family": omnizoo_family}
+        hooks = {"omnizoo_plugin": hookimpl(lambda: PluginInfo(contract=contract)), "omnizoo_family": omnizoo_family}
         register_plugin("llava", type("Spoilt", (), hooks))
 
     yield register
@@ -225,6 +226,25 @@ def test_slight_faults_are_noticed_where_they_begin(gelu_pack, spoil, fault, mes
     spoil(fault)
     with pytest.raises(ContractError, match=message):
         compare_with_pack(gelu_pack)
+
+
+def test_a_plugin_for_1_0_is_told_of_a_slight_fault_and_fails_by_a_gross_one(gelu_pack, spoil, caplog):
+    spoil(in_decoder(activation="gelu_tanh"), contract=(1, 0))
+    assert re.match("Case 0 agrees .* 1.1 would fail .* kind of GELU", compare_with_pack(gelu_pack))
+    assert "kind of GELU" in caplog.text
+    spoil(other_rotary_base, contract=(1, 0))
+    with pytest.raises(ContractError, match="begins in layer 0"):
+        compare_with_pack(gelu_pack)
+
+
+def test_a_shortened_checkpoint_opens_like_any_other(gelu_pack, tmp_path):
+    def answer(folder):
+        with LLM(str(folder), dtype="float32") as llm:
+            return llm.generate("Hi", SamplingParams(temperature=0, max_tokens=2, logprobs=1))[0].outputs[0].logprobs
+
+    assert answer(gelu_pack / "model") == answer(gelu_pack.parent / "tiny")
+    again = record_pack(gelu_pack / "model", tmp_path / "again", ["Hi"])
+    assert {path.name for path in (again / "model").iterdir()} == {path.name for path in gelu_pack.glob("model/*")}
 
 
 def test_layers_are_followed_across_chunks(project):

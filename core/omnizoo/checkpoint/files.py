@@ -2,8 +2,11 @@
 
 import json
 import re
+import shutil
+import weakref
 from contextlib import suppress
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from omnizoo.log import logger
@@ -137,7 +140,7 @@ def open_files(
     if folder.is_dir():
         if revision is not None:
             raise CheckpointError(f"A revision was given, but {name} is a folder. Remove it, or give a hub name.")
-        files = Files(name, folder)
+        files = _expanded(name, folder) if _is_shortened(folder) else Files(name, folder)
         if not files.has(anchor) and (base := files.json("adapter_config.json").get("base_model_name_or_path")):
             raise CheckpointError(
                 f"{name} has no {anchor}: it is an adapter for {base}. Start that model with enable_lora=True, "
@@ -169,6 +172,23 @@ def open_files(
         # Asking by the user's revision, not by its commit, records it in the cache for use offline.
         snapshot = _download(name, anchor, revision=revision, **options).parent
     return _HubFiles(name, snapshot, {file.rfilename for file in info.siblings or ()}, options)
+
+
+def _is_shortened(folder: Path) -> bool:
+    """As a pack keeps its checkpoint. Beside what they stand for, files of these names mean nothing."""
+    pairs = [(path, path.with_suffix("")) for end in ("json", "model", "txt") for path in folder.glob(f"*.{end}.xz")]
+    pairs.append((folder / "seeded.json", folder / "model.safetensors"))
+    return (folder / "config.json").is_file() and any(short.is_file() and not whole.exists() for short, whole in pairs)
+
+
+def _expanded(name: str, folder: Path) -> Files:
+    """In a temporary folder, which lasts as long as the result."""
+    from omnizoo.checkpoint.shortened import expand  # not every Python is built with lzma
+
+    files = Files(name, Path(mkdtemp(prefix="omnizoo-")))
+    weakref.finalize(files, shutil.rmtree, files.folder, ignore_errors=True)
+    expand(folder, files.folder)
+    return files
 
 
 def _cached_snapshot(name: str, anchor: str, revision: str | None, cache_dir: str) -> Path | None:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import Frontend
+from omnizoo.log import logger
 from omnizoo.testing.contract import ContractError
-from omnizoo.testing.packed_model import unpacked_model
 from omnizoo.testing.packs import read_pack
 from omnizoo.testing.stages import Comparison, Difference
 from omnizoo.testing.traces import Case, Trace
@@ -38,14 +39,28 @@ def compare_with_transformers(
 def compare_with_pack(pack_folder: str | os.PathLike[str], **engine_options: Any) -> str:
     """Like `compare_with_transformers`, for each case that `record_pack` recorded."""
     folder = Path(pack_folder).expanduser()
-    cases = read_pack(folder)
-    with unpacked_model(folder / "model") as model:
-        return _compare(model, cases, engine_options)
+    return _compare(folder / "model", read_pack(folder), engine_options)
 
 
-def _compare(model: Path | str, cases: Sequence[tuple[Case, Trace]], engine_options: Mapping[str, Any]) -> str:
+def _compare(model: Path, cases: Sequence[tuple[Case, Trace]], engine_options: Mapping[str, Any]) -> str:
     with Frontend(EngineArgs(str(model), **{"dtype": "float32", "max_logprobs": -1, **engine_options})) as front:
-        return "\n".join(_report(f"Case {n}", Comparison(front, *case)) for n, case in enumerate(cases))
+        return "\n".join(_judged(f"Case {n}", front, *case) for n, case in enumerate(cases))
+
+
+def _judged(label: str, front: Frontend, case: Case, expected: Trace) -> str:
+    """A plugin for contract 1.0 fails only by the tolerances of that time, and is told what the present ones find."""
+    try:
+        return _report(label, Comparison(front, case, expected))
+    except ContractError as strict:
+        config = front.config
+        if config.plugins.claim(config.checkpoint, config.args.plugin)[0].contract != (1, 0):
+            raise
+        try:
+            report = _report(label, Comparison(front, case, replace(expected, stream_sketches=None), is_strict=False))
+        except ContractError:
+            raise strict from None
+        logger.warning("%s", warning := f"A plugin for contract 1.1 would fail here. {strict}")
+        return f"{report} {warning}"
 
 
 def _report(label: str, comparison: Comparison) -> str:

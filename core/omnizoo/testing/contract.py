@@ -11,7 +11,6 @@ from omnizoo.testing.answers import check_back_ends, check_caches, check_chunkin
 from omnizoo.testing.encoders import check_batch_mates, check_encoder
 from omnizoo.testing.geometry import check_cache_key, check_dummy, check_layout
 from omnizoo.testing.imports import check_imports
-from omnizoo.testing.packed_model import unpacked_model
 from omnizoo.testing.subject import Subject
 from omnizoo.testing.tensors import check_tensors
 from omnizoo.testing.user_text import check_user_text
@@ -46,7 +45,7 @@ def run_checks(model: Any, engine_options: dict[str, Any]) -> Iterator[Outcome]:
     """Cheapest first. A fault that stops several checks is reported by the first."""
     if engine_options.get("dtype", "float32") != "float32" or engine_options.get("quantization"):
         raise InputError("The checks compare results in float32. Leave out dtype and quantization.")
-    with unpacked_model(model) as whole, closing(Subject(whole, engine_options | {"dtype": "float32"})) as subject:
+    with closing(Subject(model, engine_options | {"dtype": "float32"})) as subject:
         yield from _outcomes(subject)
 
 

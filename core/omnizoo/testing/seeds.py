@@ -1,15 +1,12 @@
 """Random weights that any release on any machine can make again, so that a pack need not store them."""
 
-import hashlib
 import math
 import re
 from collections.abc import Mapping
-from typing import TypedDict
 
-import torch
 from torch import Tensor
 
-SEEDS_FILE = "seeds.json"
+from omnizoo.checkpoint.shortened import Seed
 
 _QUIET = 1 / 8
 _FEEDS_THE_STREAM = re.compile(
@@ -18,20 +15,6 @@ _FEEDS_THE_STREAM = re.compile(
 )
 _FINAL_NORM = re.compile(r"(^|\.)(model|language_model|decoder)\.(norm|\w+_norm|final_layernorm)\.weight$")
 _MULTIPLIES = re.compile(r"(weight|scale|scalar|gamma|lambda_\d)$")
-
-
-class Seed(TypedDict):
-    text: str
-    shape: list[int]
-    mean: float
-    spread: float
-
-
-def grown(seed: Seed) -> Tensor:
-    """Evenly within `spread` of `mean`. Stored packs depend on every bit of this."""
-    noise = hashlib.shake_128(seed["text"].encode()).digest(math.prod(seed["shape"]))
-    steps = torch.frombuffer(bytearray(noise), dtype=torch.int8).view(seed["shape"])
-    return steps.float().mul_(seed["spread"] / 128).add_(seed["mean"])
 
 
 def seeds_for(tensors: Mapping[str, Tensor], number: int) -> dict[str, Seed]:

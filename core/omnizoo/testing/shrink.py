@@ -12,9 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from omnizoo.checkpoint import open_files
+from omnizoo.checkpoint.shortened import SEEDS_FILE, grown
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.testing.folders import SETTINGS_FILES, require_empty
-from omnizoo.testing.seeds import SEEDS_FILE, grown, seeds_for
+from omnizoo.testing.seeds import seeds_for
 from omnizoo.testing.tiny_config import tiny_changes
 from omnizoo.types import InputError
 

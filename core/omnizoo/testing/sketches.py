@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from omnizoo.testing.seeds import Seed, grown
+from omnizoo.checkpoint.shortened import Seed, grown
 
 _COLUMNS = 4
 _MOST_VALUES = 4096

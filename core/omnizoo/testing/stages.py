@@ -40,11 +40,11 @@ class Difference(Exception):
 
 
 class Comparison:
-    def __init__(self, front: Frontend, case: Case, expected: Trace) -> None:
+    def __init__(self, front: Frontend, case: Case, expected: Trace, *, is_strict: bool = True) -> None:
         self._front, self._given, self._expected = front, case.prompt_input(), expected
         self._prompt, self._spec = front.builder.build(self._given), front.config.family.decoder
         is_tiny = self._spec.num_layers <= _MOST_TINY_LAYERS and self._spec.hidden_size <= _MOST_TINY_WIDTH
-        self._allowed = _TINY if is_tiny and expected.embedding_sketch is not None else _LARGE
+        self._allowed = _TINY if is_strict and is_tiny and expected.embedding_sketch is not None else _LARGE
         self.largest_gaps: dict[str, float] = {}
 
     def agreeing_stages(self) -> Iterator[str]:

@@ -54,7 +54,8 @@ class Reference:
     """A checkpoint in transformers, on the CPU, in float32."""
 
     def __init__(self, folder: str | os.PathLike[str], processor: Any = None) -> None:
-        self.folder = local_folder(folder)
+        self._files = open_files(str(local_folder(folder)), "config.json")
+        self.folder = self._files.folder
         self._config = read_config(self.folder)
         if self._config.is_encoder_decoder:
             raise CheckpointError(f"{folder} is an encoder-decoder model. Only decoder-only ones can be compared.")
