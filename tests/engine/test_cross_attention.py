@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import random
 from collections import Counter
@@ -17,6 +18,7 @@ from gpu.pretend import PretendedGpu
 from omnizoo import LLM, EngineArgs, InputError, LoRARequest
 from omnizoo.cli import main
 from omnizoo.engine import encoding
+from omnizoo.kernels.cpu import available_instruction_sets
 from omnizoo.model import decoder
 from omnizoo.startup import config
 from omnizoo.testing import check_plugin
@@ -103,7 +105,7 @@ def test_128_bins_and_a_head_of_its_own(tmp_path):
         assert_right(oracle, sound(0), ask(llm, hearing(sound(0))))
 
 
-@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 5e-3), ("int8", 0.1), ("int4", 0.8)])
+@pytest.mark.parametrize(("quantization", "tolerance"), [(None, 0.05), ("int8", 0.1), ("int4", 0.8)])
 def test_the_fused_step_gives_the_bits_of_single_operations(folder, oracle, monkeypatch, quantization, tolerance):
     prompts, options = [hearing(sound(0)), hearing(sound(1), LONG)], {"dtype": "auto", "quantization": quantization}
     with start(folder, **options) as llm:
@@ -115,15 +117,18 @@ def test_the_fused_step_gives_the_bits_of_single_operations(folder, oracle, monk
     assert_right(oracle, sound(0), fused[0], tolerance)
 
 
-def test_float32_files_of_float16_values_take_half_the_memory_for_the_same_bits(tmp_path):
-    write_whisper(tmp_path, seconds=1).half().float().save_pretrained(tmp_path / "widened")
-    (tmp_path / "widened/model.safetensors").replace(tmp_path / "model.safetensors")
-    with start(tmp_path) as narrow, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("omnizoo.model.loading.formats.Formats.narrowed", lambda self, weight: weight)
-        with start(tmp_path) as wide:
-            assert exactly(ask(narrow, hearing(sound(0)))) == exactly(ask(wide, hearing(sound(0))))
-            heads = [llm._front.model.base.decoder[-1]["output"].matrix.data for llm in (narrow, wide)]
-    assert 2 * heads[0].nbytes == heads[1].nbytes
+@pytest.mark.skipif("avx2" not in available_instruction_sets(), reason="needs an instruction set to choose")
+def test_auto_takes_the_fastest_16_bits_and_plans_for_them(folder, monkeypatch):
+    def configured(**options):
+        return config.configure(EngineArgs(str(folder), device="cpu", **options), needs_weights=False)
+
+    has_bf16 = "avx512_bf16" in available_instruction_sets()
+    assert configured().precision.matrices == (torch.bfloat16 if has_bf16 else torch.float16)
+    assert configured().plan.weight_bytes < 0.7 * configured(dtype="float32").plan.weight_bytes
+    assert configured(kernels="reference").precision.matrices is None
+    monkeypatch.setenv("OMNIZOO_CPU_ISA", "avx2")
+    precision = configured().precision
+    assert (precision.matrices, precision.kv_cache, precision.is_approximate) == (torch.float16, torch.float16, False)
 
 
 def random_request(rng):
@@ -225,6 +230,19 @@ def test_the_plan_counts_whole_pages_for_each_item(folder, capsys):
     assert main(["inspect", str(folder), "--json"]) == 0
     worst = json.loads(capsys.readouterr().out)["worst_case"]["audio"]
     assert (worst["rows"], worst["cross_attended"]) == (NUM_ROWS, True)
+
+
+@pytest.mark.parametrize(("decoder_layers", "num_values"), [(32, 1_543_490_560), (4, 808_878_080), (2, 756_405_760)])
+def test_large_v3_its_turbo_and_its_distilled_one_have_their_published_sizes(tmp_path, decoder_layers, num_values):
+    sizes = {"d_model": 1280, "num_mel_bins": 128, "vocab_size": 51866, "encoder_layers": 32}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_attention_heads": 20, f"{part}_ffn_dim": 5120}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "whisper", "decoder_layers": decoder_layers} | sizes)
+    )
+    configured = config.configure(EngineArgs(str(tmp_path), memory="16GiB"), needs_weights=False)
+    assert sum(map(math.prod, configured.blueprint.shapes.values())) == num_values
+    assert configured.plan.max_model_len == 448
 
 
 @pytest.mark.parametrize(

@@ -28,13 +28,16 @@ class Precision:
     """Whether the native kernels may use the CPU's BF16 dot products."""
 
 
-def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
+def choose_precision(args: EngineArgs, stored: torch.dtype, *, may_round: bool = False) -> Precision:
+    """With `may_round`, "auto" is not bound to the stored type."""
     name = args.device if args.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
         raise unknown_name("device", name, ["auto", "cpu", "cuda"])
     if name == "cuda" and torch.cuda.is_available():  # each thread has a current GPU of its own
         name = f"cuda:{torch.cuda.current_device()}"
+    rounded = _fastest_half(args.kernels, torch.device(name), stored) if may_round and args.dtype == "auto" else None
+    stored = rounded or stored
     automatic = torch.float32 if kind == "cpu" else stored
     dtype: torch.dtype = automatic if args.dtype == "auto" else getattr(torch, args.dtype)
     # A checkpoint's 16 bits carry over to the cache. Float16 rounds keys and values eight times finer than bfloat16.
@@ -45,9 +48,21 @@ def choose_precision(args: EngineArgs, stored: torch.dtype) -> Precision:
         device=torch.device(name),
         activations=torch.float32 if kind == "cpu" else dtype,
         kv_cache=torch.float16 if halves_cache else dtype,
-        matrices=None if dtype == torch.float32 else dtype,
+        matrices=rounded if dtype == torch.float32 else dtype,
         is_approximate=args.quantization is not None or arithmetic == torch.bfloat16,
     )
+
+
+def _fastest_half(kernels: str, device: torch.device, stored: torch.dtype) -> torch.dtype | None:
+    """None where 16 bits would be slower."""
+    if is_native(kernels, device):
+        from omnizoo.kernels.cpu import CpuKernels
+
+        if CpuKernels().instruction_set == "avx512_bf16":
+            return torch.bfloat16
+    elif device.type == "cpu":
+        return None
+    return torch.float16 if stored == torch.float32 else stored
 
 
 def is_native(name: str, device: torch.device) -> bool:

@@ -58,9 +58,7 @@ class Model:
         self.family = family = blueprint.family
         self.kernels = kernels
         self._checkpoint, self._tensors = blueprint.checkpoint, blueprint.tensors
-        # The native kernels widen as they read, so the bits are the same. Experts must all have one type.
-        narrows = family.trained_in_float16 and kernels.name == "cpu" and not blueprint.tensors.experts
-        formats = Formats(family.decoder, matrix_dtype, quantization, narrows)
+        formats = Formats(family.decoder, matrix_dtype, quantization)
         self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, formats, shard or blueprint.shard())
         self._factories = {modality.kind: modality.encoder for modality in family.modalities if modality.kind in kinds}
         weights = Weights(self._store)

@@ -33,8 +33,8 @@ class Family:
     """The authors' `SamplingParams` fields, where generation_config.json does not have them right."""
     overflows_float16: bool = False
     """Its activations pass the range of that type, which is then refused where the device would compute in it."""
-    trained_in_float16: bool = False
-    """Its float32 files only widen such values, so `dtype="auto"` treats them as float16 ones. Provisional."""
+    runs_in_16_bits: bool = False
+    """Whatever its files hold, so `dtype="auto"` may round it to the 16-bit type that is fastest. Provisional."""
     decoder_module: Callable[[Weights], DecoderModule] | None = None
     """Builds the layers and the head where `decoder` cannot describe them; that still gives the sizes. Provisional."""
     session_format: SessionFormat | None = None

@@ -50,10 +50,7 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
     plugins, checkpoint = Plugins(), _open_checkpoint(args, needs_weights)
     family = plugins.family(checkpoint, args.plugin)
-    stored = stored_dtype(checkpoint)
-    precision = choose_precision(
-        args, torch.float16 if family.trained_in_float16 and stored == torch.float32 else stored
-    )
+    precision = choose_precision(args, stored_dtype(checkpoint), may_round=family.runs_in_16_bits)
     if family.overflows_float16 and precision.activations == torch.float16:
         raise InputError(f'{family.name} overflows float16 on {precision.device}. Pass dtype="bfloat16" or "float32".')
     if family.decoder_module is not None:

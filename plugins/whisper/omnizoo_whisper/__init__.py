@@ -49,5 +49,5 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         transcription=transcriber,
         logit_rule=transcriber.suppression,
         aliases={"encoder.": "model.encoder.", "decoder.": "model.decoder."},
-        trained_in_float16=True,
+        runs_in_16_bits=True,
     )

@@ -262,4 +262,4 @@ class WeightStore:
     def pack(self, spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Matrix:
         if quantization := self._formats.quantization_of(spec):
             return self.kernels.pack(_assemble(spec, read, None), quantization)
-        return self.kernels.pack(self._formats.narrowed(_assemble(spec, read, self._formats.dtype)))
+        return self.kernels.pack(_assemble(spec, read, self._formats.dtype))
