@@ -1,11 +1,15 @@
 """The keys of transformers' text configs that change a decoder's arithmetic: those that are read, and the others."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from omnizoo.blocks.rotary import Rotary, context_length_of, tables_by_layer_type
 from omnizoo.layers import activation_named
 from omnizoo.plugin.layer_config import FULL, SLIDING, num_experts
+
+caller_contract: ContextVar[tuple[int, ...] | None] = ContextVar("caller_contract", default=None)
+"""That of the plugin whose hook is running."""
 
 _NOT_READ: dict[str, tuple[str, ...]] = {
     "activation": ("activation_function",),
@@ -37,13 +41,13 @@ _FACTORS = (
 
 def read_fields(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `DecoderSpec`. The keys for those that are given are not looked at."""
-    spec, has_two_tables = dict(given), SLIDING in tables_by_layer_type(config)
+    spec = _as_under_1_0(config, given) if caller_contract.get() == (1, 0) else dict(given)
+    tables = tables_by_layer_type(config)
+    has_two_tables = SLIDING in tables and tables[SLIDING] != tables.get(FULL)
     readers: dict[str, Callable[[], Any]] = {
         "vocab_size": lambda: config["vocab_size"],
         "hidden_size": lambda: config["hidden_size"],
-        "mlp_size": lambda: (
-            (config.get("intermediate_size") or 0) if num_experts(config) else config["intermediate_size"]
-        ),
+        "mlp_size": lambda: _mlp_size(config),
         "num_layers": lambda: config["num_hidden_layers"],
         "num_heads": lambda: config["num_attention_heads"],
         "num_kv_heads": lambda: config.get("num_key_value_heads") or spec["num_heads"],
@@ -63,9 +67,25 @@ def read_fields(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str
         "sliding_rotary": lambda: Rotary.from_config(config, spec["head_size"], SLIDING) if has_two_tables else None,
     }
     for name, read in readers.items():
-        if name not in given:
+        if name not in spec:
             spec[name] = read()
     return spec
+
+
+def _as_under_1_0(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """There, no other field followed one that was given, and a given rotary table served every layer."""
+    spec: dict[str, Any] = {}
+    if given.keys() & {"hidden_size", "num_heads", "head_size"} and {"hidden_size", "num_attention_heads"} <= {*config}:
+        heads = config["num_attention_heads"]
+        size = config.get("head_dim") or config["hidden_size"] // heads
+        spec = {"num_kv_heads": config.get("num_key_value_heads") or heads, "head_size": size}
+        if "rotary" not in given:
+            spec["rotary"] = Rotary.from_config(config, size)
+    if "rotary" in given:
+        spec["sliding_rotary"] = None
+        if "max_position_embeddings" in config:
+            spec["context_length"] = config["max_position_embeddings"]
+    return {**spec, **given}
 
 
 def unread_keys(config: Mapping[str, Any], given: Mapping[str, Any], spec: Mapping[str, Any]) -> dict[str, str]:

@@ -55,6 +55,8 @@ def _read_bytes(tokenizer: PromptTokenizer, size: int, markers: Collection[str])
     for number, token in tokenizer.backend.get_added_tokens_decoder().items():
         if number < size:
             is_hidden = number in tokenizer.hidden and token.content not in markers
-            tokens[number] = b"" if is_hidden else token.content.encode()
+            # SentencePiece's runs of spaces may be added tokens, and are decoded like any other.
+            spelt = token.content.encode() if tokenizer.is_byte_level else tokens[number]
+            tokens[number] = b"" if is_hidden else spelt
     # No text has the byte 0xFF, with which llguidance marks its special tokens.
     return [b"" if b"\xff" in token or number in tokenizer.stop_ids else token for number, token in enumerate(tokens)]
