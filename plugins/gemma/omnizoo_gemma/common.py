@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from omnizoo.plugin import Checkpoint, DecoderNames, Message, PromptFormat, Request
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_BOS = "<bos>"
 # Published configs leave out whatever has its default.
 _DEFAULTS = {
     "hidden_size": 2304,
@@ -22,6 +25,20 @@ _DEFAULTS = {
 
 
 class TurnFormat(PromptFormat):
+    _adds_bos = False
+
+    def load_tokenizer(self) -> Tokenizer:
+        tokenizer = super().load_tokenizer()
+        self._adds_bos = _BOS in tokenizer.encode("").tokens
+        return tokenizer
+
+    def arrange(self, request: Request) -> Request:
+        """The models need exactly one `<bos>`, and only some of their tokenizers add it."""
+        if request.prompt is None or request.prompt.startswith(_BOS) != self._adds_bos:
+            return request
+        remedy = "adds one itself. Leave yours out" if self._adds_bos else "adds none. Begin the prompt with it"
+        return replace(request, warnings=(*request.warnings, f"Gemma needs one {_BOS}, and its tokenizer {remedy}."))
+
     def parts(self, message: Message, request: Request) -> str | list[dict[str, Any]]:
         """The published templates read just the first part of a system message, or add a space after each.
 

@@ -15,7 +15,7 @@ import torch
 from conformance import TOLERANCE, image, media, pack, published
 from conformance.families import checkpoint_in, modality_of, size_of
 from gpu.pretend import PretendedGpu
-from omnizoo import LLM, CheckpointError, EngineArgs, InputError, LoRARequest, SamplingParams
+from omnizoo import LLM, CheckpointError, EngineArgs, InputError, LoRARequest, SamplingParams, StructuredOutputsParams
 from omnizoo.model.encoder import encode_pieces
 from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.model.loading.store import StoredTensors
@@ -324,3 +324,47 @@ def test_the_model_has_the_word_after_a_tools_result(name, said, ending):
     (output,) = engine(name).chat(messages, GREEDY, chat_template=checkpoint_in(published(name)).chat_template())
     text = engine(name).get_tokenizer().decode(output.prompt_token_ids)
     assert '<|tool_call>call:clock{zone:<|"|>UTC<|"|>}<tool_call|>' in text and text.endswith(ending)
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_what_the_model_said_after_a_result_stays_in_the_turn_that_it_was_given(name):
+    options = {"chat_template": checkpoint_in(published(name)).chat_template(), "sampling_params": GREEDY}
+    calls, result = [{"function": {"name": "clock", "arguments": "{}"}}], {"role": "tool", "content": "noon"}
+    asked = [
+        {"role": "user", "content": "Time?"},
+        {"role": "assistant", "content": "Wait.", "tool_calls": calls},
+        result,
+    ]
+    first = engine(name).chat(asked, **options)[0].prompt
+    again = engine(name).chat([*asked, {"role": "assistant", "tool_calls": calls}, result], **options)[0].prompt
+    assert again.startswith(first + "<|tool_call>") and again.endswith("<tool_response|>")
+    answered = [*asked, {"role": "assistant", "content": "Noon."}]
+    assert engine(name).chat(answered, add_generation_prompt=False, **options)[0].prompt == first + "Noon.<turn|>\n"
+
+
+@pytest.mark.parametrize(
+    ("roles", "turns"),
+    [
+        (["system"], ["user\n0"]),
+        (["system", "developer", "user"], ["user\n0\n\n1\n\n2"]),
+        (["system", "assistant", "user"], ["user\n0", "model\n1", "user\n2"]),
+    ],
+)
+def test_gemma_3_hears_its_system_messages_whatever_follows(roles, turns):
+    (output,) = engine("gemma3").chat([{"role": role, "content": str(i)} for i, role in enumerate(roles)], GREEDY)
+    written = "".join(f"<start_of_turn>{turn}<end_of_turn>\n" for turn in turns)
+    assert output.prompt == f"<bos>{written}<start_of_turn>model\n"
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_a_raw_prompt_is_warned_of_unless_it_gets_one_bos(name):
+    outputs, bos = engine(name).generate(["Hi", "<bos>Hi"], GREEDY), engine(name).get_tokenizer().bos_token_id
+    assert sorted((o.prompt_token_ids.count(bos) != 1, len(o.warnings)) for o in outputs) == [(False, 0), (True, 1)]
+
+
+def test_a_grammar_takes_the_added_runs_of_spaces_for_spaces():
+    run = engine("gemma3").get_tokenizer().convert_tokens_to_ids("\u2581" * 2)
+    constraint = StructuredOutputsParams(regex=".{4}")
+    params = SamplingParams(temperature=0, logit_bias={run: 100}, structured_outputs=constraint)
+    answer = engine("gemma3").generate("Hi", params)[0].outputs[0]
+    assert (list(answer.token_ids[:2]), answer.text) == ([run, run], "    ")

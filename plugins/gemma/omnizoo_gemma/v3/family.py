@@ -3,7 +3,8 @@
 from typing import Any
 
 from omnizoo.plugin import Checkpoint, DecoderSpec, Family, require_values, usual_aliases
-from omnizoo_gemma.common import FULL, SLIDING, TurnFormat, decoder_names, text_config
+from omnizoo_gemma.common import FULL, SLIDING, decoder_names, text_config
+from omnizoo_gemma.v3.chat import FoldingFormat
 from omnizoo_gemma.v3.encoder import PROJECTOR, TOWER
 from omnizoo_gemma.v3.images import Images
 
@@ -25,7 +26,7 @@ def gemma3(checkpoint: Checkpoint) -> Family:
         name="Gemma 3",
         decoder=decoder,
         modalities=[Images(checkpoint, decoder.hidden_size)] if sees else [],
-        prompt_format=TurnFormat(checkpoint),
+        prompt_format=FoldingFormat(checkpoint),
         stop_tokens=("<end_of_turn>",),
         aliases=usual_aliases(_NAMES, TOWER, PROJECTOR),
         unused_tensors=(f"{TOWER}.head.*",),

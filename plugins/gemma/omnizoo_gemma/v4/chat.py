@@ -7,6 +7,7 @@ from omnizoo.plugin import Message, QuotedParameters, ReasoningFormat, Request, 
 from omnizoo_gemma.common import TurnFormat
 
 _THOUGHTS = re.compile(r"<\|channel>.*?(?:<channel\|>|\Z)|<channel\|>", re.DOTALL)
+_OUTSIDE_TURNS = re.compile(r"(?<=<turn\|>\n)(?!\s*<\|turn>)")
 
 
 class ChannelFormat(TurnFormat):
@@ -22,15 +23,18 @@ class ChannelFormat(TurnFormat):
 
     def arrange(self, request: Request) -> Request:
         """Earlier answers lose their thoughts. A template would not find the tags, which the core keeps as text."""
+        request = super().arrange(request)
         count = len(request.messages) - (not request.add_generation_prompt)
         earlier, continued = request.messages[:count], request.messages[count:]
         return replace(request, messages=(*map(_without_thoughts, earlier), *continued))
 
     def render(self, request: Request, template_source: str | None = None) -> str:
-        """After results whose calls came with text, the published templates close the turn and open no other."""
-        text = super().render(request, template_source)
-        follows_results = request.add_generation_prompt and request.messages[-1].role == "tool"
-        return text + "<|turn>model\n" if follows_results and text.endswith("<turn|>\n") else text
+        """After a call that came with text, the published templates close the model's turn and open no other."""
+        text, opening = super().render(request, template_source), "<|turn>model\n"
+        if not any(message.fields.get("tool_calls") for message in request.messages):
+            return text
+        text = _OUTSIDE_TURNS.sub(opening, text)
+        return text if request.add_generation_prompt else text.removesuffix(opening)
 
 
 def _without_thoughts(message: Message) -> Message:
