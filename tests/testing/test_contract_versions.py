@@ -10,7 +10,7 @@ import omnizoo_qwen2_audio
 from conformance import pack
 from omnizoo import CheckpointError, SamplingParams
 from omnizoo.layers import Linear
-from omnizoo.plugin import DecoderSpec, PluginInfo, hookimpl, register_plugin
+from omnizoo.plugin import DecoderSpec, PluginInfo, Rotary, hookimpl, register_plugin
 from omnizoo.testing import ContractError, check_plugin
 
 PACK = pack("qwen2-audio")
@@ -42,6 +42,40 @@ def test_a_key_that_is_ignored_fails_the_check_from_contract_1_1_on(offer, caplo
     offer((1, 1), omnizoo_qwen2_audio.omnizoo_family)
     with pytest.raises(ContractError, match=r"config: .* logits_scaling: .* handles=\('logits_scaling',\)\.$"):
         check_plugin(PACK.model, **WITH_A_KEY)
+
+
+PLAIN, OWN = {"rope_theta": 1e4}, {"rotary": Rotary.plain(16, 1e4, "interleaved")}
+
+
+@pytest.mark.parametrize(
+    ("keys", "changes", "under_1_0", "under_1_1"),
+    [
+        ({"head_dim": 8}, {"head_size": 24}, (4, 24, 4, False), (4, 24, 12, False)),
+        ({}, {"num_heads": 8}, (4, 16, 8, False), (8, 8, 4, False)),
+        ({"rope_parameters": {"full_attention": PLAIN, "sliding_attention": PLAIN}}, {}, *[(4, 16, 8, False)] * 2),
+        (
+            {"rope_parameters": {"full_attention": {}, "sliding_attention": PLAIN}},
+            OWN,
+            (4, 16, 8, False),
+            (4, 16, 8, True),
+        ),
+    ],
+)
+def test_other_fields_follow_a_given_one_only_from_contract_1_1_on(offer, keys, changes, under_1_0, under_1_1):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
+    config, found = sizes | {"num_attention_heads": 4, "max_position_embeddings": 256} | keys, []
+
+    def read(checkpoint):
+        spec = DecoderSpec.from_config(config, **changes)
+        found.append(
+            (spec.num_kv_heads, spec.head_size, len(spec.rotary.inverse_frequencies), bool(spec.sliding_rotary))
+        )
+
+    for contract in ((1, 0), (1, 1)):
+        offer(contract, read)
+        with pytest.raises(CheckpointError, match="does not serve"):
+            PACK.llm(plugin="other")
+    assert found == [under_1_0, under_1_1]
 
 
 class CapsItself:

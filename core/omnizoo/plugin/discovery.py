@@ -16,6 +16,7 @@ from omnizoo.fields import unknown_name
 from omnizoo.kernels import Kernels
 from omnizoo.log import logger
 from omnizoo.plugin import hooks
+from omnizoo.plugin.config_keys import caller_contract
 from omnizoo.plugin.family import Family
 from omnizoo.types import CheckpointError, InputError
 
@@ -70,11 +71,14 @@ class Plugins:
         errors: dict[str, BaseException] = {}
         said: dict[str, list[logging.LogRecord]] = {}
         for name, hook in self._hooks("omnizoo_family", [*usable] if plugin is None else [plugin]):
+            before = caller_contract.set(usable[name].contract)
             try:
                 with _withholding() as said[name]:
                     claims.update((name, family) for family in hook(checkpoint=checkpoint))
             except (Exception, SystemExit) as error:
                 errors[name] = error
+            finally:
+                caller_contract.reset(before)
         if len(claims) > 1:
             raise CheckpointError(
                 f"The plugins {' and '.join(sorted(claims))} each claim {checkpoint.files.name}. "
