@@ -14,7 +14,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks import chart, report
+from benchmarks import chart, report, transcription
 from benchmarks.entrants import BASELINE, OURS, Entrant, list_entrants
 from benchmarks.inputs import MODEL, Inputs
 from benchmarks.process import ROOT, BenchmarkError, EngineProcess, isolation
@@ -41,12 +41,13 @@ def read_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--peers", type=Path, default=os.environ.get("OMNIZOO_PEERS") or None, help="Default: $OMNIZOO_PEERS.")
     add("--engines", nargs="+", metavar="NAME", help=", ".join(list_entrants("", Path())))
-    add("--workloads", nargs="+", type=workload_name, choices=WORKLOADS, default=list(WORKLOADS), help="W3 has W4.")
+    add("--workloads", nargs="*", type=workload_name, choices=WORKLOADS, default=list(WORKLOADS), help="W3 has W4.")
     add("--repeats", nargs="+", type=read_repeats, default=[], metavar="[W=]N", help="Such as 3 W2=1. Default: 3.")
     add("--no-limits", action="store_true", help="Do not measure the machine's bandwidth and GEMM rates.")
     add("--save", type=Path, metavar="JSON", help="Write the results here, after every figure.")
     add("--load", nargs="+", type=Path, metavar="JSON", help="Measure nothing: merge these runs and report them.")
     add("--chart", type=Path, metavar="SVG", help="Draw the results here.")
+    transcription.add_arguments(parser)
     return parser.parse_args()
 
 
@@ -157,6 +158,14 @@ def measure(arguments: argparse.Namespace) -> Results:
 
 def main() -> int:
     arguments = read_arguments()
+    failed = bool(arguments.workloads or not arguments.speech) and report_workloads(arguments)
+    if arguments.speech:
+        print(transcription.measure(arguments))
+    return int(failed)
+
+
+def report_workloads(arguments: argparse.Namespace) -> bool:
+    """Whether any engine failed."""
     results, *later_runs = map(Results.load, arguments.load) if arguments.load else [measure(arguments)]
     for later in later_runs:
         results.merge(later)
@@ -165,7 +174,7 @@ def main() -> int:
         results.save(arguments.save)
     if arguments.chart:
         arguments.chart.write_text(chart.draw(results), encoding="utf-8")
-    return int(any(record.failure for record in results.records.values()))
+    return any(record.failure for record in results.records.values())
 
 
 if __name__ == "__main__":

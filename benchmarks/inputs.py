@@ -5,6 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+SPEECH_MODEL = "openai/whisper-base"
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # Each is one token after a space, so the number of words fixes the length of a prompt.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.inputs import MODEL
+from benchmarks.inputs import MODEL, SPEECH_MODEL
 from benchmarks.process import OFFLINE_AND_QUIET, isolation
 
 _PREPROCESS = "mtmd_image_preproc_out mtmd_image_preprocessor_idefics3::preprocess"
@@ -96,12 +96,23 @@ def install_llama_cpp() -> None:
         run_offline(f"{convert} --mmproj --outtype {weights} --outfile models/mmproj-{weights}.gguf")
 
 
+def install_faster_whisper() -> None:
+    make_environment("whisper", "faster-whisper==1.2.1 transformers==5.27.1")
+    files = ["*.json", "*.txt", "model.safetensors"]
+    snapshot_download(SPEECH_MODEL, local_dir="models/whisper-hf", allow_patterns=files)
+    run_offline(
+        "whisper/bin/python -m ctranslate2.converters.transformers --force --model models/whisper-hf "
+        "--output_dir models/whisper-ct2 --copy_files tokenizer.json preprocessor_config.json"
+    )
+
+
 # Each with the programs that it needs.
 PEERS = {
     "transformers": (install_transformers, ()),
     "llama.cpp": (install_llama_cpp, ("c++", "cmake", "ninja")),
     "openvino": (install_openvino, ()),
     "vllm": (install_vllm, ("micromamba",)),
+    "faster-whisper": (install_faster_whisper, ()),
 }
 
 

@@ -86,6 +86,9 @@ class Recording(Protocol):
     def move_to(self, start: int, stop: int) -> NDArray[np.float32]:
         """Make these samples the window, as far as there are any. Neither bound may go back, nor leave a gap."""
 
+    def is_steady(self) -> bool:
+        """Whether the window is silence, hiss or hum throughout, about which a model would make something up."""
+
     def generate(self, prompt: Sequence[int], temperature: float, max_tokens: int, rule: LogitRule) -> Attempt:
         """`rule` takes the place of the family's. The same call at the same place gives the same answer."""
 

@@ -2,18 +2,12 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
-
 from omnizoo.plugin import Attempt, Passage, TranscriptionPrompts, TranscriptionTask
+from omnizoo.transcription.levels import is_steady, quietest_place
 from omnizoo.transcription.recording import OpenRecording
 
 _TOKENS_A_SECOND = 20
 _LEAST_TOKENS = 64
-_PAUSE_SECONDS = 0.2
-_SILENCE = 1e-3
-"""Of full scale. Asked about nothing, a chat model makes something up."""
 
 
 def passages_by_chat(
@@ -25,9 +19,11 @@ def passages_by_chat(
     start, rate = 0, recording.sample_rate
     while start < recording.num_samples:
         window, left = recording.move_to(start, start + most), recording.num_samples - start
-        # In the window's last third, and early enough for the rest to be heard.
-        length = left if left <= most else _quietest(window, 2 * most // 3, min(most, left - most // 6), rate)
-        if np.ptp(window[:length]) < _SILENCE:
+        length = left
+        if left > most:  # cut in the window's last third, and early enough for the rest to be heard
+            first = 2 * most // 3
+            length = max(first + quietest_place(window[first : left - most // 6], rate), 1)
+        if is_steady(window[:length], rate):  # asked about nothing, a model makes something up
             yield Passage(stop=(start := start + length))
             continue
         for temperature in task.temperatures:
@@ -37,14 +33,6 @@ def passages_by_chat(
                 break
         words, warnings = attempt.text.strip(), _doubts(attempt, start / rate, (start + length) / rate)
         yield Passage(stop=(start := start + length), text=words and f" {words}", warnings=warnings)
-
-
-def _quietest(samples: NDArray[np.float32], start: int, stop: int, rate: int) -> int:
-    """The middle of the quietest pause between the two."""
-    width = max(min(int(_PAUSE_SECONDS * rate), stop - start), 1)
-    hop = max(width // 10, 1)
-    pauses = sliding_window_view(samples[start : max(stop, start + 1)], width)[::hop]
-    return max(start + int(pauses.var(axis=1).argmin()) * hop + width // 2, 1)
 
 
 def _doubts(attempt: Attempt, start: float, end: float) -> list[str]:

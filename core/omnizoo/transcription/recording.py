@@ -20,6 +20,7 @@ from omnizoo.prompt.inputs import MediaInput, MessageInput, PromptInput
 from omnizoo.prompt.items import about
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.startup.config import EngineConfig
+from omnizoo.transcription.levels import is_steady
 from omnizoo.transcription.order import Order
 from omnizoo.types import Audio, EngineError
 from omnizoo.work import current_work
@@ -30,6 +31,8 @@ _DEFAULT_SECONDS = 7 * 86400.0
 
 def open_sound(config: EngineConfig, source: Any) -> AudioFile | GivenSamples:
     """Its length is then known, and within the limits. No model is needed, but one that hears must be configured."""
+    if isinstance(source, AudioFile | GivenSamples):
+        return source
     modality = config.items.modalities["audio"]
     assert isinstance(modality, AudioModality)
     limits = MediaLimits(**{"max_audio_seconds": _DEFAULT_SECONDS, **(config.args.media_limits or {})})
@@ -69,6 +72,9 @@ class OpenRecording:
                 window = np.concatenate([window, self._read(stop - known)])
         self._start, self._window = start, window
         return window
+
+    def is_steady(self) -> bool:
+        return is_steady(self._window, self.sample_rate)
 
     def generate(self, prompt: Sequence[int], temperature: float, max_tokens: int, rule: LogitRule) -> Attempt:
         return self._attempt(self._prompt(prompt), temperature, max_tokens, rule)
