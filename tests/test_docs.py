@@ -15,5 +15,6 @@ def test_the_options_page_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text(encoding="utf-8"))
+    prose = re.sub(r"(?ms)^```.*?^```$", "", page.read_text(encoding="utf-8"))
+    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
