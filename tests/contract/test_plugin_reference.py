@@ -21,7 +21,7 @@ def test_every_export_field_and_abstract_method_is_on_the_page(module):
         export = getattr(module, name)
         if dataclasses.is_dataclass(export):
             names |= {field.name for field in dataclasses.fields(export)}
-        if export is not plugin.Kernels:  # writing a back end has a page of its own
+        if isinstance(export, type) and export is not plugin.Kernels:  # writing a back end has a page of its own
             names |= getattr(export, "__abstractmethods__", set())
     assert names - MENTIONED == set()
 
