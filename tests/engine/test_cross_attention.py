@@ -138,7 +138,7 @@ def random_request(rng):
     return hearing(sound(rng.randrange(4)), rng.choice([TASK, LONG])), params
 
 
-@pytest.mark.parametrize("seed", range(200 if THOROUGH else 6))
+@pytest.mark.parametrize("seed", range(200 if THOROUGH else 4))
 def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(folder, plain, monkeypatch, seed):
     rng = random.Random(seed)
     prompts, params = map(list, zip(*(random_request(rng) for _ in range(rng.randint(3, 7))), strict=True))

@@ -39,10 +39,12 @@ class CrossSlots:
         return self._held[sequence.cross_key].pages
 
     def take(self, sequence: Sequence) -> None:
-        if (key := sequence.cross_key) not in self._held:
-            if key not in self._idle and not self._free:
+        if (key := sequence.cross_key) in self._idle:
+            self._held[key] = self._idle.pop(key)
+        elif key not in self._held:
+            if not self._free:
                 self._keep_idle(len(self._idle) - 1)
-            self._held[key] = self._idle.pop(key, None) or CrossSlot(self._free.pop())
+            self._held[key] = CrossSlot(self._free.pop())
         self._held[key].holders.add(sequence)
 
     def commit(self, sequence: Sequence) -> None:

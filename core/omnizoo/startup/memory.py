@@ -153,6 +153,7 @@ class _Planner:
         )
         self.slots = SlotCost(sum(shard.decoder.slot_bytes for shard in self.shards), args)
         self.cross = CrossCost.of(blueprint.family, [shard.decoder for shard in self.shards], precision, worst_cases)
+        self.holds_sessions &= not self.cross.num_rows
         self.media = {
             kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
             for kind, worst in worst_cases.items()

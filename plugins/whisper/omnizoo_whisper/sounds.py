@@ -30,9 +30,9 @@ class SoundEncoder(Encoder):
         self.tower = AudioTower(weights / "model.encoder", spec)
 
     def encode(self, pieces: Sequence[Piece]) -> Sequence[Tensor]:
-        length = self.tower.spec.num_positions
+        lengths = [self.tower.spec.num_positions] * len(pieces)
         x = torch.cat([self.tower.stem(piece.values) for piece in pieces])
-        return self.tower.norm(self.tower(x, separate_windows([length] * len(pieces)))).split(length)
+        return self.tower.norm(self.tower(x, separate_windows(lengths))).split_with_sizes(lengths)
 
 
 class Sounds(AudioModality[Options, Layout]):
