@@ -87,6 +87,22 @@ def test_an_engine_that_was_shut_down_says_so():
             call()
 
 
+COLLECTED_ON_ITS_OWN_THREAD = """
+import sys, time
+from omnizoo import LLM
+from omnizoo.model.model import Model
+
+Model.close = lambda self: (time.sleep(1), print("freed"))
+front = LLM(sys.argv[1])._front
+front.thread.post(lambda engine: front._stop()).result()
+"""
+
+
+def test_the_exit_waits_for_an_engine_that_was_collected_on_its_own_thread():
+    command = [sys.executable, "-c", COLLECTED_ON_ITS_OWN_THREAD, QWEN.model]
+    assert "freed" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def test_a_forked_child_is_told_and_its_parent_goes_on():
     child = subprocess.run([sys.executable, "-c", FORKING, QWEN.model], capture_output=True, text=True, check=True)
     assert "fork" in child.stdout and "spawn" in child.stdout

@@ -1,5 +1,6 @@
 """The engine's thread. Other threads reach the engine only by posting functions to it."""
 
+import atexit
 import os
 import sys
 import threading
@@ -89,6 +90,7 @@ class EngineThread:
         self._refuse_work(EngineError("The engine was shut down."))
         self._inbox.put(None)
         if threading.current_thread() in (self._thread, self._watchdog.thread):  # the collector runs on any thread
+            atexit.register(self.stop)  # or nobody would wait while the weights are freed
             return
         self._thread.join(_GRACE_SECONDS)
         if self._thread.is_alive():
