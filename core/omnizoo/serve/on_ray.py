@@ -104,9 +104,7 @@ class _Ingress:
         is_streaming = False
         try:
             async for message in messages:
-                if message["type"] == "tally":
-                    vars(tally_of(scope)).update(vars(message["tally"]))
-                    continue
+                vars(tally_of(scope)).update(vars(message.pop("tally")))
                 await send(message)
                 is_streaming = message["type"] == "http.response.start" or message.get("more_body", False)
         except RayError as error:

@@ -35,20 +35,19 @@ class Replica:
             raise EngineError("The engine has stopped.")
 
     async def stream(self, scope: Scope) -> AsyncIterator[Message]:
-        """The response, as ASGI's messages, and then its tally. Cancelling it aborts the request."""
+        """The response, as ASGI's messages, each with the tally so far. Cancelling it aborts the request."""
         messages: asyncio.Queue[Message | None] = asyncio.Queue()
         route = asyncio.ensure_future(self._route(scope, messages.put))
         route.add_done_callback(lambda _: messages.put_nowait(None))
         try:
             while message := await messages.get():
-                yield message
+                yield {**message, "tally": tally_of(scope)}  # the ingress stops listening after the last
             route.result()
-            yield {"type": "tally", "tally": tally_of(scope)}
         finally:
             route.cancel()
 
     async def get(self, scope: Scope) -> tuple[int, bytes]:
-        start, *rest, _ = [message async for message in self.stream(scope)]
+        start, *rest = [message async for message in self.stream(scope)]
         return start["status"], b"".join(message["body"] for message in rest)
 
     async def _route(self, scope: Scope, send: Send) -> None:
