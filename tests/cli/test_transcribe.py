@@ -27,7 +27,8 @@ def no_loading(monkeypatch):
 
 
 def test_text_goes_to_stdout_and_progress_to_stderr(command):
-    done = command("transcribe", whisper(), "--language", "English", "talk.opus")
+    with open("talk.opus", "rb") as redirected:
+        done = command("transcribe", whisper(), "--language", "English", f"/dev/fd/{redirected.fileno()}")
     assert done.status == 0 and done.stdout.startswith(GREETING) and done.stdout.count("\n") == 1
     assert "100%" in done.stderr
 
@@ -63,7 +64,7 @@ def test_a_failure_keeps_the_old_output_and_what_was_heard(command, monkeypatch)
         (["absent.mp3"], "There is no file"),
         (["empty.mp3", "-o", "out.txt"], "empty"),
         (["notes.txt"], "known format"),
-        (["mute.mp4"], "no sound"),
+        (["mute.mp4"], "nothing to transcribe"),
         (["talk.opus", "--language", "Klingon"], "Unknown language"),
         (["talk.opus", "--temperature", "3"], "from 0 to 2"),
         (["talk.opus", "-o", "out.docx"], "add --format"),
@@ -96,6 +97,11 @@ def test_asking_a_model_that_only_transcribes_says_what_to_use(command):
     assert done.status == 1 and f"omnizoo transcribe {whisper()} talk.opus" in done.stderr
     done = command("batch", whisper(), "-i", "talk.opus", "-o", "out.csv", "--prompt", "What?")
     assert done.status == 1 and "without --prompt" in done.stderr and os.listdir() == ["talk.opus"]
+
+
+def test_bench_measures_only_sound_with_such_a_model(command):
+    done = command("bench", whisper(), "--repeats", "1", "--batch-size", "1", "--new-tokens", "2", "--json")
+    assert list(json.loads(done.stdout)["inputs"]) == ["audio"]
 
 
 def test_a_batch_of_recordings_resumes_and_a_bad_one_fails_alone(command):

@@ -137,7 +137,8 @@ class _Bench:
         if self._front.abilities.chats:
             return read_chat([{"role": "user", "content": content}], cache_salt=salt)
         kind = content[0]["type"]
-        return read_prompt({"prompt_token_ids": [0], "multi_modal_data": {kind: content[0][kind]}, "cache_salt": salt})
+        media = {kind: content[0][kind]}
+        return read_prompt({"prompt_token_ids": [0], "multi_modal_data": media, "cache_salt": salt}, None)
 
     def _content(self, kind: str) -> list[Any]:
         from PIL import Image

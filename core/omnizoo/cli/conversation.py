@@ -27,8 +27,9 @@ def media_part(kind: str, source: str) -> Part:
         raise InputError(f"There is no file {source!r}. Check the {kind}'s path.")
     if os.path.isdir(path):
         raise InputError(f"{source!r} is a folder. Name a file in it.")
-    # A pipe can be read only once.
-    return {"type": kind, kind: source if os.path.isfile(path) else Path(path).read_bytes()}
+    # A pipe can be read only once, and a descriptor's name means another file in a worker process.
+    is_plain = os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/"))
+    return {"type": kind, kind: source if is_plain else Path(path).read_bytes()}
 
 
 class Conversation:

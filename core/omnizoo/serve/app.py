@@ -79,7 +79,7 @@ def build_routes(models: ServedModels, settings: ServerSettings, guard: MediaGua
         route(routes.health)
     app.get("/version")(routes.version)
     app.get("/metrics")(routes.metrics)
-    add_page(app, models.front)
+    add_page(app, models.front, settings.max_body_bytes)
     return app
 
 

@@ -85,7 +85,9 @@ async def parse_event(data: bytes, settings: ServerSettings, holding: Holding) -
 
 def _expect(length: int, settings: ServerSettings, holding: Holding) -> None:
     if length > (most := settings.max_body_bytes):
-        raise RequestError(f"The body exceeds --max-body-bytes ({most}). Send less, or in chat a URL.", None, 413)
+        raise RequestError(
+            f"The body exceeds --max-body-bytes ({most}). Raise it, send less, or in chat a URL.", None, 413
+        )
     holding.expect_body(max(length - _SMALL_BYTES, 0))
 
 

@@ -39,7 +39,7 @@ def is_page_file(path: str) -> bool:
     return path == "/" or path.startswith("/static/")
 
 
-def add_page(app: FastAPI, front: Frontend) -> None:
+def add_page(app: FastAPI, front: Frontend, max_body_bytes: int) -> None:
     """Serve `/`, `/static/*` and `/info`. The app's API key must guard all but the paths of `is_page_file`."""
     files = {file.name: file for file in _FOLDER.glob("*") if file.suffix in _MEDIA_TYPES}
 
@@ -52,7 +52,8 @@ def add_page(app: FastAPI, front: Frontend) -> None:
         return static_file("index.html")
 
     def info() -> Response:
-        return Response(json.dumps(_describe(front), default=str), media_type="application/json")
+        described = _describe(front) | {"max_body_bytes": max_body_bytes}
+        return Response(json.dumps(described, default=str), media_type="application/json")
 
     for path, endpoint in (("/", index), ("/static/{name}", static_file), ("/info", info)):
         app.add_api_route(path, endpoint, methods=["GET", "HEAD"], include_in_schema=False)

@@ -13,6 +13,7 @@ from omnizoo.engine.lease import Lease
 from omnizoo.frontend import Frontend
 from omnizoo.media.audio import SAMPLE_BYTES, AudioFile, GivenSamples, open_audio
 from omnizoo.media.blobs import name_of
+from omnizoo.media.decoders.audio import NoAudioTrackError
 from omnizoo.media.settings import MediaLimits, MediaSettings
 from omnizoo.outputs import CompletionOutput
 from omnizoo.plugin import Attempt, AudioModality, LogitRule
@@ -22,7 +23,7 @@ from omnizoo.sampling_params import SamplingParams
 from omnizoo.startup.config import EngineConfig
 from omnizoo.transcription.levels import is_steady
 from omnizoo.transcription.order import Order
-from omnizoo.types import Audio, EngineError
+from omnizoo.types import Audio, EngineError, InputError
 from omnizoo.work import current_work
 
 _DEFAULT_SECONDS = 7 * 86400.0
@@ -37,7 +38,10 @@ def open_sound(config: EngineConfig, source: Any) -> AudioFile | GivenSamples:
     assert isinstance(modality, AudioModality)
     limits = MediaLimits(**{"max_audio_seconds": _DEFAULT_SECONDS, **(config.args.media_limits or {})})
     with about(_label(source)):
-        return open_audio(source, modality.sample_rate, MediaSettings(limits=limits, room=config.budgets.requests))
+        try:
+            return open_audio(source, modality.sample_rate, MediaSettings(limits=limits, room=config.budgets.requests))
+        except NoAudioTrackError:
+            raise InputError("it has no sound track, so there is nothing to transcribe.") from None
 
 
 def _label(source: Any) -> str:

@@ -72,7 +72,7 @@ function showTranscriber() {
 }
 
 function transcribe(files) {
-  for (const file of files) transcriber.transcribe(file, chosenOptions().answer);
+  for (const file of files) transcriber.transcribe(file, chosenOptions().answer, info.max_body_bytes);
 }
 
 function stop() {

@@ -14,7 +14,7 @@ export class Transcriber {
   }
 
   /** Several may run at once. A failure is shown in the place of its text. */
-  async transcribe(file, fields) {
+  async transcribe(file, fields, maxBytes) {
     const running = new AbortController();
     this.#running.add(running);
     this.#onBusy(true);
@@ -23,6 +23,8 @@ export class Transcriber {
     const answer = new AnswerView();
     let ending = "";
     try {
+      // A browser would upload all of it before it read the server's refusal.
+      if (file.size > maxBytes) throw new Error(`It exceeds --max-body-bytes (${maxBytes}). Use omnizoo transcribe.`);
       for await (const event of streamTranscription({ ...fields, file }, running.signal)) {
         if (event.delta) answer.append(event.delta);
         if (event.duration) answer.showProgress(event.seconds_done / event.duration);
