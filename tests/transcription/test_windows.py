@@ -84,6 +84,12 @@ def test_where_speech_is_unlikely_only_a_sure_answer_counts(llm, answer, text):
     assert [segment.no_speech_prob for segment in result.segments] == [pytest.approx(0.7)] * bool(text)
 
 
+def test_a_poor_score_at_every_temperature_is_kept_and_warned_of(llm):
+    with saying(llm, ("?", 0, " mumble", 1), no_speech=0.4):
+        result = llm.transcribe(pulses(1.5), temperature=[0])
+    assert result.text == "mumble" and result.warnings[0].startswith("The text for 0.0 to 1.5 s is a guess")
+
+
 def test_steady_sound_is_not_put_to_the_model(llm):
     hiss, hum = np.random.default_rng(0).normal(0, 0.1, 2 * RATE), np.sin(np.arange(2 * RATE) / 10)
     with saying(llm, (0, " Late", 1)):
@@ -104,6 +110,15 @@ def test_a_prompt_stays_text_in_every_window_and_a_long_one_is_warned_of(llm):
     assert not plain.warnings and long.warnings == [
         "The prompt has 302 tokens, and only its last 223 are used. Shorten it."
     ]
+
+
+@pytest.mark.parametrize("saved", [{"language": "german"}, {"language": "<|de|>"}, {"forced_decoder_ids": [[1, 259]]}])
+def test_a_model_that_names_its_language_does_not_detect_one(checkpoint, tmp_path, saved):
+    folder = shutil.copytree(checkpoint[0], tmp_path / "tuned")
+    (folder / "generation_config.json").write_text(json.dumps(saved))
+    with LLM(str(folder)) as llm, saying(llm, *[(0, " Hallo", 1)] * 2, language="en") as attempts:
+        assert [llm.transcribe(pulses(1), language=given).language for given in (None, "en")] == ["de", "en"]
+    assert [prompt[1] for prompt, _ in attempts] == [IDS["<|de|>"], IDS["<|en|>"]]
 
 
 def test_an_english_model_has_no_language_or_task(checkpoint, tmp_path):

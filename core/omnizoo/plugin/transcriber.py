@@ -86,8 +86,8 @@ class Recording(Protocol):
     def move_to(self, start: int, stop: int) -> NDArray[np.float32]:
         """Make these samples the window, as far as there are any. Neither bound may go back, nor leave a gap."""
 
-    def is_steady(self) -> bool:
-        """Whether the window is silence, hiss or hum throughout, about which a model would make something up."""
+    def steady_lead(self) -> int:
+        """How many of the window's first samples to pass over as silence, hiss or hum: none, many or all."""
 
     def generate(self, prompt: Sequence[int], temperature: float, max_tokens: int, rule: LogitRule) -> Attempt:
         """`rule` takes the place of the family's. The same call at the same place gives the same answer."""
@@ -107,6 +107,11 @@ class Transcriber(ABC):
     def languages(self) -> Collection[str]:
         """The codes that a task may name."""
         return ()
+
+    @property
+    def default_language(self) -> str | None:
+        """A code or an English name, for when the user gives none. None leaves it to be detected."""
+        return None
 
     @abstractmethod
     def transcribe(self, recording: Recording, task: TranscriptionTask) -> Iterator[Passage]:

@@ -1,5 +1,6 @@
 """What the level of a sound tells without a model: where it pauses, and whether anybody can be speaking."""
 
+from bisect import bisect_left
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +11,7 @@ _SYLLABLE_SECONDS = 0.2
 _SILENCE = 1e-4
 """Of full scale: a few steps of a 16-bit sample."""
 _LEAST_SECONDS = 1.0
+_LEAST_LEAD_SECONDS = 3
 _BAND_EDGES_HZ = np.arange(200, 4201, 400)
 _RISE = 2.5
 """Chance stays below it, and speech passes it even under noise of ten times its power."""
@@ -31,6 +33,17 @@ def is_steady(samples: NDArray[np.float32], rate: int) -> bool:
     bands = np.stack([power[:, low:high].sum(axis=1) for low, high in pairwise(edges)])
     floor = (_SILENCE * width / 8) ** 2  # the power of a tone that counts as silence
     return bool((bands.max(axis=1) <= _RISE * np.median(bands, axis=1) + floor).all())
+
+
+def steady_lead(samples: NDArray[np.float32], rate: int) -> int:
+    """How many can be passed over: all if they are steady, or else those of a long wait for the first sound."""
+    if is_steady(samples, rate):
+        return len(samples)
+    ends = range(_LEAST_LEAD_SECONDS * rate, len(samples), rate // 2)
+    if not ends or not is_steady(samples[: ends[0]], rate):
+        return 0
+    first_unsteady = bisect_left(ends, True, lo=1, key=lambda end: not is_steady(samples[:end], rate))
+    return ends[first_unsteady - 1] - int(_SYLLABLE_SECONDS * rate)  # a word may begin too softly to count
 
 
 def quietest_place(samples: NDArray[np.float32], rate: int) -> int:

@@ -53,18 +53,20 @@ class Order(Checked):
             raise InputError(f"timestamps cannot be honoured: {family.name} gives none. Ask for the text alone.")
         if prompt and not (isinstance(how, Transcriber) and how.takes_prompt):
             raise InputError(f"prompt cannot be honoured: {family.name} transcribes by its own. Leave it out.")
+        language = how.default_language if self.language is None and isinstance(how, Transcriber) else self.language
         return TranscriptionTask(
-            language=self._language_code(abilities),
+            language=_language_code(language, abilities),
             translates=self.task == "translate",
             prompt=prompt,
             temperatures=self.temperatures,
             timestamps=abilities.timestamps and self.timestamps is not False,
         )
 
-    def _language_code(self, abilities: Abilities) -> str | None:
-        if self.language is None:
-            return None
-        codes = {word.lower(): code for code, name in abilities.languages.items() for word in (name, code)}
-        if (code := codes.get(self.language.lower())) is None:
-            raise unknown_name("language for this model", self.language, codes)
-        return code
+
+def _language_code(language: str | None, abilities: Abilities) -> str | None:
+    if language is None:
+        return None
+    codes = {word.lower(): code for code, name in abilities.languages.items() for word in (name, code)}
+    if (code := codes.get(language.lower())) is None:
+        raise unknown_name("language for this model", language, codes)
+    return code

@@ -21,7 +21,7 @@ from omnizoo.prompt.inputs import MediaInput, MessageInput, PromptInput
 from omnizoo.prompt.items import about
 from omnizoo.sampling_params import SamplingParams
 from omnizoo.startup.config import EngineConfig
-from omnizoo.transcription.levels import is_steady
+from omnizoo.transcription.levels import steady_lead
 from omnizoo.transcription.order import Order
 from omnizoo.types import Audio, EngineError, InputError
 from omnizoo.work import current_work
@@ -77,8 +77,8 @@ class OpenRecording:
         self._start, self._window = start, window
         return window
 
-    def is_steady(self) -> bool:
-        return is_steady(self._window, self.sample_rate)
+    def steady_lead(self) -> int:
+        return steady_lead(self._window, self.sample_rate)
 
     def generate(self, prompt: Sequence[int], temperature: float, max_tokens: int, rule: LogitRule) -> Attempt:
         return self._attempt(self._prompt(prompt), temperature, max_tokens, rule)

@@ -9,7 +9,7 @@ from omnizoo_whisper.rules import Suppression, Transcript
 from omnizoo_whisper.vocabulary import Vocabulary
 
 _POOR_LOGPROB = -1.0
-_PROBABLY_NO_SPEECH, _PERHAPS_NO_SPEECH = 0.6, 0.3
+_SURELY_NO_SPEECH, _PROBABLY_NO_SPEECH = 0.9, 0.6
 _TAIL_SECONDS = 1.0
 _MOST_TRUSTED_TEMPERATURE = 0.5
 
@@ -28,7 +28,7 @@ class WhisperTranscriber(Transcriber):
     def __init__(self, words: Vocabulary, settings: Mapping[str, Any], window_samples: int, num_positions: int) -> None:
         """`settings` are those of generation. A timestamp counts the encoder's positions."""
         self._words, self._window, self._tick = words, window_samples, window_samples // num_positions
-        self.translates = settings["is_multilingual"]
+        self._settings, self.translates = settings, settings["is_multilingual"]
         self.suppression = Suppression(
             words, settings.get("suppress_tokens") or (), settings.get("begin_suppress_tokens") or (), self.translates
         )
@@ -40,21 +40,35 @@ class WhisperTranscriber(Transcriber):
     def languages(self) -> Collection[str]:
         return self._words.languages if self.translates else ["en"]
 
+    @property
+    def default_language(self) -> str | None:
+        """A model that was tuned for one language names it, and may no longer detect it."""
+        if not self.translates:
+            return "en"
+        if named := self._settings.get("language"):
+            return str(named).strip("<|>")
+        forced = dict(self._settings.get("forced_decoder_ids") or ()).get(1)
+        return next((code for code, token in self._words.languages.items() if token == forced), None)
+
     def transcribe(self, recording: Recording, task: TranscriptionTask) -> Iterator[Passage]:
-        words, language = self._words, task.language if self.translates else "en"
+        words, language = self._words, task.language
         is_timed = task.timestamps or recording.num_samples > self._window
         most = max(recording.max_model_len // 2 - 1, 1)
         hints, warnings = self._hints(task.prompt, most)
         start, earlier = 0, list[int]()
         while start < recording.num_samples:
-            passage = Passage(stop=start + len(recording.move_to(start, start + self._window)))
-            if not recording.is_steady():
+            length = len(recording.move_to(start, start + self._window))
+            # Whisper must start its first segment at once, so after a long wait it is early, or misses the words.
+            passage = Passage(stop=start + ((lead := recording.steady_lead()) or length))
+            if not lead:
                 heard = language or self._detect(recording)
                 context = hints + earlier[max(len(hints) + len(earlier) - most, 0) :]
                 prompt = self._prompt(context, heard, task.translates, is_timed)
                 _, no_speech = recording.choose([words.start], [words.no_speech])
-                if attempt := self._listen(recording, prompt, task.temperatures, is_timed, no_speech):
-                    language, passage = heard, self._passage(attempt, start, passage.stop - start, recording, no_speech)
+                is_blip = length < _TAIL_SECONDS * recording.sample_rate and no_speech > _SURELY_NO_SPEECH
+                attempt = None if is_blip else self._listen(recording, prompt, task.temperatures, is_timed, no_speech)
+                if attempt:
+                    language, passage = heard, self._passage(attempt, start, length, recording, no_speech)
                     written = [token for segment in passage.segments for token in segment.token_ids]
                     # A window that went wrong would lead the next astray.
                     is_trusted = attempt.temperature <= _MOST_TRUSTED_TEMPERATURE and not attempt.loops
@@ -90,13 +104,10 @@ class WhisperTranscriber(Transcriber):
         for temperature in temperatures:
             attempt = recording.generate(prompt, temperature, max_tokens, self._timed if is_timed else self._untimed)
             attempts.append(attempt := replace(attempt, text=self._words.decode(attempt.token_ids)))
-            is_poor = attempt.avg_logprob < _POOR_LOGPROB
-            if no_speech > _PROBABLY_NO_SPEECH and (is_poor or attempt.loops):
-                return None
-            if not (is_poor or attempt.loops):
+            if attempt.avg_logprob >= _POOR_LOGPROB and not attempt.loops:
                 return attempt
-        if no_speech > _PERHAPS_NO_SPEECH:
-            return None
+            if no_speech > _PROBABLY_NO_SPEECH:
+                return None
         return max(attempts, key=lambda attempt: (not attempt.loops, attempt.avg_logprob))
 
     def _passage(self, attempt: Attempt, start: int, length: int, recording: Recording, no_speech: float) -> Passage:
@@ -114,6 +125,8 @@ class WhisperTranscriber(Transcriber):
             warnings.append(f"{place} repeats itself at every temperature. Check it.")
         elif attempt.is_cut and stretches[-1:] and stretches[-1].tokens is rest:
             warnings.append(f"{place} was cut off after {len(rest)} tokens.")
+        elif attempt.avg_logprob < _POOR_LOGPROB:
+            warnings.append(f"{place} is a guess: the model is unsure at every temperature. Check it.")
         segments = [
             Segment(
                 start=(start + min(stretch.start, length)) / rate,
