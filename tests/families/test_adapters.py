@@ -52,7 +52,8 @@ def test_an_adapter_equals_merged_weights(family, llm, tmp_path, change):
     weights = {name: tensor.float() for name, tensor in load_file(family.model / "model.safetensors").items()}
     for name in weights.keys() & {f"{body}.embed_tokens.weight" for body in BODIES}:
         # As in PEFT, an adapter changes a tied head apart from the embedding.
-        weights.setdefault("lm_head.weight", weights[name].clone())
+        if not any(other.endswith("lm_head.weight") for other in weights):
+            weights["lm_head.weight"] = weights[name].clone()
     adapter = save_adapter(tmp_path / "adapter", change(weights))
     save_file(weights, family.copy(tmp_path / "merged") / "model.safetensors")
     merged = family.llm(tmp_path / "merged", max_num_batched_tokens=512)

@@ -34,7 +34,7 @@ def test_granite_docling_answers_in_doctags_as_in_transformers(docling):
     ImageDraw.Draw(page).text((40, 60), "Bring an umbrella on Tuesday.", "black", font_size=28)
     parts = [{"type": "image", "image": page}, {"type": "text", "text": "Convert this page to docling."}]
     messages, options = [{"role": "user", "content": parts}], {"do_image_splitting": False}
-    [output] = LLM(docling).chat(messages, GREEDY, mm_processor_kwargs=options)
+    [output] = LLM(docling, dtype="float32").chat(messages, GREEDY, mm_processor_kwargs=options)
     answer = output.outputs[0]
     assert answer.text.startswith("<doctag>") and "<loc_" in answer.text
     assert ">Bring an umbrella on Tuesday.</" in answer.text
