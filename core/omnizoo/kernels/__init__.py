@@ -16,6 +16,7 @@ from omnizoo.kernels.interface import (
     Rotation,
     Window,
 )
+from omnizoo.kernels.prequantized import QuantizedWeight, WeightScheme
 from omnizoo.kernels.quantization import packed_bytes
 
 __all__ = [
@@ -30,8 +31,10 @@ __all__ = [
     "Matrix",
     "PagedBatch",
     "Quantization",
+    "QuantizedWeight",
     "RotaryStyle",
     "Rotation",
+    "WeightScheme",
     "Window",
     "packed_bytes",
 ]

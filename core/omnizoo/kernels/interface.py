@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.kernels import delta_rule, masking, mixture
+from omnizoo.kernels.prequantized import QuantizedWeight
 
 if TYPE_CHECKING:
     from omnizoo.kernels.fusing import DecoderWeights, FusedBlock, FusedHead
@@ -197,6 +198,14 @@ class Kernels(ABC):
 
         With `quantization` they are rounded instead, as is the input of each product: see `quantization.py`.
         """
+
+    def pack_quantized(self, parts: Sequence[QuantizedWeight | Tensor]) -> Matrix:
+        """One matrix of a checkpoint's quantised weights, and perhaps plain ones, stacked by rows. Given on the CPU.
+
+        The parts may differ in scheme. Their levels are never rounded again. By default they are widened to `dtype`.
+        """
+        slabs = (slab for part in parts for slab in ([part] if isinstance(part, Tensor) else part.slabs()))
+        return self.pack(torch.cat([(s if isinstance(s, Tensor) else s.dequantize()).to(self.dtype) for s in slabs]))
 
     @abstractmethod
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class CpuKernels(Kernels):
     """Uses the best instruction set that is available, or the one that `OMNIZOO_CPU_ISA` names.
 
     `is_approximate` allows BF16 dot products where the CPU has them: in encoder attention, and for bfloat16 matrices.
+    `rounds_inputs` allows integer products with a checkpoint's integers, for which inputs are rounded block by block.
     """
 
     name = "cpu"
@@ -63,8 +64,8 @@ class CpuKernels(Kernels):
         }
     )
 
-    def __init__(self, is_approximate: bool = False) -> None:
-        self.is_approximate = is_approximate
+    def __init__(self, is_approximate: bool = False, rounds_inputs: bool = False) -> None:
+        self.is_approximate, self.rounds_inputs = is_approximate, rounds_inputs
         self.instruction_set = _choose_instruction_set()
         self._library = native.load_library(self.instruction_set)
         # Checking hundreds of matrices would take longer than a call does.
