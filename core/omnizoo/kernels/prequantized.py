@@ -73,7 +73,7 @@ class WeightScheme:
         return outputs * (-(-inputs * self.bits // 8) + sum(beside)) + self.has_order * inputs * torch.int32.itemsize
 
     def cut(self, alignment: int) -> "WeightScheme":
-        """What `take_columns` makes of this for runs of columns that start at multiples of `alignment`."""
+        """The finest that `take_columns` makes of this, for runs of columns that start at multiples of `alignment`."""
         if self.group_size is None:
             return self
         is_ordered = self.has_order or alignment % MIN_GROUP != 0
@@ -106,6 +106,8 @@ class QuantizedWeight:
         if self.levels.ndim != 2:
             raise ValueError(f"levels must have shape [outputs, columns], but has {list(self.levels.shape)}")
         outputs, columns = self.levels.shape
+        if not columns:
+            raise ValueError("a quantised weight must have at least one column")
         wanted = {name: ([outputs, width], dtype) for name, (width, dtype) in self.scheme.tensors(columns).items()}
         if self.scheme.has_order:
             wanted["order"] = [columns], torch.int64

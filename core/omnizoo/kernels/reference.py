@@ -1,6 +1,6 @@
 """Plain PyTorch: the definition that other back ends are tested against, and the fallback on any device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnizoo.kernels.interface import PAGE_SIZE, Activation, Kernels, Matrix, PagedBatch, Quantization, Rotation, Window
+from omnizoo.kernels.packed_weight import PackedWeight
+from omnizoo.kernels.prequantized import QuantizedWeight, joined
 from omnizoo.kernels.quantization import check_quantization, quantize, rotated, round_rows, whole_numbers
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -29,6 +31,28 @@ class _QuantizedMatrix(Matrix):
     scales: Tensor
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _PrequantizedMatrix(Matrix):
+    """`data` is that of the first part."""
+
+    parts: Sequence[PackedWeight | Tensor]
+
+    def take_rows(self, rows: Tensor) -> Tensor:
+        if not ((rows >= 0) & (rows < self.num_outputs)).all():
+            raise ValueError("rows must lie inside the matrix")
+        result = torch.empty(len(rows), self.num_inputs, dtype=torch.float32, device=rows.device)
+        for part in self.parts:
+            count = len(part) if isinstance(part, Tensor) else part.num_outputs
+            if len(own := rows[is_own := (rows >= 0) & (rows < count)]):
+                result[is_own] = part[own].float() if isinstance(part, Tensor) else part.take_rows(own).dequantize()
+            rows = rows - count
+        return result
+
+    def slabs(self) -> Iterator[Tensor]:
+        rows = torch.arange(self.num_outputs, device=self.data.device)
+        return map(self.take_rows, rows.split(max(1, _SLAB_VALUES // self.num_inputs)))
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
 
@@ -47,7 +71,17 @@ class ReferenceKernels(Kernels):
             data=data, scales=scales, num_outputs=num_outputs, num_inputs=num_inputs, quantization=quantization
         )
 
+    def pack_quantized(self, parts: Sequence[QuantizedWeight | Tensor]) -> Matrix:
+        packed = [
+            part.to(self.device, copy=True) if isinstance(part, Tensor) else PackedWeight.of(part, self.device)
+            for part in joined(parts)
+        ]
+        num_outputs, num_inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        return _PrequantizedMatrix(data=packed[0].data, parts=packed, num_outputs=num_outputs, num_inputs=num_inputs)
+
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        if isinstance(matrix, _PrequantizedMatrix):
+            return matrix.take_rows(rows).to(self.dtype)
         if isinstance(matrix, _QuantizedMatrix):
             weights = rotated(whole_numbers(matrix.data[rows], matrix.quantization)) * matrix.scales[rows, None]
             return weights[:, : matrix.num_inputs].to(self.dtype).contiguous()
@@ -65,6 +99,8 @@ class ReferenceKernels(Kernels):
             values, scales = round_rows(x)
             sums = [F.linear(values, whole_numbers(slab, matrix.quantization)) for slab in _slabs(matrix.data)]
             y = (torch.cat(sums, dim=1) * scales[:, None] * matrix.scales).to(x.dtype)
+        elif isinstance(matrix, _PrequantizedMatrix):
+            y = torch.cat([F.linear(x, slab.to(x.dtype)) for slab in matrix.slabs()], dim=1)
         elif matrix.data.dtype == x.dtype:
             y = F.linear(x, matrix.data)
         else:
