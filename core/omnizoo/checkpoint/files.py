@@ -35,6 +35,11 @@ class Files:
         """Of the files at the top level."""
         return sorted(path.name for path in self.folder.iterdir() if path.is_file())
 
+    def ending_in(self, suffix: str) -> list[str]:
+        """Of the files here and in the folders just below, those that can be opened."""
+        paths = (path for depth in ("*", "*/*") for path in self.folder.glob(depth + suffix) if path.is_file())
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
     def has_settings(self, file: str) -> bool:
         """`has`, for a file whose absence means that defaults apply."""
         return self.has(file)
@@ -77,6 +82,9 @@ class _HubFiles(Files):
 
     def names(self) -> list[str]:
         return sorted(name for name in self._listing if "/" not in name)
+
+    def ending_in(self, suffix: str) -> list[str]:
+        return sorted(name for name in self._listing if name.endswith(suffix))
 
     def has_settings(self, file: str) -> bool:
         if not self.has(file):
@@ -129,18 +137,20 @@ def _absence_marker(snapshot: Path, file: str) -> Path:
 
 def open_files(
     name: str,
-    anchor: str,
+    anchor: str | None,
     *,
     revision: str | None = None,
     cache_dir: str | None = None,
     token: str | bool | None = None,
 ) -> Files:
-    """Open a folder or a hub repository, which must hold the file `anchor`. Without the hub, its cache serves."""
+    """Open a folder or a hub repository, which must hold any file `anchor`. Without the hub, its cache serves."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if revision is not None:
             raise CheckpointError(f"A revision was given, but {name} is a folder. Remove it, or give a hub name.")
         files = _expanded(name, folder) if _is_shortened(folder) else Files(name, folder)
+        if anchor is None:
+            return files
         if not files.has(anchor) and (base := files.json("adapter_config.json").get("base_model_name_or_path")):
             raise CheckpointError(
                 f"{name} has no {anchor}: it is an adapter for {base}. Start that model with enable_lora=True, "
@@ -149,7 +159,7 @@ def open_files(
         files.path(anchor)
         return files
     if folder.exists() or not _REPOSITORY_NAME.fullmatch(name):
-        raise CheckpointError(f"{name!r} is not a folder. Give the folder that holds {anchor}, or a hub name.")
+        raise CheckpointError(f"{name!r} is not a folder. Give the folder that holds {anchor or 'it'}, or a hub name.")
 
     import huggingface_hub as hub
     from huggingface_hub import constants
@@ -168,7 +178,9 @@ def open_files(
         logger.debug("Using the downloaded copy of %s: %s", name, error)
         return _CachedFiles(name, snapshot)
     options = {"cache_dir": cache_dir, "token": token}
-    if not snapshot or snapshot.name != info.sha:
+    if anchor is None:
+        snapshot = _new_snapshot(name, str(info.sha), revision, cache_dir or constants.HF_HUB_CACHE)
+    elif not snapshot or snapshot.name != info.sha:
         # Asking by the user's revision, not by its commit, records it in the cache for use offline.
         snapshot = _download(name, anchor, revision=revision, **options).parent
     return _HubFiles(name, snapshot, {file.rfilename for file in info.siblings or ()}, options)
@@ -191,13 +203,26 @@ def _expanded(name: str, folder: Path) -> Files:
     return files
 
 
-def _cached_snapshot(name: str, anchor: str, revision: str | None, cache_dir: str) -> Path | None:
+def _repository(name: str, cache_dir: str) -> Path:
+    return Path(cache_dir).expanduser() / f"models--{name.replace('/', '--')}"
+
+
+def _new_snapshot(name: str, commit: str, revision: str | None, cache_dir: str) -> Path:
+    """Where a commit's files will be. The revision is recorded for use offline, as a download by it would do."""
+    repository = _repository(name, cache_dir)
+    with suppress(OSError):  # the cache may be read-only
+        (reference := repository / "refs" / (revision or "main")).parent.mkdir(parents=True, exist_ok=True)
+        reference.write_text(commit, encoding="utf-8")
+    return repository / "snapshots" / commit
+
+
+def _cached_snapshot(name: str, anchor: str | None, revision: str | None, cache_dir: str) -> Path | None:
     """`try_to_load_from_cache` imports the hub's whole HTTP client, which takes longer than loading a small model."""
-    repository = Path(cache_dir).expanduser() / f"models--{name.replace('/', '--')}"
+    repository = _repository(name, cache_dir)
     reference = repository / "refs" / (revision or "main")
     commit = reference.read_text(encoding="utf-8").strip() if reference.is_file() else revision or "main"
     snapshot = repository / "snapshots" / commit
-    return snapshot if (snapshot / anchor).is_file() else None
+    return snapshot if ((snapshot / anchor).is_file() if anchor else snapshot.is_dir()) else None
 
 
 def _download(repository: str, file: str, **options: Any) -> Path:

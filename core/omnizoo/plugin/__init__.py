@@ -14,6 +14,7 @@ from omnizoo.blocks.module import ModuleState
 from omnizoo.blocks.rotary import Rotary
 from omnizoo.blocks.stacked_experts import StackedExperts
 from omnizoo.checkpoint import Checkpoint
+from omnizoo.checkpoint.gguf.mapping import GgufMapping, GgufTensor
 from omnizoo.fields import option
 from omnizoo.kernels import (
     PAGE_SIZE,
@@ -36,6 +37,7 @@ from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin
 from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
 from omnizoo.plugin.family import Family
+from omnizoo.plugin.gguf import gguf_blocks, gguf_decoder, gguf_experts
 from omnizoo.plugin.grids.images import GridImages
 from omnizoo.plugin.grids.videos import GridVideos
 from omnizoo.plugin.hooks import KernelRequest, PluginInfo, hookimpl
@@ -106,6 +108,8 @@ __all__ = [
     "FrameUse",
     "GatedDeltaNet",
     "GatedMLP",
+    "GgufMapping",
+    "GgufTensor",
     "GridImages",
     "GridVideos",
     "Image",
@@ -161,6 +165,9 @@ __all__ = [
     "embedding_rows",
     "embedding_sizes",
     "finest_layout",
+    "gguf_blocks",
+    "gguf_decoder",
+    "gguf_experts",
     "hookimpl",
     "option",
     "register_plugin",

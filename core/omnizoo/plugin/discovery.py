@@ -12,12 +12,14 @@ from typing import Any
 import pluggy
 
 from omnizoo.checkpoint import Checkpoint
+from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
 from omnizoo.fields import unknown_name
 from omnizoo.kernels import Kernels
 from omnizoo.log import logger
 from omnizoo.plugin import hooks
 from omnizoo.plugin.config_keys import caller_contract
 from omnizoo.plugin.family import Family
+from omnizoo.plugin.gguf import fit_to_gguf
 from omnizoo.types import CheckpointError, InputError
 
 _DECLINING = (CheckpointError, InputError, KeyError)
@@ -93,6 +95,8 @@ class Plugins:
         for other, raised in errors.items():
             level = logging.DEBUG if isinstance(raised, _DECLINING) else logging.WARNING
             logger.log(level, "%s", _as_checkpoint_error(other, checkpoint, raised))
+        if isinstance(checkpoint, GgufCheckpoint):
+            family = fit_to_gguf(family, checkpoint)
         return usable[name], _as_meant(family, usable[name].contract)
 
     def kernels(self, request: hooks.KernelRequest) -> Kernels | None:

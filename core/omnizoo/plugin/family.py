@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from omnizoo.checkpoint.gguf.mapping import GgufMapping
 from omnizoo.layers import Weights
 from omnizoo.plugin.decoder import DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule
@@ -45,3 +46,5 @@ class Family:
     """How it transcribes, if it hears. Provisional."""
     logit_rule: LogitRule | None = None
     """Applies to every answer. Log-probabilities are reported as they were before it. Provisional."""
+    gguf: GgufMapping | None = None
+    """How llama.cpp's converter stores it. Without one, GGUF files are refused. Provisional."""

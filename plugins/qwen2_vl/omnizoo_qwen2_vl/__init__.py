@@ -14,6 +14,7 @@ from omnizoo.plugin import (
     usual_aliases,
 )
 from omnizoo_qwen2_vl.encoder import VisionEncoder, VisionSpec
+from omnizoo_qwen2_vl.gguf import gguf_mapping
 from omnizoo_qwen2_vl.modalities import Images
 from omnizoo_qwen2_vl.videos import Videos
 
@@ -49,6 +50,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         prompt_format=(ToolCallingFormat if checkpoint.model_type == "qwen2_5_vl" else QwenFormat)(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
         aliases=usual_aliases(decoder.names, "visual"),
+        gguf=gguf_mapping(decoder, vision.block.names),
     )
 
 

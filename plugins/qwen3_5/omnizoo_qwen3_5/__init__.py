@@ -24,6 +24,7 @@ from omnizoo.plugin import (
     usual_aliases,
 )
 from omnizoo_qwen3_5.encoder import BLOCK_NAMES, VisionEncoder
+from omnizoo_qwen3_5.gguf import gguf_mapping
 
 _SEEING = ("qwen3_5", "qwen3_5_moe")
 _TEXT_ONLY = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -68,6 +69,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         aliases=usual_aliases(decoder.names, "model.visual"),
         unused_tensors=("mtp.*",) if sees else ("mtp.*", "model.visual.*"),
         sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
+        gguf=gguf_mapping(decoder, text.get("mtp_num_hidden_layers") or 1),
     )
 
 

@@ -18,6 +18,7 @@ from omnizoo.plugin import (
     usual_aliases,
 )
 from omnizoo_qwen3_vl.encoder import BLOCK_NAMES, VisionEncoder
+from omnizoo_qwen3_vl.gguf import gguf_mapping
 
 _IMAGE = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>")
 _VIDEO = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
@@ -53,6 +54,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         prompt_format=Qwen3Format(checkpoint),
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
         aliases=usual_aliases(decoder.names, "model.visual"),
+        gguf=gguf_mapping(decoder, tapped_layers),
     )
 
 

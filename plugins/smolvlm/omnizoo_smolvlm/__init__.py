@@ -18,6 +18,7 @@ from omnizoo.plugin import (
     require_values,
 )
 from omnizoo_smolvlm.encoder import TileEncoder, TileSpec
+from omnizoo_smolvlm.gguf import gguf_mapping
 from omnizoo_smolvlm.images import TiledImages
 from omnizoo_smolvlm.videos import Videos
 
@@ -76,4 +77,5 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=modalities,
         prompt_format=SmolFormat(checkpoint),
         stop_tokens=("<end_of_utterance>",),
+        gguf=gguf_mapping(decoder),
     )

@@ -23,11 +23,13 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
             "%s brings code of its own (auto_map), which is never run. It is served as a plain %s.",
             *(checkpoint.files.name, variant.name),
         )
+    decoder = variant.decoder(checkpoint.config)
     return Family(
         name=variant.name,
-        decoder=variant.decoder(checkpoint.config),
+        decoder=decoder,
         modalities=[],
         prompt_format=TextFormat(checkpoint),
         stop_tokens=variant.stop_tokens,
         unused_tensors=("*.rotary_emb.inv_freq",),
+        gguf=variant.gguf_mapping(decoder),
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from omnizoo.plugin import DecoderSpec
+from omnizoo.plugin import DecoderSpec, GgufMapping, gguf_decoder
 
 _TOWERS = ("vision_config", "audio_config", "mm_vision_tower", "vision_tower")
 _WINDOWS = ("sliding_window", "use_sliding_window", "max_window_layers", "layer_types")
@@ -15,6 +15,7 @@ _QWEN_STOPS = ("<|im_end|>", "<|endoftext|>")
 class Variant:
     name: str
     architecture: str
+    gguf_architecture: str
     defaults: Mapping[str, Any]
     """For keys that a config may leave out."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
@@ -31,6 +32,10 @@ class Variant:
             config["num_experts"] = 128
         return DecoderSpec.from_config(config, handles=self.ignored, hybrid=self.has_experts, **self.fixed)
 
+    def gguf_mapping(self, decoder: DecoderSpec) -> GgufMapping:
+        tensors = gguf_decoder(decoder, pairs_rotary_rows=self.gguf_architecture == "llama")
+        return GgufMapping(architectures=(self.gguf_architecture,), tensors=tensors, unused=("rope_freqs.weight",))
+
 
 _QWEN = {
     "max_position_embeddings": 32768,
@@ -43,6 +48,7 @@ VARIANTS = {
     "llama": Variant(
         name="Llama",
         architecture="LlamaForCausalLM",
+        gguf_architecture="llama",
         defaults={"max_position_embeddings": 2048},
         ignored=_WINDOWS,
         stop_tokens=("<|im_end|>", "<|eot_id|>", "<|eom_id|>"),
@@ -50,6 +56,7 @@ VARIANTS = {
     "mistral": Variant(
         name="Mistral",
         architecture="MistralForCausalLM",
+        gguf_architecture="llama",
         defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
         fixed={"qkv_bias": False, "output_bias": False, "mlp_bias": False},
         ignored=_WINDOWS[1:],
@@ -57,6 +64,7 @@ VARIANTS = {
     "qwen2": Variant(
         name="Qwen2",
         architecture="Qwen2ForCausalLM",
+        gguf_architecture="qwen2",
         defaults=_QWEN,
         fixed={"qkv_bias": True, "output_bias": False, "mlp_bias": False},
         stop_tokens=_QWEN_STOPS,
@@ -64,6 +72,7 @@ VARIANTS = {
     "qwen3": Variant(
         name="Qwen3",
         architecture="Qwen3ForCausalLM",
+        gguf_architecture="qwen3",
         defaults=_QWEN | {"head_dim": 128},
         fixed={"qk_norm": True, "mlp_bias": False},
         stop_tokens=_QWEN_STOPS,
@@ -71,6 +80,7 @@ VARIANTS = {
     "qwen3_moe": Variant(
         name="Qwen3-MoE",
         architecture="Qwen3MoeForCausalLM",
+        gguf_architecture="qwen3moe",
         defaults=_QWEN
         | {"num_key_value_heads": 4, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": False},
         fixed={"qk_norm": True, "mlp_bias": False},

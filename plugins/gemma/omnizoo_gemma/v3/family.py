@@ -6,6 +6,7 @@ from omnizoo.plugin import Checkpoint, DecoderSpec, Family, require_values, usua
 from omnizoo_gemma.common import FULL, SLIDING, decoder_names, text_config
 from omnizoo_gemma.v3.chat import FoldingFormat
 from omnizoo_gemma.v3.encoder import PROJECTOR, TOWER
+from omnizoo_gemma.v3.gguf import gguf_mapping
 from omnizoo_gemma.v3.images import Images
 
 _NAMES = decoder_names("language_model.model", head="language_model.lm_head")
@@ -31,6 +32,7 @@ def gemma3(checkpoint: Checkpoint) -> Family:
         aliases=usual_aliases(_NAMES, TOWER, PROJECTOR),
         unused_tensors=(f"{TOWER}.head.*",),
         overflows_float16=True,
+        gguf=gguf_mapping(decoder),
     )
 
 

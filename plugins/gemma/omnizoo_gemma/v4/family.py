@@ -7,6 +7,7 @@ from omnizoo_gemma.common import text_config
 from omnizoo_gemma.v4 import conformer, vision
 from omnizoo_gemma.v4.chat import ChannelFormat
 from omnizoo_gemma.v4.decoder import BODY, DEFAULTS, dead_tensors, decoder_spec
+from omnizoo_gemma.v4.gguf import gguf_mapping
 from omnizoo_gemma.v4.images import Images
 from omnizoo_gemma.v4.sounds import Sounds
 from omnizoo_gemma.v4.videos import Videos
@@ -21,7 +22,8 @@ _TRANSCRIPTION = TranscriptionPrompts(
 
 
 def gemma4(checkpoint: Checkpoint) -> Family:
-    decoder = decoder_spec(text_config(checkpoint, DEFAULTS))
+    text = text_config(checkpoint, DEFAULTS)
+    decoder = decoder_spec(text)
     config, modalities = checkpoint.config, list[AnyModality]()
     if config.get("vision_config") is not None:
         tower = vision.VisionSpec.from_config(config["vision_config"])
@@ -39,4 +41,5 @@ def gemma4(checkpoint: Checkpoint) -> Family:
         aliases=aliases | {f"model.{name}.": f"{BODY}.{name}." for name in _PER_LAYER},
         unused_tensors=dead_tensors(decoder),
         transcription=_TRANSCRIPTION,
+        gguf=gguf_mapping(decoder, text.get("moe_intermediate_size") or 0),
     )

@@ -1,0 +1,20 @@
+"""Runs llama.cpp's converter on a tiny checkpoint: convert.py LLAMA_CPP FOLDER OUTPUT_FOLDER [OPTION ...]."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+source, folder, output, *options = sys.argv[1:]
+sys.path[:0] = [source, f"{source}/gguf-py"]
+
+from conversion.base import TextModel  # noqa: E402
+
+# It knows only the published tokenizers, and this label changes no tensor.
+TextModel.get_vocab_base_pre = lambda *_: "default"
+runs = {"tiny.gguf": options}
+if "vision_config" in json.loads(Path(folder, "config.json").read_text()):
+    runs["mmproj-tiny.gguf"] = [*options, "--mmproj"]
+for name, arguments in runs.items():
+    sys.argv[1:] = [folder, "--outfile", f"{output}/{name}", *arguments]
+    runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
