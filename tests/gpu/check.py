@@ -1,6 +1,6 @@
 """Check the GPU path from a bare checkout, with no network and no install step: python tests/gpu/check.py
 
-It runs the kernel tests, the conformance packs and a benchmark against transformers, and fails if any of them does.
+It runs the kernel tests, the conformance and quantised packs, and a benchmark against transformers. Any may fail it.
 """
 
 import argparse

@@ -9,6 +9,7 @@ from conformance import pack
 from engine.support import assert_same, greedy
 from families.conftest import TINY_PACKS
 from families.support import cheapest_with_each_kind
+from gpu.quantised import check_cases, every_checkpoint
 from omnizoo.engine import graphs, runner
 
 _running = {}
@@ -39,6 +40,11 @@ def test_the_smallest_case_without_graphs(name):
     cheapest = cheapest_with_each_kind(pack(name))
     case = cheapest.get("image") or cheapest["audio"]
     case.check(case.run(engine(name, enforce_eager=True)))
+
+
+@every_checkpoint
+def test_a_quantised_checkpoint_in_graphs(name):
+    check_cases(name, kernels="triton", memory="8GiB")
 
 
 def take_the_path_of_graphs(patch):

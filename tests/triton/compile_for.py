@@ -6,13 +6,14 @@ The tensors have shapes and no values, so reading one back to the host fails. Pr
 import json
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from gpu.schemes import SCHEMES, random_weight
 from omnizoo.kernels import AttentionRule, DeltaRule, ExpertWeights, PagedBatch, Rotation, Window
 from omnizoo.kernels.fusing import (
     FusedAttention,
@@ -117,6 +118,25 @@ def multiply(quantization, tokens, outputs=1536, activation=None):
     kernels.gather(matrix, empty(tokens, dtype=torch.int64))
 
 
+@cache
+def prequantized(names, outputs, inputs):
+    return kernels.pack_quantized([random_weight(name, outputs, inputs) for name in names])
+
+
+def multiply_parts(names, tokens, outputs=256):
+    matrix = prequantized(names, outputs, 1536)
+    kernels.linear(empty(tokens, 1536), matrix, empty(matrix.num_outputs), None, empty(tokens, matrix.num_outputs))
+    return matrix
+
+
+def mix_parts(names, tokens):
+    gate_up, down = prequantized(names[:2], 512, 2048), prequantized(names[2:], 2048, 512)
+    experts = ExpertWeights(
+        gate_up=[gate_up] * 256, down=[down] * 256, activation="silu", num_taken=8, renormalizes=True
+    )
+    kernels.mix_experts(empty(tokens, 2048), empty(tokens, 256), experts)
+
+
 def recur(tokens, sequences, key_size=128, value_size=128):
     floats = partial(empty, dtype=torch.float32)
     channels = 32 * (key_size + value_size)
@@ -154,6 +174,7 @@ def run_everything(sizes, is_quick, one, few, many):
             decode(size, one, one, is_fused=False)
             encode(size, few, "interleaved")
     multiply("int4", one)
+    multiply_parts(("fp8-block",), one)
     recur(many, one, 16, 16)
     mix(None, few)
     if not is_quick:
@@ -173,6 +194,13 @@ def run_everything(sizes, is_quick, one, few, many):
             multiply(quantization, one, 17920, "gelu")
             for tokens in (one, few, many):
                 multiply(quantization, tokens)
+        for names in [(name,) for name in SCHEMES] + [(torch.float32, torch.bfloat16)]:
+            kernels.gather(multiply_parts(names, one, 8192), empty(one, dtype=torch.int64))
+            for tokens in (one, few, many):
+                multiply_parts(names, tokens)
+        for names in [("q4_k", "q4_k", "q6_k"), ("gptq",) * 3, ("fp8-block",) * 3, ("q5_1", torch.float32, "awq")]:
+            for tokens in (1, few, 2 * many):
+                mix_parts(names, tokens)
 
 
 if __name__ == "__main__":

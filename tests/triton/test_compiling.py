@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+TESTS = Path(__file__).parents[1]
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 HEAD_SIZES = "64 72 80 96 112 128 256 512"
 JOBS = [(90, "bfloat16", "quick", "80")]
@@ -18,6 +19,7 @@ if os.environ.get("OMNIZOO_TEST_TRITON") == "all":
 
 def run_uninterpreted(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
@@ -27,7 +29,7 @@ def test_kernels_compile_once_and_fit(capability, dtype, extent, sizes):
     assert done.returncode == 0, done.stderr
     variants = [json.loads(line) for line in done.stdout.splitlines()]
     names = {variant["name"] for variant in variants}
-    assert {"_attend_in_windows", "_decode", "_multiply", "_multiply_pairs", "_scan_chunks"} <= names
+    assert {"_attend_in_windows", "_decode", "_multiply", "_multiply_part", "_multiply_pairs", "_scan_chunks"} <= names
     for variant in variants:
         assert variant["shared"] <= SHARED_BYTES[capability], variant
         assert not variant["uses_tf32"], variant

@@ -80,6 +80,6 @@ def test_addresses_are_uploaded_once_and_keep_no_weights_alive(exact):
     mixed = replace(experts, down=[experts.down[0], exact.kernels.pack(exact.random(16, 8), "int8")])
     with pytest.raises(ValueError, match="one shape, type and quantization"):
         addresses(mixed)
-    held = weakref.ref(experts.down[1].data), weakref.ref(addresses(experts)[0])
+    held = weakref.ref(experts.down[1].data), weakref.ref(addresses(experts)[0][None])
     del experts, mixed
     assert [reference() for reference in held] == [None, None]

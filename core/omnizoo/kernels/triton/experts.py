@@ -5,8 +5,9 @@ A pair is a token and one of the experts that it takes, numbered `token * num_ta
 so that a tile of them reads its expert once. A few pairs seldom share one, and are each given a tile instead.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,14 +16,18 @@ from torch import Tensor
 
 from omnizoo.kernels.interface import Activation, ExpertWeights, Matrix
 from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.parts import Part, PrequantizedMatrix, load_order, load_part, parts_of
 from omnizoo.kernels.triton.quantized import QuantizedMatrix, load_weights, spread
-from omnizoo.kernels.triton.rows import activated, check_activation
+from omnizoo.kernels.triton.rows import activate, activated, check_activation
 from omnizoo.kernels.triton.segments import count_segment_tiles, find_segment
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
 
 _ALIGNMENT = tl.constexpr(16)
 
-_addresses = WeakKeyDictionary[ExpertWeights, tuple[Tensor, Tensor]]()
+_Tables: TypeAlias = dict[Part | None, Tensor]
+"""A launch's `[experts, 3]` addresses: of the experts that have its part, and 0 for others. None is a whole matrix."""
+
+_addresses = WeakKeyDictionary[ExpertWeights, tuple[_Tables, _Tables]]()
 
 
 class _Pairs(NamedTuple):
@@ -33,13 +38,13 @@ class _Pairs(NamedTuple):
     """If they are sorted, expert e has `order[starts[e]:starts[e + 1]]`."""
 
 
-def addresses(experts: ExpertWeights) -> tuple[Tensor, Tensor]:
+def addresses(experts: ExpertWeights) -> tuple[_Tables, _Tables]:
     """Where the matrices of `gate_up` and of `down` lie. The first call uploads them, so a graph cannot record it."""
     if experts not in _addresses:
         check_activation(experts.activation)
         if experts.scales is not None and experts.scales.shape != (len(experts.down),):
             raise ValueError(f"scales must have shape [{len(experts.down)}], but has {list(experts.scales.shape)}")
-        _addresses[experts] = _address_table(experts.gate_up), _address_table(experts.down)
+        _addresses[experts] = _tables(experts.gate_up), _tables(experts.down)
     return _addresses[experts]
 
 
@@ -74,38 +79,49 @@ def mix_experts(
     return result
 
 
-def _parts(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _tensors(matrix: Matrix) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if isinstance(matrix, QuantizedMatrix):
         return matrix.data, matrix.steps, matrix.scales
     return matrix.data, None, None
 
 
-def _address_table(matrices: Sequence[Matrix]) -> Tensor:
-    """`[experts, 3]`. A kernel takes the first expert's shape and format for those of all."""
-    if len({(matrix.data.shape, matrix.data.dtype, matrix.quantization) for matrix in matrices}) > 1:
+def _tables(matrices: Sequence[Matrix]) -> _Tables:
+    """A checkpoint's quantised experts may differ in format. Otherwise the first one's is taken for that of all."""
+    has_parts = any(isinstance(matrix, PrequantizedMatrix) for matrix in matrices)
+    if len({(m.num_outputs, m.num_inputs, m.quantization, has_parts or m.data.dtype) for m in matrices}) > 1:
         raise ValueError("the experts of a layer must all have one shape, type and quantization")
-    table = [[0 if part is None else part.data_ptr() for part in _parts(matrix)] for matrix in matrices]
-    assert all(matrix.data.is_contiguous() for matrix in matrices)
-    assert not any(address % _ALIGNMENT.value for row in table for address in row)
-    return torch.tensor(table, dtype=torch.int64).to(matrices[0].data.device)
+    tables: dict[Part | None, list[list[int]]] = defaultdict(lambda: [[0, 0, 0]] * len(matrices))
+    for expert, matrix in enumerate(matrices):
+        row = [0 if tensor is None else tensor.data_ptr() for tensor in _tensors(matrix)]
+        assert matrix.data.is_contiguous() and not any(address % _ALIGNMENT.value for address in row)
+        for part in parts_of(matrix) if has_parts else [None]:
+            tables[part][expert] = row
+    return {part: torch.tensor(table, dtype=torch.int64).to(matrices[0].data.device) for part, table in tables.items()}
 
 
 def _multiply(
-    tiling: Tiling, x: Tensor, first: Matrix, table: Tensor, pairs: _Pairs, sharing: int, gate: Activation | None
+    tiling: Tiling, x: Tensor, first: Matrix, tables: _Tables, pairs: _Pairs, sharing: int, gate: Activation | None
 ) -> Tensor:
     """A row for each pair, of which so many are `sharing` each row of x. With a `gate`, its gated activation."""
     if x.shape[1] != first.num_inputs:
         raise ValueError(f"the experts take {first.num_inputs} inputs, not {x.shape[1]}")
+    if gate and any(part and part.outputs < first.num_outputs for part in tables):  # no launch has both halves
+        return activate(tiling, _multiply(tiling, x, first, tables, pairs, sharing, None), gate, is_gated=True)
     x = spread(tiling, x) if isinstance(first, QuantizedMatrix) else x
-    count, experts, outputs = len(pairs.chosen), len(table), first.num_outputs // (2 if gate else 1)
-    tile = tiling.experts(count, experts, outputs, x.shape[1], max(x.itemsize, first.data.itemsize))
-    tiles = count if pairs.order is None else count_segment_tiles(count, experts, tile.rows)
-    result = x.new_empty(count, outputs)
-    launch(
-        _multiply_pairs, (tiles * count_tiles(outputs, tile.columns),), x, *_parts(first), table, *pairs, result,
-        x.stride(0), EXPERTS=experts, SHARING=sharing, INPUTS=x.shape[1], OUTPUTS=outputs, GATE=gate,
-        ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    count, halves = len(pairs.chosen), 2 if gate else 1
+    result = x.new_empty(count, first.num_outputs // halves)
+    for part, table in tables.items():
+        outputs, inputs = (part.outputs // halves, part.columns) if part else (result.shape[1], x.shape[1])
+        itemsize = part.itemsize if part else first.data.itemsize
+        tile = tiling.experts(count, len(table), outputs, inputs, max(x.itemsize, itemsize))
+        tiles = count if pairs.order is None else count_segment_tiles(count, len(table), tile.rows)
+        types = (first.data.view(torch.uint8), None, None) if part else _tensors(first)
+        launch(
+            _multiply_pairs, (tiles * count_tiles(outputs, tile.columns),), x, *types, table, *pairs, result,
+            x.stride(0), EXPERTS=len(table), SHARING=sharing, PART=part, INPUTS=inputs, OUTPUTS=outputs,
+            WIDTH=result.shape[1], GATE=gate,
+            ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
     return result
 
 
@@ -144,10 +160,19 @@ def _pointer(address, like):
 
 
 @jit()
+def _load_expert(data, steps, row, is_row, start, PART: tl.constexpr, INPUTS: tl.constexpr, DEPTH: tl.constexpr):
+    if PART is None:
+        weights = load_weights(data, steps, row, is_row, start, INPUTS, row.shape[0], DEPTH)
+    else:
+        weights = load_part(data, row, is_row, start, PART, DEPTH)
+    return weights
+
+
+@jit()
 def _multiply_pairs(
     inputs, first_data, first_steps, first_scales, table, chosen, order, starts, result, stride,
-    EXPERTS: tl.constexpr, SHARING: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr, SHARING: tl.constexpr, PART: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr, GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     # Programs that run together share their pairs and their expert, which thus stay in the L2 cache.
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
@@ -162,18 +187,19 @@ def _multiply_pairs(
         expert, start, count, first_row = find_segment(starts, EXPERTS, tile, ROWS, 1)
         left = count - first_row
         pair = tl.load(order + start + first_row + index, index < left, 0)
-    if left > 0:
+    if (left > 0) & (tl.load(table + 3 * expert) != 0):
         data = _pointer(table + 3 * expert, first_data)
         steps = None if first_steps is None else _pointer(table + 3 * expert + 1, first_steps)
         rows = inputs + pair // SHARING * stride
         y, values = tl.full((ROWS, COLUMNS), 0.0, tl.float32), tl.full((ROWS, COLUMNS), 0.0, tl.float32)
         for block in range(0, INPUTS, DEPTH):
             column = block + tl.arange(0, DEPTH)[None, :]
-            x = tl.load(rows + column, (index < left) & (column < INPUTS), 0.0)
-            weights = load_weights(data, steps, output, is_output, block, INPUTS, COLUMNS, DEPTH)
+            source, is_input = (column, column < INPUTS) if PART is None else load_order(data, column, PART)
+            x = tl.load(rows + source, (index < left) & is_input, 0.0)
+            weights = _load_expert(data, steps, output, is_output, block, PART, INPUTS, DEPTH)
             y = tl.dot(x, tl.trans(weights.to(x.dtype)), y, input_precision="ieee")
             if GATE is not None:
-                weights = load_weights(data, steps, OUTPUTS + output, is_output, block, INPUTS, COLUMNS, DEPTH)
+                weights = _load_expert(data, steps, OUTPUTS + output, is_output, block, PART, INPUTS, DEPTH)
                 values = tl.dot(x, tl.trans(weights.to(x.dtype)), values, input_precision="ieee")
         if first_scales is not None:
             scales = _pointer(table + 3 * expert + 2, first_scales) + output
@@ -182,7 +208,8 @@ def _multiply_pairs(
                 values *= tl.load(scales + OUTPUTS, is_output, 0.0)[None, :]
         if GATE is not None:
             y = activated(y, GATE) * values
-        tl.store(result + pair * OUTPUTS + output[None, :], y, (index < left) & is_output[None, :])
+        FIRST: tl.constexpr = 0 if PART is None else PART.first_output
+        tl.store(result + pair * WIDTH + FIRST + output[None, :], y, (index < left) & is_output[None, :])
 
 
 @jit("tokens")

@@ -21,13 +21,15 @@ from omnizoo.kernels.interface import (
     Rotation,
     Window,
 )
+from omnizoo.kernels.prequantized import QuantizedWeight
 from omnizoo.kernels.reference import ReferenceKernels
-from omnizoo.kernels.triton import heads, quantized
+from omnizoo.kernels.triton import heads, prequantized, quantized
 from omnizoo.kernels.triton.decoder import TritonDecoder
 from omnizoo.kernels.triton.delta_net import run_delta_rule
 from omnizoo.kernels.triton.experts import addresses, mix_experts
 from omnizoo.kernels.triton.launching import IS_INTERPRETED
 from omnizoo.kernels.triton.paged import attend_to_cache
+from omnizoo.kernels.triton.parts import PrequantizedMatrix, pack_parts
 from omnizoo.kernels.triton.rows import activate, normalize, sigmoid_gate
 from omnizoo.kernels.triton.tiling import InterpreterTiling, Tiling
 from omnizoo.kernels.triton.windows import attend_in_windows
@@ -71,7 +73,12 @@ class TritonKernels(Kernels):
             return self._dense.pack(weight.contiguous())  # an expert is read by its address alone
         return quantized.pack(weight, quantization, self.device)
 
+    def pack_quantized(self, parts: Sequence[QuantizedWeight | Tensor]) -> Matrix:
+        return pack_parts(parts, self.device)
+
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        if isinstance(matrix, PrequantizedMatrix):
+            return prequantized.gather(self._tiling, matrix, rows, self.dtype)
         if isinstance(matrix, quantized.QuantizedMatrix):
             return quantized.gather(self._tiling, matrix, rows, self.dtype)
         return self._dense.gather(matrix, rows)
@@ -84,6 +91,8 @@ class TritonKernels(Kernels):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(matrix, PrequantizedMatrix):
+            return prequantized.multiply(self._tiling, x, matrix, bias, activation, residual)
         if isinstance(matrix, quantized.QuantizedMatrix):
             return quantized.multiply(self._tiling, x, matrix, bias, activation, residual)
         # Given the bias, cuBLAS adds it in the same launch.

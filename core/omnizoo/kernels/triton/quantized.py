@@ -68,10 +68,7 @@ def multiply(
     activation: Activation | None,
     residual: Tensor | None,
 ) -> Tensor:
-    if activation is not None:
-        check_activation(activation)
-    if x.shape[1] != matrix.num_inputs:
-        raise ValueError(f"the matrix takes {matrix.num_inputs} inputs, not {x.shape[1]}")
+    check_product(x, matrix, activation)
     count, outputs, padded = len(x), matrix.num_outputs, _padded(matrix.num_inputs)
     x, result = spread(tiling, x), x.new_empty(count, outputs)
     tile = tiling.product(count, outputs, padded, x.dtype)
@@ -82,6 +79,13 @@ def multiply(
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return result
+
+
+def check_product(x: Tensor, matrix: Matrix, activation: Activation | None) -> None:
+    if activation is not None:
+        check_activation(activation)
+    if x.shape[1] != matrix.num_inputs:
+        raise ValueError(f"the matrix takes {matrix.num_inputs} inputs, not {x.shape[1]}")
 
 
 def spread(tiling: Tiling, x: Tensor) -> Tensor:
@@ -165,11 +169,18 @@ def _multiply(
         weights = load_weights(data, steps, output, is_output, start, PADDED, COLUMNS, DEPTH)
         y = tl.dot(x, tl.trans(weights.to(x.dtype)), y, input_precision="ieee")
     y *= tl.load(scales + output, is_output, 0.0)[None, :]
+    store_product(y, bias, residual, result, token, count, output, is_output, OUTPUTS, ACTIVATION)
+
+
+@jit()
+def store_product(
+    y, bias, residual, result, token, count, output, is_output, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr
+):
     if bias is not None:
         y += tl.load(bias + output, is_output, 0.0).to(tl.float32)[None, :]
     if ACTIVATION is not None:
         y = activated(y, ACTIVATION)
-    place = token * OUTPUTS + output[None, :]
+    place = token * WIDTH + output[None, :]
     exists = (token < count) & is_output[None, :]
     if residual is not None:
         y += tl.load(residual + place, exists, 0.0).to(tl.float32)
