@@ -10,6 +10,18 @@ from typing import Any, Literal
 from omnizoo.fields import Checked, fields_of, option, shown
 from omnizoo.types import InputError
 
+_StoredFormat = Literal[
+    "awq",
+    "awq_marlin",
+    "auto_awq",
+    "gptq",
+    "gptq_marlin",
+    "auto_gptq",
+    "moe_wna16",
+    "compressed-tensors",
+    "fp8",
+    "gguf",
+]
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?B|I)?|B)?\s*", re.IGNORECASE)
@@ -30,16 +42,18 @@ class EngineArgs(Checked):
     model: str = option("", "A folder, or a name on the Hugging Face hub.")
     _: KW_ONLY
     tokenizer: str | None = option(None, "Take the tokenizer from this folder or hub name.")
+    hf_config_path: str | None = option(None, "Take config.json and the other settings of a GGUF from here.")
+    mmproj: str | None = option(None, "The file with a GGUF's encoders, instead of the one found beside it.")
     revision: str | None = option(None, "A branch, tag or commit on the hub.")
     tokenizer_revision: str | None = option(None, "The same for the tokenizer.")
     download_dir: str | None = option(None, "Where downloads are kept, instead of the hub's usual cache.")
     hf_token: str | bool | None = option(None, "The token for a gated model, instead of HF_TOKEN or a login.")
     hf_overrides: Any = option(None, "Changes to config.json: a dict, or a function that edits the config.")
     plugin: str | None = option(None, "The plugin to use, where several claim the checkpoint.")
-    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option("auto", "dummy gives random weights.")
+    load_format: Literal["auto", "safetensors", "pt", "gguf", "dummy"] = option("auto", "dummy gives random weights.")
     dtype: DType = option("auto", "Of weights and KV cache. float32 is exact; auto keeps a checkpoint's 16 bits.")
-    quantization: Literal["int8", "int4"] | None = option(
-        None, "Round the weights as they load: int8 for speed, int4 for the least memory."
+    quantization: Literal["int8", "int4", _StoredFormat] | None = option(
+        None, "Round weights as they load: int8 for speed, int4 for the least memory. The rest are never needed."
     )
     device: str = option("auto", "cpu or cuda; auto takes a GPU if there is one.")
     kernels: str = option("auto", "The back end: cpu, triton, reference, or a plugin's.")
@@ -120,7 +134,7 @@ class EngineArgs(Checked):
     swap_space: float | None = _without_effect()
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "download_dir", "chat_template"):
+        for name in ("model", "tokenizer", "hf_config_path", "mmproj", "download_dir", "chat_template"):
             if isinstance(path := getattr(self, name), os.PathLike):
                 setattr(self, name, os.fspath(path))
         for name in ("max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"):

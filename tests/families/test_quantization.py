@@ -1,6 +1,5 @@
 """Rounded weights in every family: near to the exact ones, whatever the batch, and with adapters."""
 
-import json
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conformance import pack
-from omnizoo import LLM, CheckpointError, InputError, SamplingParams
+from omnizoo import LLM, InputError, SamplingParams
 
 from .support import cheapest_with_each_kind
 from .test_adapters import every_tensor_saved_whole, low_rank_everywhere, save_adapter
@@ -93,13 +92,6 @@ def test_a_module_saved_whole_is_rounded_like_the_checkpoints_own(quantization, 
     assert distance(scores(base, family, adapter), scores(merged, family)) < 1e-3
 
 
-def test_a_quantised_checkpoint_is_refused_before_its_weights_are_sought(tmp_path):
-    config = {"model_type": "any", "quantization_config": {"quant_method": "awq", "bits": 4}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(CheckpointError, match=r'already quantised \(awq\).*original model, with quantization="int8"'):
-        LLM(tmp_path)
-
-
 def test_other_methods_are_refused_with_ours():
-    with pytest.raises(InputError, match=r"int8.*int4"):
-        LLM("any", quantization="awq")
+    with pytest.raises(InputError, match=r"int8.*int4.*not .bitsandbytes"):
+        LLM("any", quantization="bitsandbytes")

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from omnizoo.checkpoint.files import Files
+from omnizoo.checkpoint.schemes import method_of, with_original_names
 from omnizoo.checkpoint.tensors import Shape, TensorFiles
 from omnizoo.log import logger
 from omnizoo.types import CheckpointError
@@ -37,6 +38,9 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> TensorFiles:
         """The weight files. Where no weights are needed none are downloaded, and there may be none."""
+        return with_original_names(self._stored_tensors(), method_of(self.config, self.files.name))
+
+    def _stored_tensors(self) -> TensorFiles:
         if not self._needs_weights:
             at_hand = Files(self.files.name, self.files.folder)
             with suppress(CheckpointError):

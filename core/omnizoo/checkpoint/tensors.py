@@ -9,31 +9,52 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from omnizoo.checkpoint.files import Files
+from omnizoo.kernels import QuantizedWeight, WeightScheme
 from omnizoo.types import CheckpointError
 
 Shape: TypeAlias = tuple[int, ...]
+Index: TypeAlias = tuple[int | slice, ...]
+Weight: TypeAlias = Tensor | QuantizedWeight
 
 _FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_OTHER_TYPES = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
+_TYPE_NAMES = {dtype: name for name, dtype in (_FLOAT_TYPES | _OTHER_TYPES).items()}
 
 # Opening a file is too slow to repeat for every tensor, and unpickling is slower still.
 _REMAP_BYTES = 16 << 20
 _REMAP_PICKLED_BYTES = 256 << 20
 
 
+def widened(weight: Weight) -> Tensor:
+    """A quantised weight's exact values in float32. A plain tensor stays as it is."""
+    return weight if isinstance(weight, Tensor) else weight.dequantize()
+
+
 class TensorFiles:
-    """The tensors in a set of safetensors or PyTorch files."""
+    """The tensors in a set of safetensors or PyTorch files.
+
+    A subclass for a quantised format shows the names and shapes that the original model had.
+    """
+
+    method: str | None = None
+    """The quantised format, as `quantization` names it."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, torch.dtype | None] = {}
         """None for a type that is not a float of 16 bits or more."""
+        self.type_names: dict[str, str] = {}
+        """As safetensors spells them."""
+        self.schemes: dict[str, WeightScheme] = {}
+        """Of the weights that are quantised, whose `dtypes` are float32."""
         self._homes: dict[str, Path] = {}
         self._readers: dict[Path, Callable[[str], Tensor]] = {}
         self._mapped_bytes = 0
         for path in paths:
-            for name, (shape, dtype) in _list_tensors(path).items():
-                self.shapes[name], self.dtypes[name], self._homes[name] = shape, dtype, path
+            for name, (shape, type_name) in _list_tensors(path).items():
+                self.shapes[name], self.type_names[name], self._homes[name] = shape, type_name, path
+                self.dtypes[name] = _FLOAT_TYPES.get(type_name)
 
     @classmethod
     def find(cls, files: Files, *candidates: str) -> "TensorFiles | None":
@@ -48,7 +69,14 @@ class TensorFiles:
                 return cls([files.path(shard) for shard in shards])
         return None
 
-    def read(self, name: str, index: tuple[int | slice, ...] = ()) -> Tensor:
+    def reopened(self) -> "TensorFiles":
+        """The same tensors, for another thread to read."""
+        return TensorFiles(self.paths)
+
+    def read_transposed(self, name: str, index: Index = ()) -> Weight:
+        return widened(self.read(name, index)).T
+
+    def read(self, name: str, index: Index = ()) -> Weight:
         """A view of the mapped file. Files are mapped anew, so that pages leave memory once their views are gone."""
         path = self._homes[name]
         pickled = path.suffix != ".safetensors"
@@ -67,14 +95,13 @@ class TensorFiles:
         self._readers, self._mapped_bytes = {}, 0
 
 
-def _list_tensors(path: Path) -> dict[str, tuple[Shape, torch.dtype | None]]:
+def _list_tensors(path: Path) -> dict[str, tuple[Shape, str]]:
     if path.suffix != ".safetensors":
-        floats = set(_FLOAT_TYPES.values())
-        return {name: (tuple(t.shape), t.dtype if t.dtype in floats else None) for name, t in _unpickle(path).items()}
+        return {name: (tuple(t.shape), _TYPE_NAMES.get(t.dtype, str(t.dtype))) for name, t in _unpickle(path).items()}
     try:
         with safe_open(path, "pt") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-            return {name: (tuple(s.get_shape()), _FLOAT_TYPES.get(s.get_dtype())) for name, s in slices.items()}
+            return {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} cannot be read ({error}). Download or copy it again.") from None
 

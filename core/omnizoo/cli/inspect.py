@@ -26,8 +26,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     args = read_engine_args(arguments)
+    from omnizoo.model.loading.formats import own_quantization
     from omnizoo.startup.config import configure
     from omnizoo.startup.description import describe_options
+    from omnizoo.startup.quantization import stored_format
 
     config = configure(args, needs_weights=False)
     family, rotary, sizing = config.family, config.family.decoder.rotary, config.sizing
@@ -36,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         "device": str(config.precision.device),
         "dtype": args.dtype,
         "kv_cache_dtype": str(config.precision.kv_cache).removeprefix("torch."),
-        "quantization": args.quantization,
+        "quantization": own_quantization(args),
+        "stored_format": stored_format(config.checkpoint),
+        "weights_at_hand": not config.blueprint.is_dummy,
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
         "sliding_window": sizing.cache.window,
         "whole_span": {"planned": sizing.planned_span, "most": sizing.max_span} if sizing.planned_span else None,
@@ -95,7 +99,8 @@ def _cost(config: "EngineConfig", kind: Kind, file: str) -> dict[str, Any]:
 
 
 def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
-    quantised = f", with {report['quantization']} weights" if report["quantization"] else ""
+    formats = " and ".join(filter(None, (report["stored_format"], report["quantization"])))
+    quantised = f", with {formats} weights" if formats else ""
     yield f"{report['family']} on {report['device']}, dtype {report['dtype']}{quantised}"
     yield f"KV cache in {report['kv_cache_dtype']}"
     if report["rotary"]["channels"]:
@@ -116,6 +121,8 @@ def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
         yield line + ("; no length is declared" if worst["open_ended"] and not worst["cross_attended"] else "")
     yield f"\nMemory plan, within {report['total_bytes'] / 2**30:.2f} GiB"
     yield from (f"  {line}" for line in plan.splitlines())
+    if report["stored_format"] and not report["weights_at_hand"]:
+        yield "  The weights are not downloaded, so their size is an estimate from quantization_config."
     for cost in report["files"]:
         if cost["tokens"] is None:
             yield "\n{file}: {rows:,} tokens of features; its markers cannot be counted without a tokenizer".format(

@@ -12,6 +12,7 @@ from omnizoo.fields import unknown_name
 from omnizoo.kernels import Kernels
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.log import logger
+from omnizoo.model.loading.formats import own_quantization
 from omnizoo.plugin import KernelRequest
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.types import InputError
@@ -26,6 +27,8 @@ class Precision:
     """None keeps them as stored, which is exact."""
     is_approximate: bool = False
     """Whether the native kernels may use the CPU's BF16 dot products."""
+    rounds_inputs: bool = False
+    """Whether they may multiply a checkpoint's integers by inputs that are rounded to 8 bits."""
 
 
 def choose_precision(args: EngineArgs, stored: torch.dtype, *, may_round: bool = False) -> Precision:
@@ -41,7 +44,7 @@ def choose_precision(args: EngineArgs, stored: torch.dtype, *, may_round: bool =
     automatic = torch.float32 if kind == "cpu" else stored
     dtype: torch.dtype = automatic if args.dtype == "auto" else getattr(torch, args.dtype)
     # A checkpoint's 16 bits carry over to the cache. Float16 rounds keys and values eight times finer than bfloat16.
-    is_narrow = args.quantization is not None or stored != torch.float32
+    is_narrow = own_quantization(args) is not None or stored != torch.float32
     halves_cache = args.dtype == "auto" and is_narrow and is_native(args.kernels, torch.device(name))
     arithmetic = stored if args.dtype == "auto" else dtype
     return Precision(
@@ -49,7 +52,8 @@ def choose_precision(args: EngineArgs, stored: torch.dtype, *, may_round: bool =
         activations=torch.float32 if kind == "cpu" else dtype,
         kv_cache=torch.float16 if halves_cache else dtype,
         matrices=rounded if dtype == torch.float32 else dtype,
-        is_approximate=args.quantization is not None or arithmetic == torch.bfloat16,
+        is_approximate=own_quantization(args) is not None or arithmetic == torch.bfloat16,
+        rounds_inputs=args.dtype != "float32",
     )
 
 
@@ -84,7 +88,7 @@ def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels
         from omnizoo.kernels import cpu
 
         if cpu.available_instruction_sets():
-            return cpu.CpuKernels(precision.is_approximate)
+            return cpu.CpuKernels(precision.is_approximate, precision.rounds_inputs)
         if name == "cpu":
             raise InputError("The native kernels were not built. Install a C++ compiler, then reinstall omnizoo.")
         _report_missing_build()

@@ -22,6 +22,7 @@ from omnizoo.model.batch import Batch
 from omnizoo.model.decoder import Decoder
 from omnizoo.model.loading.adapter import AdaptedWeights
 from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.loading.formats import own_quantization
 from omnizoo.model.model import Variant
 from omnizoo.parallel.collectives import PeerError
 from omnizoo.parallel.messages import Command, Outcome, Recipe, dumps, parts_of
@@ -176,7 +177,7 @@ class ParallelModel(RankModel):
             kinds=kinds,
             kernels=args.kernels,
             precision=precision,
-            quantization=args.quantization,
+            quantization=own_quantization(args),
             size=args.tensor_parallel_size,
         )
         _check_devices(recipe)

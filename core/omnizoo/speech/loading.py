@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.checkpoint import Shape, TensorFiles
+from omnizoo.checkpoint.tensors import Weight
 from omnizoo.kernels import Kernels
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers import Weights
@@ -19,7 +20,7 @@ MakeSpeaker = Callable[[Tensor, float | None, int], Speaker]
 
 
 class _CheckedTensors(StoredTensors):
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape) -> Weight:
         if not self.has(name):
             raise CheckpointError(f"The tensor {name} is missing. Use a checkpoint that has the speech weights.")
         tensor = super().read(name, shape)
@@ -29,7 +30,7 @@ class _CheckedTensors(StoredTensors):
 
 
 def load_speech(speech: Speech, config: EngineConfig, kernels: Kernels) -> MakeSpeaker:
-    """Whole on this process's device, and never quantised."""
+    """Whole on this process's device, and never rounded."""
     checkpoint, dummy = config.checkpoint, config.blueprint.is_dummy
     opened: list[Tensors] = []
 
@@ -45,7 +46,7 @@ def load_speech(speech: Speech, config: EngineConfig, kernels: Kernels) -> MakeS
 
     whole, main = config.blueprint.shard(), config.blueprint.tensors
     if not dummy:  # opened anew, since another thread may be reading for an adapter
-        main = _CheckedTensors(TensorFiles(checkpoint.tensors.paths), config.family.aliases)
+        main = _CheckedTensors(checkpoint.tensors.reopened(), config.family.aliases)
     try:
         return speech.load(weights(main, kernels, config.precision.matrices), open_file)
     finally:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -13,15 +12,18 @@ from omnizoo.log import logger
 from omnizoo.media.settings import MediaSettings
 from omnizoo.model.backends import Precision, choose_kernels, choose_precision
 from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
+from omnizoo.model.loading.formats import own_quantization
 from omnizoo.model.model import Model
 from omnizoo.plugin import Family
 from omnizoo.plugin.discovery import Plugins
 from omnizoo.prompt.limits import Limits, WorstCase
 from omnizoo.prompt.reader import ItemReader
 from omnizoo.startup.budgets import Budgets
+from omnizoo.startup.gguf import open_gguf
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
-from omnizoo.types import CheckpointError, InputError, Kind
+from omnizoo.startup.quantization import check_quantization
+from omnizoo.types import InputError, Kind
 
 _LARGEST_GRAPH = 256
 _WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
@@ -48,7 +50,8 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
     """Without `needs_weights`, none are downloaded, and the config stands in for those that are absent."""
     if idle := args.given_without_effect():
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
-    plugins, checkpoint = Plugins(), _open_checkpoint(args, needs_weights)
+    plugins, checkpoint = Plugins(), open_gguf(args, needs_weights) or _open_checkpoint(args, needs_weights)
+    check_quantization(args, checkpoint)
     family = plugins.family(checkpoint, args.plugin)
     precision = choose_precision(args, stored_dtype(checkpoint), may_round=family.runs_in_16_bits)
     if family.overflows_float16 and precision.activations == torch.float16:
@@ -96,7 +99,7 @@ def load_model(config: EngineConfig) -> Model:
 
         return ParallelModel(args, config.precision, config.blueprint, kinds, config.plugins)
     kernels = choose_kernels(args.kernels, config.precision, config.plugins)
-    return Model(config.blueprint, kinds, kernels, config.precision.matrices, args.quantization)
+    return Model(config.blueprint, kinds, kernels, config.precision.matrices, own_quantization(args))
 
 
 def graph_sizes(config: EngineConfig, kernels: Kernels) -> list[int]:
@@ -116,7 +119,6 @@ def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
     if args.tokenizer not in (None, args.model) or args.tokenizer_revision not in (None, args.revision):
         tokenizer_files = opened(args.tokenizer or args.model, "tokenizer_config.json", args.tokenizer_revision)
     config = apply_overrides(files.json("config.json"), args.hf_overrides)
-    _refuse_quantised(files.name, config)
     if files.has("adapter_config.json"):
         logger.warning(
             "%s also holds an adapter (adapter_config.json), which transformers would apply and this engine does not "
@@ -143,13 +145,3 @@ def _for_own_decoder(args: EngineArgs, name: str, *, on_gpu: bool) -> EngineArgs
         return args
     logger.info("%s has a decoder module of its own, so it decodes without CUDA graphs.", name)
     return replace(args, enforce_eager=True)
-
-
-def _refuse_quantised(name: str, config: Mapping[str, Any]) -> None:
-    for section in (config, config.get("text_config") or {}):
-        if settings := section.get("quantization_config") or section.get("quantization"):
-            method = settings.get("quant_method") if isinstance(settings, Mapping) else None
-            raise CheckpointError(
-                f"{name} is already quantised{f' ({method})' if method else ''}, and such checkpoints cannot be read. "
-                'Give the original model, with quantization="int8" or "int4".'
-            )

@@ -13,7 +13,7 @@ from omnizoo.kernels import Quantization
 from omnizoo.log import logger
 from omnizoo.model.backends import Precision, is_native
 from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
-from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.formats import Formats, own_quantization
 from omnizoo.prompt.limits import WorstCase
 from omnizoo.quota import capacity_for
 from omnizoo.startup.cache_size import CacheCost, CacheSize
@@ -138,7 +138,7 @@ class _Planner:
         devices = [precision.device] if self.on_cpu else _gpus(precision.device, size)
         self.total = int(args.memory or min(usable_bytes(device, args.gpu_memory_utilization) for device in devices))
         self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
-        self.weight_bytes = self._weight_bytes(args.quantization)
+        self.weight_bytes = self._weight_bytes(own_quantization(args))
         self.working_values = sum(shard.decoder.working_values(native) for shard in self.shards)
         decoder = self.shards[0].decoder
         self.span = longest_whole_span(blueprint.family, worst_cases) if decoder.sees_ahead else 0
@@ -344,7 +344,7 @@ class _Planner:
         args, needed = self.args, self.total - _spare(least)
         parts = ", ".join(f"{name} {_amount(size)}" for name, size in parts_of(least).items() if size)
         remedies = ["raise memory" if args.memory else "free some memory or raise gpu_memory_utilization"]
-        if (size := self._weight_bytes(args.quantization, torch.bfloat16)) < self.weight_bytes:
+        if (size := self._weight_bytes(own_quantization(args), torch.bfloat16)) < self.weight_bytes:
             remedies.append(f'pass dtype="bfloat16" (weights {_amount(size)})')
         for quantization in get_args(Quantization):
             if (size := self._weight_bytes(quantization)) < self.weight_bytes:

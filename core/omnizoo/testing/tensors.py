@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from omnizoo.checkpoint import Shape
+from omnizoo.checkpoint.tensors import widened
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers import Weights
 from omnizoo.model.loading.formats import Formats
@@ -60,7 +61,7 @@ class _Lineage(TorchFunctionMode, Tensors):
         return self._tensors.dtype(name)
 
     def read(self, name: str, shape: Shape) -> Tensor:
-        tensor = self._tensors.read(name, shape).clone()  # the tensors of one file may share their storage
+        tensor = widened(self._tensors.read(name, shape)).clone()  # the tensors of one file may share their storage
         self._sources[tensor.untyped_storage()] = frozenset([name])
         return tensor
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.checkpoint import Files, Shape, TensorFiles
+from omnizoo.checkpoint.tensors import Weight, widened
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec
 from omnizoo.model.loading.fused_experts import Part
@@ -140,15 +141,16 @@ class AdaptedWeights:
     def _shape(self, name: str) -> Shape:
         return self._parts[name].shape if name in self._parts else self._files.shapes[self._stored_names[name]]
 
-    def _read_or_base(self, name: str, shape: Shape) -> Tensor:
+    def _read_or_base(self, name: str, shape: Shape) -> Weight:
         return self._read(name, shape) if name in self._stored_names else self._base.read(name, shape)
 
     def _read(self, name: str, shape: Shape, *, flatten: bool = False) -> Tensor:
-        return self._base.shard.read(partial(self._read_whole, flatten=flatten), name, shape)
+        return widened(self._base.shard.read(partial(self._read_whole, flatten=flatten), name, shape))
 
     def _read_whole(self, name: str, shape: Shape, *, flatten: bool) -> Tensor:
         stored = self._stored_names[name]
-        tensor = self._parts[name].read(self._files, stored) if name in self._parts else self._files.read(stored)
+        part = self._parts.get(name)
+        tensor = widened(part.read(self._files, stored) if part else self._files.read(stored))
         tensor = tensor.flatten(1) if flatten and tensor.ndim > 2 else tensor
         if tensor.shape != shape or self._files.dtypes[stored] is None:
             raise InputError(

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Collection
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 
 from omnizoo.checkpoint import Checkpoint
-from omnizoo.kernels import packed_bytes
+from omnizoo.checkpoint.schemes import method_of
+from omnizoo.kernels import Matrix, WeightScheme, packed_bytes
 from omnizoo.layers import Weights
+from omnizoo.layers.weights import MatrixSpec
 from omnizoo.model.architecture import Architecture
-from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.formats import Formats, stays_quantized
 from omnizoo.model.loading.shard import Shard
-from omnizoo.model.loading.store import MetaWeights, RandomTensors, StoredTensors, Tensors
+from omnizoo.model.loading.store import MetaWeights, RandomTensors, StoredTensors, Tensors, canonical_name
 from omnizoo.plugin import Family
 from omnizoo.types import Kind
 
@@ -25,11 +27,9 @@ class Blueprint:
         self.checkpoint = checkpoint
         self.is_dummy = dummy
         self.architecture = Architecture.of(family)
-        self.tensors: Tensors = (
-            RandomTensors(stored_dtype(checkpoint)) if dummy else StoredTensors(checkpoint.tensors, family.aliases)
-        )
+        stored = None if dummy else StoredTensors(checkpoint.tensors, family.aliases)
         head, embedding = f"{family.decoder.names.head}.weight", f"{family.decoder.names.embedding}.weight"
-        self.ties = {head: embedding} if family.decoder.tied and not self.tensors.has(head) else {}
+        self.ties = {head: embedding} if family.decoder.tied and not (stored and stored.has(head)) else {}
         self.decoder = MetaWeights(self.ties)
         self.architecture.load(self.decoder)
         self._listed = self.architecture.blocks, self.decoder
@@ -38,11 +38,12 @@ class Blueprint:
             self.encoders[modality.kind] = MetaWeights(self.ties)
             modality.encoder(Weights(self.encoders[modality.kind]))
         parts = (self.decoder, *self.encoders.values())
+        self.tensors: Tensors = stored or RandomTensors(stored_dtype(checkpoint), self._expected_schemes())
         self.tensors.separate(list(dict.fromkeys(layout for part in parts for layout in part.experts)))
         self.shapes = {n: s for part in parts for n, s in part.shapes.items()}
         """As they are asked for: experts one by one, however they are stored."""
-        if isinstance(self.tensors, StoredTensors):
-            self.tensors.check(self.shapes, family.unused_tensors, checkpoint.files.name)
+        if stored:
+            stored.check(self.shapes, family.unused_tensors, checkpoint.files.name)
 
     def shard(self, rank: int = 0, size: int = 1) -> Shard:
         return Shard(self.architecture, rank, size, {name for part in self.encoders.values() for name in part.shapes})
@@ -57,12 +58,38 @@ class Blueprint:
         vectors = set(shapes)
         total = 0
         for spec, matrix in {spec: matrix for part in parts for spec, matrix in part.matrices.items()}.items():
-            names = [name for name, _ in spec.shapes]
-            vectors.difference_update(names)
-            dtype = formats.dtype or reduce(torch.promote_types, map(self.tensors.dtype, names))
-            outputs = len(shard.tokens) if names[0] in shard.by_vocabulary else matrix.num_outputs
-            total += packed_bytes(outputs, matrix.num_inputs, dtype, formats.quantization_of(spec))
+            vectors.difference_update(name for name, _ in spec.shapes)
+            total += self._matrix_bytes(spec, matrix, formats, shard)
         return total + sum(math.prod(shapes[name]) for name in vectors) * vector_dtype.itemsize
+
+    def _matrix_bytes(self, spec: MatrixSpec, matrix: Matrix, formats: Formats, shard: Shard) -> int:
+        names, inputs = [name for name, _ in spec.shapes], matrix.num_inputs
+        schemes = [self.tensors.scheme(name) for name in names]
+        outputs = len(shard.tokens) if names[0] in shard.by_vocabulary else matrix.num_outputs
+        if not any(schemes) or not stays_quantized(spec):
+            dtype = formats.dtype or reduce(torch.promote_types, map(self.tensors.dtype, names))
+            return packed_bytes(outputs, inputs, dtype, None if any(schemes) else formats.quantization_of(spec))
+        heights = [shape[0] for _, shape in spec.shapes] if len(names) > 1 else [outputs]
+        return sum(
+            shard.quantized_bytes(name, scheme, height, inputs)
+            if scheme
+            else packed_bytes(height, inputs, formats.dtype or self.tensors.dtype(name))
+            for name, scheme, height in zip(names, schemes, heights, strict=True)
+        )
+
+    def _expected_schemes(self) -> dict[str, WeightScheme]:
+        """Without tensors to ask: quantisers take the matrices of the decoder's layers, but for those they name."""
+        if (method := method_of(self.checkpoint.config, self.checkpoint.files.name)) is None:
+            return {}
+        matrices = (name for spec in filter(stays_quantized, self.decoder.matrices) for name, _ in spec.shapes)
+        is_spared = method.sparing(partial(canonical_name, aliases=self.family.aliases))
+        return {
+            name: method.usual_scheme
+            for name in matrices
+            if name.startswith(f"{self.family.decoder.names.layers}.")
+            and len(self.decoder.shapes[name]) == 2
+            and not is_spared(name.removesuffix(".weight"))
+        }
 
     def _tensors_of(self, shard: Shard) -> MetaWeights:
         """Ranks mostly have the same shapes, and listing a large mixture's takes a second."""

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from torch import Tensor
-
 from omnizoo.checkpoint import Shape, TensorFiles
+from omnizoo.checkpoint.tensors import Weight
 from omnizoo.types import InputError
 
 _ALL = slice(None)
@@ -21,9 +20,8 @@ class Part(NamedTuple):
     fused: str
     """`gate_up_proj` or `down_proj`: the tensor that it is part of, or updates."""
 
-    def read(self, files: TensorFiles, stored_name: str) -> Tensor:
-        part = files.read(stored_name, self.place)
-        return part.T if self.transposed else part
+    def read(self, files: TensorFiles, stored_name: str) -> Weight:
+        return (files.read_transposed if self.transposed else files.read)(stored_name, self.place)
 
 
 class FusedLayout(NamedTuple):

@@ -1,13 +1,17 @@
 """Which part of the decoder's tensors one rank holds under tensor parallelism."""
 
+import math
 from collections.abc import Callable, Collection
+from itertools import accumulate, chain
 
 import torch
-from torch import Tensor
 
 from omnizoo.blocks.block import Cut, share_of
 from omnizoo.blocks.stacked_experts import UnsummedCut
 from omnizoo.checkpoint import Shape
+from omnizoo.checkpoint.tensors import Weight
+from omnizoo.kernels import QuantizedWeight, WeightScheme
+from omnizoo.kernels.prequantized import MIN_GROUP
 from omnizoo.model.architecture import Architecture
 from omnizoo.types import InputError
 
@@ -50,15 +54,28 @@ class Shard:
             self.by_vocabulary = tables
             self._cuts |= dict.fromkeys(tables, Cut(0, [(spec.vocab_size, self.tokens)]))
 
-    def read(self, read_whole: Callable[[str, Shape], Tensor], name: str, shape: Shape) -> Tensor:
+    def read(self, read_whole: Callable[[str, Shape], Weight], name: str, shape: Shape) -> Weight:
         """This rank's part of a tensor. Of a mapped file, nothing else is copied."""
         if (cut := self._cut_of(name)) is None:
             return read_whole(name, shape)
         axis, sections = cut
         widths = [width for width, _ in sections]
-        whole = read_whole(name, (*shape[:axis], sum(widths), *shape[axis + 1 :])).split(widths, axis)
-        parts = [part.narrow(axis, own.start, len(own)) for part, (_, own) in zip(whole, sections, strict=True)]
+        whole, runs = read_whole(name, (*shape[:axis], sum(widths), *shape[axis + 1 :])), _runs(cut)
+        if isinstance(whole, QuantizedWeight):
+            own = slice(runs[0].start, runs[0].stop) if len(runs) == 1 else torch.tensor([*chain(*runs)])
+            return whole.take_columns(own) if axis else whole.take_rows(own)
+        parts = [whole.narrow(axis, run.start, len(run)) for run in runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+    def quantized_bytes(self, name: str, scheme: WeightScheme, outputs: int, inputs: int) -> int:
+        """Of this rank's part of a quantised weight. Groups that are cut become smaller, and may need filling up."""
+        cut = self._cut_of(name)
+        if cut is None or not cut.axis or scheme.group_size is None:
+            return scheme.packed_bytes(outputs, inputs)
+        runs, whole = _runs(cut), sum(width for width, _ in cut.sections)
+        own = scheme.cut(math.gcd(*(run.start for run in runs), *map(len, runs[:-1])))
+        cut_groups = -(-whole // scheme.group_size) if scheme.has_order else 2 * len(runs) * own.has_order
+        return own.packed_bytes(outputs, inputs + cut_groups * (MIN_GROUP - 1))
 
     def _cut_of(self, name: str) -> Cut | None:
         for axis, tensors in enumerate(_TENSORS_BY_AXIS):
@@ -66,6 +83,12 @@ class Shard:
                 if (cut := self._cuts.get(name.removesuffix(f".{tensor}"))) and cut.axis == axis:
                     return cut
         return self._cuts.get(name)
+
+
+def _runs(cut: Cut) -> list[range]:
+    """What a rank holds, counted along the whole axis."""
+    starts = accumulate((width for width, _ in cut.sections), initial=0)
+    return [range(start + own.start, start + own.stop) for start, (_, own) in zip(starts, cut.sections, strict=False)]
 
 
 def _check_size(decoder: Architecture, size: int) -> None:

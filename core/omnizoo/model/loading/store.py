@@ -5,7 +5,8 @@ import math
 import mmap
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 
@@ -14,10 +15,11 @@ from torch import Tensor
 
 from omnizoo.blocks.stacked_experts import ExpertsRecorder, StackedExperts
 from omnizoo.checkpoint import Shape, TensorFiles
-from omnizoo.kernels import Kernels, Matrix
+from omnizoo.checkpoint.tensors import Weight, widened
+from omnizoo.kernels import Kernels, Matrix, QuantizedWeight, WeightScheme
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.layers.weights import BlockRecorder, BlockSize, MatrixSpec
-from omnizoo.model.loading.formats import Formats
+from omnizoo.model.loading.formats import Formats, stays_quantized
 from omnizoo.model.loading.fused_experts import FusedLayout, Part
 from omnizoo.model.loading.shard import Shard
 from omnizoo.types import CheckpointError
@@ -41,8 +43,8 @@ def list_names(names: list[str]) -> str:
     return ", ".join(names[:_MOST_NAMES_SHOWN]) + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def _assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor], dtype: torch.dtype | None) -> Tensor:
-    parts = [read(name, shape).flatten(1) for name, shape in spec.shapes]
+def _assemble(spec: MatrixSpec, stored: Sequence[Weight], dtype: torch.dtype | None) -> Tensor:
+    parts = [widened(part).flatten(1) for part in stored]
     if spec.transposed or spec.rows:
         weight = parts[0] if len(parts) == 1 else torch.cat(parts)
         weight = weight.T if spec.transposed else weight
@@ -55,6 +57,16 @@ def _assemble(spec: MatrixSpec, read: Callable[[str, Shape], Tensor], dtype: tor
     for place, part in zip(weight.split(heights), parts, strict=True):
         place.copy_(part)
     return weight
+
+
+def _kept_rows(spec: MatrixSpec, parts: Sequence[Weight], dtype: torch.dtype | None) -> Iterator[Weight]:
+    """Of a stack in which some parts are quantised."""
+    start, stop = spec.rows or (0, sum(part.shape[0] for part in parts))
+    for part in parts:
+        if max(start, 0) < min(stop, part.shape[0]):
+            rows = slice(max(start, 0), stop)
+            yield part[rows].flatten(1).to(dtype or part.dtype) if isinstance(part, Tensor) else part.take_rows(rows)
+        start, stop = start - part.shape[0], stop - part.shape[0]
 
 
 def _temporary(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -90,8 +102,12 @@ class Tensors(ABC):
     @abstractmethod
     def dtype(self, name: str) -> torch.dtype: ...
 
+    def scheme(self, name: str) -> WeightScheme | None:
+        """None unless it is quantised."""
+        return None
+
     @abstractmethod
-    def read(self, name: str, shape: Shape) -> Tensor: ...
+    def read(self, name: str, shape: Shape) -> Weight: ...
 
     @abstractmethod
     def close(self) -> None:
@@ -122,9 +138,13 @@ class StoredTensors(Tensors):
         dtype = self._files.dtypes[self._stored_name(name)]
         return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def scheme(self, name: str) -> WeightScheme | None:
+        return self._files.schemes.get(self._stored_name(name))
+
+    def read(self, name: str, shape: Shape) -> Weight:
         stored, part = self._stored_name(name), self._parts.get(name)
-        return (part.read(self._files, stored) if part else self._files.read(stored)).to(self.dtype(name))
+        weight = part.read(self._files, stored) if part else self._files.read(stored)
+        return weight.to(self.dtype(name)) if isinstance(weight, Tensor) else weight
 
     def close(self) -> None:
         self._files.close()
@@ -134,11 +154,10 @@ class StoredTensors(Tensors):
         wanted = {name: shape for name, shape in wanted.items() if name not in self._parts} | self._fused
         present = {name: self._stored_names[name] for name in wanted if self.has(name)}
         shapes, dtypes = self._files.shapes, self._files.dtypes
+        unread = [self._stored_names[name] for name in without_matches(set(self._stored_names) - set(wanted), unused)]
         faults = {
             "missing": sorted(set(wanted) - set(present)),
-            "unexpected": [
-                self._stored_names[n] for n in without_matches(set(self._stored_names) - set(wanted), unused)
-            ],
+            "unexpected": [stored for stored in unread if not self._is_idle_bias(stored)],
             "stored twice under different names": sorted(set(shapes) - set(self._stored_names.values())),
             "of the wrong shape": [
                 f"{stored} is {list(shapes[stored])}, expected {list(wanted[name])}"
@@ -151,6 +170,13 @@ class StoredTensors(Tensors):
             advice = "Check that the weights are complete and belong to this config.json."
             raise CheckpointError("\n".join([f"The tensors of {model} do not fit its config.", *lines, advice]))
 
+    def _is_idle_bias(self, stored: str) -> bool:
+        """Some quantisers give each of their layers a bias, of zeros if it had none."""
+        if not stored.endswith(".bias") or f"{stored.removesuffix('.bias')}.weight" not in self._files.schemes:
+            return False
+        with closing(self._files):
+            return not widened(self._files.read(stored)).any()
+
     def _stored_name(self, name: str) -> str:
         return self._stored_names[self._parts[name].source if name in self._parts else name]
 
@@ -160,8 +186,8 @@ class RandomTensors(Tensors):
 
     _POOL_SIZE = 1_000_003  # a prime, so that the rows of a matrix differ
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, schemes: Mapping[str, WeightScheme] | None = None) -> None:
+        self._dtype, self._schemes = dtype, schemes or {}
         self._pool = torch.randn(self._POOL_SIZE, generator=torch.Generator().manual_seed(0)).repeat(2)
 
     def has(self, name: str) -> bool:
@@ -170,7 +196,14 @@ class RandomTensors(Tensors):
     def dtype(self, name: str) -> torch.dtype:
         return self._dtype
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def scheme(self, name: str) -> WeightScheme | None:
+        return self._schemes.get(name)
+
+    def read(self, name: str, shape: Shape) -> Weight:
+        noise = self._noise(name, shape)
+        return _roughly_quantized(noise, self._schemes[name]) if name in self._schemes else noise
+
+    def _noise(self, name: str, shape: Shape) -> Tensor:
         count = math.prod(shape)
         offset = zlib.crc32(name.encode()) % self._POOL_SIZE
         noise = self._pool[offset : offset + min(count, self._POOL_SIZE)]
@@ -179,6 +212,18 @@ class RandomTensors(Tensors):
 
     def close(self) -> None:
         return
+
+
+def _roughly_quantized(noise: Tensor, scheme: WeightScheme) -> QuantizedWeight:
+    """With one scale, at which the levels span three deviations each way."""
+    (outputs, inputs), middle = noise.shape, 1 << scheme.bits - 1
+    scale = 3 * inputs**-0.5 / middle
+    levels = noise / scale if scheme.is_float else (noise / scale + middle).round_().clamp_(0, 2 * middle - 1)
+    values = {"levels": levels, "scales": torch.tensor(scale), "zeros": torch.tensor(middle)}
+    tensors = {
+        name: values[name].to(dtype).expand(outputs, width) for name, (width, dtype) in scheme.tensors(inputs).items()
+    }
+    return QuantizedWeight(scheme=scheme, order=torch.arange(inputs) if scheme.has_order else None, **tensors)
 
 
 class MetaWeights(BlockRecorder, ExpertsRecorder):
@@ -244,7 +289,7 @@ class WeightStore:
 
     def tensor(self, name: str, shape: Shape, dtype: torch.dtype | None = None) -> Tensor:
         if (name, dtype) not in self._tensors:
-            self._tensors[name, dtype] = self.place(self.read(name, shape), dtype)
+            self._tensors[name, dtype] = self.place(widened(self.read(name, shape)), dtype)
         return self._tensors[name, dtype]
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
@@ -259,7 +304,11 @@ class WeightStore:
     def place(self, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         return tensor.to(self.kernels.device, dtype or self.kernels.dtype, copy=True)
 
-    def pack(self, spec: MatrixSpec, read: Callable[[str, Shape], Tensor]) -> Matrix:
-        if quantization := self._formats.quantization_of(spec):
-            return self.kernels.pack(_assemble(spec, read, None), quantization)
-        return self.kernels.pack(_assemble(spec, read, self._formats.dtype))
+    def pack(self, spec: MatrixSpec, read: Callable[[str, Shape], Weight]) -> Matrix:
+        parts, dtype = [read(name, shape) for name, shape in spec.shapes], self._formats.dtype
+        if all(isinstance(part, Tensor) for part in parts):
+            if quantization := self._formats.quantization_of(spec):
+                return self.kernels.pack(_assemble(spec, parts, None), quantization)
+        elif stays_quantized(spec):
+            return self.kernels.pack_quantized(list(_kept_rows(spec, parts, dtype)))
+        return self.kernels.pack(_assemble(spec, parts, dtype))

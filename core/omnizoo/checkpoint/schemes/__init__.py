@@ -1,0 +1,34 @@
+"""Checkpoints that a tool has quantised: one file for each `quant_method`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from omnizoo.checkpoint.schemes.awq import Awq
+from omnizoo.checkpoint.schemes.compressed_tensors import CompressedTensors
+from omnizoo.checkpoint.schemes.files import QuantizedFiles
+from omnizoo.checkpoint.schemes.fp8 import Fp8
+from omnizoo.checkpoint.schemes.gptq import Gptq
+from omnizoo.checkpoint.schemes.method import OTHER_FORMATS, Method
+from omnizoo.checkpoint.tensors import TensorFiles
+from omnizoo.types import CheckpointError
+
+__all__ = ["Method", "method_of", "with_original_names"]
+
+_METHODS: dict[str, type[Method]] = {method.name: method for method in (Awq, CompressedTensors, Fp8, Gptq)}
+_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+def method_of(config: Mapping[str, Any], model: str) -> Method | None:
+    """How config.json says that the weights are quantised. Raises for a way that cannot be read."""
+    found = (section.get(key) for section in (config, config.get("text_config") or {}) for key in _KEYS)
+    if not (settings := next(filter(None, found), None)):
+        return None
+    name = settings.get("quant_method") if isinstance(settings, Mapping) else None
+    if (method := _METHODS.get(str(name).lower().replace("_", "-"))) is None:
+        how = f"with {name}" if name else "without a quant_method, as MLX does it"
+        raise CheckpointError(f"{model} is quantised {how}, which cannot be read. {OTHER_FORMATS}")
+    return method(settings, model)
+
+
+def with_original_names(files: TensorFiles, method: Method | None) -> TensorFiles:
+    return files if method is None else QuantizedFiles(files, method)
