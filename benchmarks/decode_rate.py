@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.limits import bandwidth, best_rate
 from benchmarks.published_sizes import SIZES
-from omnizoo.kernels import PAGE_SIZE, Matrix, PagedBatch, Quantization, Rotation
+from omnizoo.kernels import PAGE_SIZE, Matrix, PagedBatch, Quantization, QuantizedWeight, Rotation, WeightScheme
 from omnizoo.kernels.cpu import CpuKernels
 from omnizoo.kernels.fusing import (
     FusedAttention,
@@ -25,21 +25,35 @@ from omnizoo.kernels.fusing import (
     Projection,
 )
 
-_FORMATS: dict[str, Quantization | None] = {"bfloat16": None, "int8": "int8", "int4": "int4"}
+Format = Quantization | WeightScheme | None
+_FORMATS: dict[str, Format] = {
+    "bfloat16": None,
+    "int8": "int8",
+    "int4": "int4",
+    "Q8_0": WeightScheme(bits=8, group_size=32, zero=128),
+    "Q6_K": WeightScheme(bits=6, group_size=16, block_size=256, zero=32),
+    "Q4_K": WeightScheme(bits=4, group_size=32, block_size=256, has_minimums=True),
+    "AWQ": WeightScheme(bits=4, group_size=128, zero=None),
+    "FP8": WeightScheme(bits=8, is_float=True, group_size=128, scale_dtype=torch.float32),
+}
 # Sequences, and the tokens that each has in its context.
 _CASES = ((1, 64), (1, 4000), (4, 64), (16, 64))
 
 Decoder = tuple[list[FusedBlock], FusedHead]
 
 
-def dummy_projection(kernels: CpuKernels, quantization: Quantization | None, outputs: int, inputs: int) -> Projection:
+def dummy_projection(kernels: CpuKernels, quantization: Format, outputs: int, inputs: int) -> Projection:
+    if isinstance(quantization, WeightScheme):
+        tensors = {
+            name: (torch.rand(width) * (1e-5 if dtype.itemsize > 1 else 16)).to(dtype).expand(outputs, width)
+            for name, (width, dtype) in quantization.tensors(inputs).items()
+        }
+        return Projection(matrix=kernels.pack_quantized([QuantizedWeight(scheme=quantization, **tensors)]))
     row = (torch.randn(inputs) / inputs).bfloat16()
     return Projection(matrix=kernels.pack(row.expand(outputs, inputs), quantization))
 
 
-def dummy_decoder(
-    kernels: CpuKernels, model: str, quantization: Quantization | None, num_layers: int | None
-) -> Decoder:
+def dummy_decoder(kernels: CpuKernels, model: str, quantization: Format, num_layers: int | None) -> Decoder:
     sizes = SIZES[model]
     hidden, mlp = sizes["hidden_size"], sizes["intermediate_size"]
     num_heads, num_kv_heads = sizes["num_attention_heads"], sizes["num_key_value_heads"]
@@ -107,14 +121,15 @@ def decoder_step(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, help="fewer layers than published, for a quicker run")
-    num_layers = parser.parse_args().layers
-    kernels = CpuKernels(is_approximate=True)
+    parser.add_argument("--weights", nargs="+", choices=_FORMATS, default=list(_FORMATS), help="only these formats")
+    arguments = parser.parse_args()
+    kernels = CpuKernels(is_approximate=True, rounds_inputs=True)
     limit = max(bandwidth(kernels).values())
     print(f"{kernels.instruction_set}, {torch.get_num_threads()} threads, memory reads {limit:.1f} GB/s\n")
     print("| Model | Weights | Sequences | Context | Tokens/s | GB/s | Share |\n" + "|---" * 7 + "|")
     for model in ("qwen2-vl", "phi3.5-vision"):
-        for name, quantization in _FORMATS.items():
-            weights = dummy_decoder(kernels, model, quantization, num_layers)
+        for name in arguments.weights:
+            weights = dummy_decoder(kernels, model, _FORMATS[name], arguments.layers)
             for num_sequences, length in _CASES:
                 step, num_bytes = decoder_step(kernels, weights, num_sequences, length)
                 rate = best_rate(step, num_bytes)

@@ -87,9 +87,29 @@ static void run_products() {
   write_values(omnizoo_attention(2, {1, 1, num_inputs, false}, x, x, x, &window, 1, attended.data()), attended);
 }
 
+// Reads the sizes, the groups, each of a packed weight's arrays after its number of bytes, and the rows.
+static void run_grouped() {
+  const std::vector<Index> sizes = read_values<Index>(3);
+  const Index num_rows = sizes[0], num_outputs = sizes[1];
+  Groups groups = read_values<Groups>(1)[0];
+  std::list<std::vector<int8_t>> held;
+  const auto array = [&]() -> int8_t* {
+    const Index num_bytes = read_values<Index>(1)[0];
+    return num_bytes ? held.emplace_back(read_values<int8_t>(num_bytes)).data() : nullptr;
+  };
+  const Index depth = groups.num_columns;
+  const Matrix matrix{array(), Format(sizes[2]), num_outputs, depth, Encoding::kGrouped,
+                      round_up(depth, kStepColumns) * groups.bits * kPanelWidth / 8, &groups};
+  groups.scales = array(), groups.minimums = array();
+  groups.group_scales = array(), groups.group_minimums = array(), groups.zeros = array();
+  std::vector<float> x = read_values<float>(num_rows * depth), y(num_rows * num_outputs);
+  write_values(omnizoo_linear(2, {x.data(), depth}, num_rows, {matrix, nullptr}, Activation::kNone, {}, y.data()), y);
+}
+
 int main(int, char** arguments) {
   if (std::strcmp(arguments[1], "products") == 0) run_products();
   if (std::strcmp(arguments[1], "masked_attention") == 0) run_masked_attention();
   if (std::strcmp(arguments[1], "delta_rule") == 0) run_delta_rule();
   if (std::strcmp(arguments[1], "experts") == 0) run_experts();
+  if (std::strcmp(arguments[1], "grouped") == 0) run_grouped();
 }

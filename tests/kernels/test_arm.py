@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from omnizoo.kernels import AttentionRule, Window, packed_bytes
-from omnizoo.kernels.cpu import native
+from omnizoo.kernels.cpu import CpuKernels, native
+from omnizoo.kernels.cpu.arguments import Arguments
+from omnizoo.kernels.packed_weight import PANEL_WIDTH
 
 from .helpers import (
     RecurrentSequences,
@@ -19,6 +21,7 @@ from .helpers import (
     random_rule_inputs,
     random_weight,
 )
+from .prequantized import SCHEMES, exact, random_quantized, rounded
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("OMNIZOO_TEST_ARM"), reason="needs OMNIZOO_TEST_ARM=1, qemu-user and g++-aarch64-linux-gnu"
@@ -48,7 +51,7 @@ def run(command, job, *tensors):
 @pytest.mark.parametrize(("num_rows", "num_outputs", "num_inputs"), [(1, 33, 1100), (5, 7, 17), (35, 40, 72)])
 def test_neon_matches_reference(command, reference, num_rows, num_outputs, num_inputs, quantization):
     weight, x = random_weight(num_outputs, num_inputs), torch.randn(num_rows, num_inputs) / 2
-    panel_bytes = packed_bytes(native.PANEL_WIDTH, num_inputs, weight.dtype, quantization)
+    panel_bytes = packed_bytes(PANEL_WIDTH, num_inputs, weight.dtype, quantization)
     sizes = torch.tensor([num_rows, *weight.shape, native.ENCODINGS[quantization or "widened"], panel_bytes])
 
     matrix, head = reference.pack(weight, quantization), x[:, None]
@@ -58,6 +61,22 @@ def test_neon_matches_reference(command, reference, num_rows, num_outputs, num_i
         reference.attention(head, head, head, [Window(0, num_rows, 0, num_rows)]),
     ]
     assert_close(run(command, "products", sizes, weight, x), torch.cat([part.flatten() for part in expected]))
+
+
+@pytest.mark.parametrize("rounds_inputs", [False, True])
+@pytest.mark.parametrize("name", [name for name, scheme in SCHEMES.items() if not scheme.has_order])
+def test_neon_multiplies_a_checkpoints_weights(command, name, rounds_inputs):
+    weight, x = random_quantized(SCHEMES[name], 37, 600), torch.randn(7, 600)
+    matrix = CpuKernels(rounds_inputs=rounds_inputs).pack_quantized([weight])
+    arguments = Arguments(native.load_library("portable"))
+    described = native.Matrix.from_address(arguments.matrix("matrix", matrix).parts)
+    groups = torch.frombuffer(bytearray(described.groups[0]), dtype=torch.uint8)
+    request = [torch.tensor([7, 37, described.format]), groups]
+    for array in ("levels", "scales", "minimums", "group_scales", "group_minimums", "zeros"):
+        tensor = matrix.parts[0].tensors.get(array, torch.empty(0, dtype=torch.uint8))
+        request += [torch.tensor([tensor.nbytes]), tensor]
+    expected = (rounded(x, weight, "neon") if rounds_inputs else x) @ exact(weight).T
+    assert_close(run(command, "grouped", *request, x), expected.flatten())
 
 
 def test_neon_masked_attention_matches_reference(command, reference):

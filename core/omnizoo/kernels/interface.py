@@ -153,7 +153,7 @@ class DeltaRule:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ExpertWeights:
-    """Gated MLPs without biases, all of one shape and format, of which each token takes a few."""
+    """Gated MLPs of one shape, without biases, of which each token takes a few. Those from `pack` share a format."""
 
     gate_up: Sequence[Matrix]
     """Rows: the gate, then the values that it gates."""

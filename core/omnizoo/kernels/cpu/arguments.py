@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from ctypes import Array, c_float
+from ctypes import Array, addressof, c_float, pointer
 from dataclasses import dataclass
 from typing import get_args
 
@@ -22,6 +22,7 @@ from omnizoo.kernels.interface import (
     Rotation,
     Window,
 )
+from omnizoo.kernels.packed_weight import PANEL_WIDTH, STEP, PackedWeight
 from omnizoo.kernels.quantization import packed_bytes
 
 Shape = tuple[int | str, ...]
@@ -38,16 +39,34 @@ class PanelMatrix(Matrix):
     source_dtype: torch.dtype
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PrequantizedMatrix(Matrix):
+    """Parts that are stacked by rows. `data` is that of the first."""
+
+    parts: Sequence[PackedWeight | PanelMatrix]
+    rounds_inputs: bool
+
+
+def part_sizes(matrix: Matrix) -> tuple[int, ...]:
+    """The outputs of each product that native code makes of a matrix."""
+    return tuple(part.num_outputs for part in (matrix.parts if isinstance(matrix, PrequantizedMatrix) else [matrix]))
+
+
+def are_stacked_alike(experts: ExpertWeights) -> bool:
+    """Whether native code can multiply all experts of a round part by part."""
+    return all(len({part_sizes(matrix)[:-1] for matrix in each}) <= 1 for each in (experts.gate_up, experts.down))
+
+
 def panel_layout(
     num_outputs: int, num_inputs: int, dtype: torch.dtype, encoding: str
 ) -> tuple[tuple[int, int], torch.dtype]:
     """The shape and the type of a packed matrix's data."""
-    num_panels = -(-num_outputs // native.PANEL_WIDTH)
+    num_panels = -(-num_outputs // PANEL_WIDTH)
     for quantization in ("int8", "int4"):
         if encoding == quantization:
-            return (num_panels, packed_bytes(native.PANEL_WIDTH, num_inputs, dtype, quantization)), torch.uint8
+            return (num_panels, packed_bytes(PANEL_WIDTH, num_inputs, dtype, quantization)), torch.uint8
     padding = num_inputs % 2 if encoding == "bfloat16_pairs" else 0
-    return (num_panels, (num_inputs + padding) * native.PANEL_WIDTH), dtype
+    return (num_panels, (num_inputs + padding) * PANEL_WIDTH), dtype
 
 
 def check(name: str, tensor: Tensor, shape: Shape, dtypes: Collection[torch.dtype] = (torch.float32,)) -> None:
@@ -100,6 +119,9 @@ class Arguments:
     def __init__(self, library: native.Library) -> None:
         self._instruction_set = library.instruction_set
         self._tensors: list[Tensor] = []
+        self._stacks: list[Array[native.Matrix]] = []
+        self.max_columns = 0
+        """Of the grouped matrices described so far."""
 
     def address(self, name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype = torch.float32) -> int:
         check(name, tensor, shape, (dtype,))
@@ -112,6 +134,8 @@ class Arguments:
         return native.Rows(self._hold(tensor), tensor.stride(0))
 
     def matrix(self, name: str, matrix: Matrix) -> native.Matrix:
+        if isinstance(matrix, PrequantizedMatrix):
+            return self._stack(name, matrix)
         if not isinstance(matrix, PanelMatrix) or matrix.instruction_set != self._instruction_set:
             raise TypeError(f"{name} must come from `pack` of the cpu kernels for {self._instruction_set}")
         shape, dtype = panel_layout(matrix.num_outputs, matrix.num_inputs, matrix.source_dtype, matrix.encoding)
@@ -122,6 +146,7 @@ class Arguments:
             matrix.num_inputs,
             native.ENCODINGS[matrix.encoding],
             shape[1] * dtype.itemsize,
+            num_parts=1,
         )
 
     def projection(self, name: str, matrix: Matrix, bias: Tensor | None) -> native.Projection:
@@ -238,6 +263,7 @@ class Arguments:
             activation_code(experts.activation),
             experts.renormalizes,
             None if experts.scales is None else self.address(f"{name}.scales", experts.scales, (count,)),
+            self.max_columns,
         )
 
     def _alike(self, name: str, matrices: Sequence[Matrix], *shape: int) -> "Array[native.Projection]":
@@ -245,12 +271,53 @@ class Arguments:
         for index, matrix in enumerate(matrices):
             check_matrix(f"{name}[{index}]", matrix, *shape)
             described[index] = self.projection(f"{name}[{index}]", matrix, None)
-            if (described[index].matrix.encoding, matrix.data.dtype) != (
-                described[0].matrix.encoding,
-                matrices[0].data.dtype,
-            ):
+            formats = {(m.encoding, m.data.dtype) for m in (matrices[0], matrix) if isinstance(m, PanelMatrix)}
+            if len(formats) > 1:
                 raise ValueError(f"{name}[{index}] must have the same type and quantisation as {name}[0]")
         return described
+
+    def _stack(self, name: str, matrix: PrequantizedMatrix) -> native.Matrix:
+        parts, num_outputs = (native.Matrix * len(matrix.parts))(), 0
+        for index, part in enumerate(matrix.parts):
+            if isinstance(part, PackedWeight):
+                parts[index] = self._grouped(part, matrix.rounds_inputs)
+            else:
+                parts[index] = self.matrix(name, part)
+            parts[index].first_output = num_outputs
+            num_outputs += part.num_outputs
+        check_matrix(name, matrix, num_outputs, parts[0].num_inputs)
+        self._stacks.append(parts)
+        return native.Matrix(
+            num_outputs=num_outputs, num_inputs=matrix.num_inputs, parts=addressof(parts), num_parts=len(parts)
+        )
+
+    def _grouped(self, weight: PackedWeight, rounds_inputs: bool) -> native.Matrix:
+        scheme, columns, levels = weight.scheme, weight.num_columns, weight.tensors["levels"]
+        group_size = scheme.group_size or columns + -columns % STEP
+        self.max_columns = max(self.max_columns, columns)
+        groups = native.Groups(
+            **{name: self._hold(tensor) for name, tensor in weight.tensors.items() if name != "levels"},
+            order=None if weight.order is None else self._hold(weight.order),
+            bits=scheme.bits,
+            num_columns=columns,
+            group_size=group_size,
+            num_groups=-(-columns // group_size),
+            groups_per_block=(scheme.block_size or group_size) // group_size,
+            num_blocks=weight.tensors["scales"].shape[1],
+            zero=scheme.zero or 0,
+            is_float=scheme.is_float,
+            rounds_inputs=rounds_inputs,
+        )
+        return native.Matrix(
+            self._hold(levels),
+            native.FORMATS[scheme.scale_dtype],
+            weight.num_outputs,
+            weight.num_inputs,
+            native.ENCODINGS["grouped"],
+            levels.nbytes // len(levels),
+            pointer(groups),
+            num_parts=1,
+        )
 
     def _hold(self, tensor: Tensor) -> int:
         self._tensors.append(tensor)

@@ -10,10 +10,12 @@ from omnizoo.kernels.cpu import native
 from omnizoo.kernels.cpu.arguments import (
     Arguments,
     activation_code,
+    are_stacked_alike,
     check_matrix,
     describe_heads,
     describe_rule,
     new_output,
+    part_sizes,
 )
 from omnizoo.kernels.fusing import (
     FusedAttention,
@@ -105,6 +107,18 @@ class _CrossAttention(Structure):
 _KINDS = (_Attention, _GatedMlp, _DeltaNet, _Experts, _PlainMlp, _CrossAttention)
 
 
+def is_fusable(block: FusedBlock) -> bool:
+    if isinstance(block, FusedExperts):
+        return are_stacked_alike(block.experts)
+    if isinstance(block, FusedGatedMLP | FusedPlainMLP):
+        last = block.down
+    else:
+        assert isinstance(block, FusedAttention | FusedCrossAttention | FusedDeltaNet)
+        last = block.output
+    # Before a post norm, results replace their inputs, which a second part would still need.
+    return block.post_norm is None or len(part_sizes(last.matrix)) == 1
+
+
 class CpuDecoder:
     def __init__(
         self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, is_approximate: bool
@@ -167,6 +181,7 @@ class _Description:
             final_norm=self._held.address("head.norm", head.norm, (size,)),
             norm_eps=head.norm_eps,
             head=self._held.projection("head", head.output.matrix, head.output.bias),
+            max_columns=self._held.max_columns,
         )
         if head.norm_bias is not None:
             self.decoder.final_norm_bias = self._held.address("head.norm_bias", head.norm_bias, (size,))

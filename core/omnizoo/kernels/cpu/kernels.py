@@ -8,11 +8,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from omnizoo.kernels import mixture
 from omnizoo.kernels.cpu import native
 from omnizoo.kernels.cpu.arguments import (
     Arguments,
     PanelMatrix,
+    PrequantizedMatrix,
     activation_code,
+    are_stacked_alike,
     check,
     describe_heads,
     describe_rule,
@@ -20,7 +23,7 @@ from omnizoo.kernels.cpu.arguments import (
     new_output,
     panel_layout,
 )
-from omnizoo.kernels.cpu.decoder import CpuDecoder
+from omnizoo.kernels.cpu.decoder import CpuDecoder, is_fusable
 from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import (
     Activation,
@@ -35,6 +38,8 @@ from omnizoo.kernels.interface import (
     Rotation,
     Window,
 )
+from omnizoo.kernels.packed_weight import PackedWeight
+from omnizoo.kernels.prequantized import QuantizedWeight, joined
 from omnizoo.kernels.quantization import check_quantization
 
 # A sum of more int8 products than this could overflow 32 bits.
@@ -71,7 +76,7 @@ class CpuKernels(Kernels):
         # Checking hundreds of matrices would take longer than a call does.
         self._experts: WeakKeyDictionary[ExpertWeights, tuple[native.Experts, Arguments]] = WeakKeyDictionary()
 
-    def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
+    def pack(self, weight: Tensor, quantization: Quantization | None = None) -> PanelMatrix:
         check("weight", weight, ("outputs", "inputs"), native.FORMATS)
         num_outputs, num_inputs = weight.shape
         if weight.numel() == 0:
@@ -96,6 +101,19 @@ class CpuKernels(Kernels):
         )
         self._library.pack(weight.data_ptr(), weight.stride(0), Arguments(self._library).matrix("weight", matrix))
         return matrix
+
+    def pack_quantized(self, parts: Sequence[QuantizedWeight | Tensor]) -> Matrix:
+        packed: list[PackedWeight | PanelMatrix] = [
+            self.pack(part) if isinstance(part, Tensor) else PackedWeight.of(part, self.device)
+            for part in joined(parts)
+        ]
+        return PrequantizedMatrix(
+            data=packed[0].data,
+            num_outputs=sum(part.num_outputs for part in packed),
+            num_inputs=packed[0].num_inputs,
+            parts=packed,
+            rounds_inputs=self.rounds_inputs,
+        )
 
     def gather(self, matrix: Matrix, rows: Tensor) -> Tensor:
         arguments = Arguments(self._library)
@@ -241,6 +259,8 @@ class CpuKernels(Kernels):
 
     def mix_experts(self, x: Tensor, scores: Tensor, experts: ExpertWeights) -> Tensor:
         if (known := self._experts.get(experts)) is None:
+            if not are_stacked_alike(experts):
+                return mixture.run(self, x, scores, experts)
             held = Arguments(self._library)
             hidden_size = experts.gate_up[0].num_inputs if experts.gate_up else 0
             known = self._experts[experts] = held.experts("experts", experts, hidden_size), held
@@ -251,8 +271,8 @@ class CpuKernels(Kernels):
         self._library.mix_experts(rows, x.shape[0], score_rows, described, output.data_ptr())
         return output
 
-    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedStep:
-        return CpuDecoder(self._library, blocks, head, self.is_approximate)
+    def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedStep | None:
+        return CpuDecoder(self._library, blocks, head, self.is_approximate) if all(map(is_fusable, blocks)) else None
 
     def release_threads(self) -> None:
         """End the calling thread's idle helpers, before another thread takes over the work. They return when needed.

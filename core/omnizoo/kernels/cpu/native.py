@@ -14,9 +14,8 @@ from omnizoo.kernels.interface import Activation
 INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_dotprod", "neon", "portable")
 """Best first."""
 
-PANEL_WIDTH = 32
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-ENCODINGS = {"widened": 0, "bfloat16_pairs": 1, "int8": 2, "int4": 3}
+ENCODINGS = {"widened": 0, "bfloat16_pairs": 1, "int8": 2, "int4": 3, "grouped": 4}
 ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4, "silu": 5}
 _INVALID_ARGUMENT, _OUT_OF_MEMORY = 1, 2
 _OMP_PAUSE_SOFT = 1
@@ -24,6 +23,26 @@ _OMP_PAUSE_SOFT = 1
 
 class Rows(Structure):
     _fields_ = (("data", c_void_p), ("stride", c_int64))
+
+
+class Groups(Structure):
+    _fields_ = (
+        ("scales", c_void_p),
+        ("minimums", c_void_p),
+        ("group_scales", c_void_p),
+        ("group_minimums", c_void_p),
+        ("zeros", c_void_p),
+        ("order", c_void_p),
+        ("bits", c_int64),
+        ("num_columns", c_int64),
+        ("group_size", c_int64),
+        ("num_groups", c_int64),
+        ("groups_per_block", c_int64),
+        ("num_blocks", c_int64),
+        ("zero", c_int64),
+        ("is_float", c_bool),
+        ("rounds_inputs", c_bool),
+    )
 
 
 class Matrix(Structure):
@@ -34,6 +53,10 @@ class Matrix(Structure):
         ("num_inputs", c_int64),
         ("encoding", c_int64),
         ("panel_bytes", c_int64),
+        ("groups", POINTER(Groups)),
+        ("parts", c_void_p),
+        ("num_parts", c_int64),
+        ("first_output", c_int64),
     )
 
 
@@ -112,6 +135,7 @@ class Experts(Structure):
         ("activation", c_int64),
         ("renormalizes", c_bool),
         ("scales", c_void_p),
+        ("max_columns", c_int64),
     )
 
 
@@ -127,6 +151,7 @@ class Decoder(Structure):
         ("norm_eps", c_float),
         ("head", Projection),
         ("final_norm_bias", c_void_p),
+        ("max_columns", c_int64),
     )
 
 

@@ -22,6 +22,7 @@ struct Decoder {
   float norm_eps;
   Projection head;
   const float* final_norm_bias = nullptr;  // with one, it is a layer norm
+  Index max_columns = 0;                   // of any matrix, where that is more than its inputs
 
   template <class Visit>
   void for_each_block(Visit visit) const {
@@ -48,7 +49,7 @@ struct DecoderOutputs {
 inline void decode(Index num_threads, const Decoder& decoder, Rows embeddings, const Rotation* rotations,
                    const PagedBatch& batch, const DecoderOutputs& outputs) {
   const Index hidden_size = decoder.head.matrix.num_inputs;
-  Widths most{hidden_size, 0};  // a branch's results fit in `scratch`
+  Widths most{hidden_size, decoder.max_columns};  // a branch's results fit in `scratch`
   decoder.for_each_block([&](const auto& block) {
     most = {std::max(most.scratch, block.widths().scratch), std::max(most.inputs, block.widths().inputs)};
   });

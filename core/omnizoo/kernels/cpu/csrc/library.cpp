@@ -82,10 +82,8 @@ EXPORT Status omnizoo_gather(Index num_threads, const Matrix& matrix, const Inde
   return guarded([&] {
     const auto is_inside = [&](Index row) { return row >= 0 && row < matrix.num_outputs; };
     require(std::all_of(rows, rows + num_rows, is_inside), "rows must lie inside the matrix");
-    with_encoding(matrix, [&](auto codec) {
-      parallel_for(num_threads, num_rows, kLanes * matrix.num_inputs, [&](Index i) {
-        gather_row(codec, matrix, rows[i], output + i * matrix.num_inputs);
-      });
+    parallel_for(num_threads, num_rows, kLanes * matrix.num_inputs, [&](Index i) {
+      gather_row(matrix, rows[i], output + i * matrix.num_inputs);
     });
   });
 }
@@ -93,7 +91,7 @@ EXPORT Status omnizoo_gather(Index num_threads, const Matrix& matrix, const Inde
 EXPORT Status omnizoo_linear(Index num_threads, const Rows& x, Index num_rows, const Projection& projection,
                              Activation activation, const Rows& residual, float* output) {
   return guarded([&] {
-    const Linear linear(num_threads, num_rows, projection.matrix.num_inputs);
+    const Linear linear(num_threads, num_rows, num_columns(projection.matrix));
     const Epilogue epilogue{{output, projection.matrix.num_outputs}, activation, residual};
     run_team(num_threads, [&](Worker& worker) { linear.run(worker, num_rows, PlainInput{x}, projection, epilogue); });
   });

@@ -1,7 +1,7 @@
 // Linear layers: rows are staged once, then the team multiplies them patch by patch.
 #pragma once
 
-#include "encodings.h"
+#include "grouped.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -66,15 +66,19 @@ class Linear {
     }
   }
 
-  // One slab, which always has room for kPatchRows rows. The projections are all of one shape and format.
+  // One slab, which always has room for kPatchRows rows. The projections' parts are all of one shape.
   template <class Input>
   void run(Worker& worker, Bands bands, Input input, const Projection* projections, const Epilogue& epilogue,
            Index first_row = 0) const {
     const StagedRows staged{staged_.data(), bands.num_rows()};
-    worker.for_each(staged.num_rows, [&](Index row) {
-      stage(worker, staged, row, projections->matrix, input(first_row + row));
-    });
-    multiply(worker, {staged, first_row, epilogue}, bands, projections);
+    for (Index part = 0; part < projections->matrix.num_parts; ++part) {
+      worker.for_each(staged.num_rows, [&](Index row) {
+        const Band* band = bands.begin;
+        while (row >= band->first_row + band->num_rows) ++band;
+        stage(worker, staged, row, projections[band->projection].matrix.part(part), input(first_row + row));
+      });
+      multiply(worker, {staged, first_row, epilogue}, bands, projections, part);
+    }
   }
 
  private:
@@ -99,14 +103,19 @@ class Linear {
   };
 
   struct Patch {
-    const Projection& projection;
+    const Matrix& matrix;
+    const float* bias;  // of the whole stack
     Index first_row, num_rows, first_panel, num_panels;
   };
 
   template <class LazyRow>
   void stage(const Worker& worker, const StagedRows& staged, Index row, const Matrix& matrix, LazyRow values) const {
+    float* rotated = rotated_.data() + worker.id() * rotated_stride_;
+    if (matrix.encoding == Encoding::kGrouped) {
+      write_row(rotated, matrix.num_inputs, values);
+      return stage_grouped(staged, row, rotated, *matrix.groups);
+    }
     if (matrix.is_quantized()) {
-      float* rotated = rotated_.data() + worker.id() * rotated_stride_;
       const float largest = write_rotated(rotated, matrix.num_inputs, values);
       row_scales_[row] = stage_integers(staged, row, rotated, matrix.num_inputs, largest);
       return;
@@ -119,27 +128,55 @@ class Linear {
     staged.write(row, matrix.num_inputs, values);
   }
 
-  void multiply(Worker& worker, const Slab& slab, Bands bands, const Projection* projections) const {
-    const Matrix& matrix = projections->matrix;
+  void multiply(Worker& worker, const Slab& slab, Bands bands, const Projection* projections, Index part) const {
+    const Matrix& matrix = projections->matrix.part(part);
     const Index num_bands = bands.end - bands.begin;
     const Index fair_panels = num_bands * matrix.num_panels() / (kPatchesPerWorker * worker.team_size());
     const bool is_streaming = std::all_of(bands.begin, bands.end, [](Band b) { return b.num_rows <= kStreamingRows; });
     const Partition groups(matrix.num_panels(), is_streaming ? 1 : std::clamp<Index>(fair_panels, 1, kPatchPanels));
     float* sums = sums_.data() + worker.id() * sums_per_worker_;
 
-    with_encoding(matrix, [&](auto codec) {
-      worker.for_each(num_bands * groups.num_parts, [&](Index item) {
-        const Band band = bands.begin[item / groups.num_parts];
-        const Index group = item % groups.num_parts, first_panel = groups.start(group);
-        const Patch patch{projections[band.projection], band.first_row, band.num_rows, first_panel, groups.size(group)};
-        multiply_patch<decltype(codec)>(slab, patch, sums);
-      });
+    worker.for_each(num_bands * groups.num_parts, [&](Index item) {
+      const Band band = bands.begin[item / groups.num_parts];
+      const auto& [stack, bias] = projections[band.projection];
+      const Index group = item % groups.num_parts;
+      const Patch patch{stack.part(part), bias, band.first_row, band.num_rows, groups.start(group), groups.size(group)};
+      if (patch.matrix.encoding == Encoding::kGrouped) return multiply_grouped_patch(slab, patch, sums);
+      with_encoding(patch.matrix, [&](auto codec) { multiply_patch<decltype(codec)>(slab, patch, sums); });
     });
+  }
+
+  // The weights that are read after a block, which begins `at(panel, start)`, for prefetching.
+  template <class At>
+  ALWAYS_INLINE static const char* next_block(const Patch& patch, Index panel, Index start, bool is_last, At at) {
+    return patch.num_panels == 1          ? at(0, start) + streaming_lookahead()
+           : panel + 1 < patch.num_panels ? at(panel + 1, start)
+           : is_last                      ? at(panel + 1, 0)
+                                          : at(0, start + kBlockDepth);
+  }
+
+  static void multiply_grouped_patch(const Slab& slab, const Patch& patch, float* patch_sums) {
+    const Index depth = patch.matrix.groups->num_columns;
+    const auto block_of = [&](Index panel, Index start) {
+      return GroupedBlock::levels_at(patch.matrix, patch.first_panel + panel, start);
+    };
+    for (Index start = 0; start < depth; start += kBlockDepth) {
+      const bool is_last_block = start + kBlockDepth >= depth;
+      for (Index panel = 0; panel < patch.num_panels; ++panel) {
+        const Index column = (patch.first_panel + panel) * kPanelWidth;
+        const Rows sums = Rows{patch_sums, kPanelWidth}.from_row(panel * patch.num_rows);
+        const char* next = next_block(patch, panel, start, is_last_block, block_of);
+        if (is_last_block) prefetch_results(slab, patch.first_row, patch.num_rows, patch.matrix.first_output + column);
+        GroupedBlock block(patch.matrix, patch.first_panel + panel, start);
+        block.multiply(slab.rows.at(patch.first_row, start), patch.num_rows, sums, next);
+        if (is_last_block) finish_tile(slab, patch, patch.first_row, patch.num_rows, column, sums);
+      }
+    }
   }
 
   template <class Codec>
   void multiply_patch(const Slab& slab, const Patch& patch, float* patch_sums) const {
-    const Matrix& matrix = patch.projection.matrix;
+    const Matrix& matrix = patch.matrix;
     const Partition tiles(patch.num_rows, kTileRows);
     const Index lookahead_step = ceil_div(Codec::kBytesPerWord, tiles.num_parts);
     const Index num_words = Codec::num_words(matrix.num_inputs);
@@ -152,22 +189,19 @@ class Linear {
       const bool is_last_block = word + depth == num_words;
       for (Index panel = 0; panel < patch.num_panels; ++panel) {
         // The tiles share the prefetching of the weights that come next, so that memory never stands idle.
-        const char* next = patch.num_panels == 1          ? block_of(0, word) + streaming_lookahead()
-                           : panel + 1 < patch.num_panels ? block_of(panel + 1, word)
-                           : is_last_block                ? block_of(panel + 1, 0)
-                                                          : block_of(0, word + depth);
+        const char* next = next_block(patch, panel, word, is_last_block, block_of);
         for (Index tile = 0; tile < tiles.num_parts; ++tile) {
           const Index row = patch.first_row + tiles.start(tile), num_rows = tiles.size(tile);
           const Index column = (patch.first_panel + panel) * kPanelWidth;
           const Rows sums = Rows{patch_sums, kPanelWidth}.from_row(panel * patch.num_rows + tiles.start(tile));
           const Lookahead lookahead{next + tile * depth * lookahead_step, lookahead_step};
-          if (is_last_block) prefetch_results(slab, row, num_rows, column);
+          if (is_last_block) prefetch_results(slab, row, num_rows, matrix.first_output + column);
           Codec::multiply({slab.rows.at(row, word), block_of(panel, word), depth, sums, word > 0, lookahead}, num_rows);
           if (!is_last_block) continue;
           if constexpr (Codec::kIsQuantized) {
             scale_sums(sums, row, num_rows, reinterpret_cast<const float*>(block_of(panel, num_words)));
           }
-          finish_tile(slab, patch.projection, row, num_rows, column, sums);
+          finish_tile(slab, patch, row, num_rows, column, sums);
         }
       }
     }
@@ -195,13 +229,13 @@ class Linear {
     }
   }
 
-  static void finish_tile(const Slab& slab, const Projection& projection, Index first_row, Index num_rows,
-                          Index first_column, Rows sums) {
+  static void finish_tile(const Slab& slab, const Patch& patch, Index first_row, Index num_rows, Index first_column,
+                          Rows sums) {
     const Epilogue epilogue = slab.epilogue;
-    const float* bias = projection.bias;
-    const Index width = std::min(kPanelWidth, projection.matrix.num_outputs - first_column);
+    const float* bias = patch.bias;
+    const Index width = std::min(kPanelWidth, patch.matrix.num_outputs - first_column);
     for_vectors(width, [&](Index start, Index count) {
-      const Index column = first_column + start;
+      const Index column = patch.matrix.first_output + first_column + start;
       const Floats offset = bias ? load(bias + column, count) : Floats{};
       for (Index i = 0; i < num_rows; ++i) {
         const Index row = slab.first_row + first_row + i;

@@ -18,10 +18,12 @@ struct Experts {
   Activation activation;
   bool renormalizes;
   const float* scales = nullptr;  // of each expert's share
+  Index max_columns = 0;          // of any matrix, where that is more than its inputs
 
   Index hidden_size() const { return down->matrix.num_outputs; }
   Index width() const { return down->matrix.num_inputs; }
-  std::array<Index, 4> shape() const { return {num_experts, num_taken, hidden_size(), width()}; }
+  Index depth() const { return round_up(std::max({hidden_size(), width(), max_columns}), kBlockDepth); }
+  std::array<Index, 5> shape() const { return {num_experts, num_taken, hidden_size(), width(), depth()}; }
 };
 
 // Working memory for the layers of a step whose experts have one shape.
@@ -32,7 +34,7 @@ class Mixture {
         num_tokens_(num_tokens),
         num_rows_(num_tokens * experts.num_taken),
         round_rows_(std::min(num_rows_, Linear::kPatchRows)),
-        linear_(num_threads, round_rows_, std::max(experts.hidden_size(), experts.width())),
+        linear_(num_threads, round_rows_, experts.depth()),
         memory_(round_rows_ * (2 * experts.width() + experts.hidden_size())),
         choices_(new Choice[num_rows_]),
         sorted_(new Choice[num_rows_]),
@@ -135,7 +137,7 @@ class Mixture {
     }
   }
 
-  const std::array<Index, 4> shape_;
+  const std::array<Index, 5> shape_;
   const Index num_tokens_;
   const Index num_rows_;
   const Index round_rows_;

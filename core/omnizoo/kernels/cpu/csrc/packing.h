@@ -1,7 +1,7 @@
 // Whole matrices into panels, and rows back out of them.
 #pragma once
 
-#include "encodings.h"
+#include "grouped.h"
 #include "scratch.h"
 #include "team.h"
 
@@ -40,6 +40,13 @@ void gather_row(Widened<Weight>, const Matrix& matrix, Index row, float* to) {
 template <class Codec>
 void gather_row(Codec, const Matrix& matrix, Index row, float* to) {
   Codec::unpack(matrix.panel<char>(row / kPanelWidth), row % kPanelWidth, matrix.num_inputs, to);
+}
+
+inline void gather_row(const Matrix& stack, Index row, float* to) {
+  const Matrix* matrix = &stack.part(0);
+  while (row >= matrix->num_outputs) row -= matrix++->num_outputs;
+  if (matrix->encoding == Encoding::kGrouped) return gather_grouped(*matrix, row, to);
+  with_encoding(*matrix, [&](auto codec) { gather_row(codec, *matrix, row, to); });
 }
 
 }  // namespace omnizoo

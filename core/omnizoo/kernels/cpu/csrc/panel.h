@@ -12,8 +12,10 @@ namespace omnizoo {
 constexpr Index kPanelWidth = 32;
 constexpr Index kPairWidth = 2 * kLanes;
 
-// Numbered as in native.py. All but the first are described in encodings.h.
-enum class Encoding : Index { kWidened, kBFloat16Pairs, kInt8, kInt4 };
+// Numbered as in native.py. kGrouped is described in grouped.h, and all between in encodings.h.
+enum class Encoding : Index { kWidened, kBFloat16Pairs, kInt8, kInt4, kGrouped };
+
+struct Groups;
 
 struct Matrix {
   void* data;
@@ -22,7 +24,13 @@ struct Matrix {
   Index num_inputs;
   Encoding encoding;
   Index panel_bytes;
+  const Groups* groups = nullptr;  // for kGrouped
+  // A stack of matrices in different encodings has only its shape and these.
+  const Matrix* parts = nullptr;
+  Index num_parts = 1;
+  Index first_output = 0;  // of a part, within its stack
 
+  const Matrix& part(Index index) const { return parts ? parts[index] : *this; }
   bool is_quantized() const { return encoding == Encoding::kInt8 || encoding == Encoding::kInt4; }
   Index num_panels() const { return ceil_div(num_outputs, kPanelWidth); }
 

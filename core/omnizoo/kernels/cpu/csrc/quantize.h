@@ -19,11 +19,12 @@ ALWAYS_INLINE Floats butterflies(Floats x, std::index_sequence<Lane...> lanes) {
   }
 }
 
+// Of two magnitudes. Compared as integers, NaN is the largest.
+constexpr auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+
 // Multiplies whole blocks by the orthonormal Hadamard matrix, and returns the largest magnitude, or NaN.
 inline float rotate_blocks(float* row, Index width) {
   constexpr Index kVectors = kRotationBlock / kLanes;
-  // Compared as integers, NaN is the largest.
-  const auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
   Floats largest = splat(1e-30f);
   for (float* block = row; block < row + width; block += kRotationBlock) {
     Floats x[kVectors];

@@ -54,6 +54,7 @@ class Step {
   }
 
   // Ends a branch with a product. Its results may replace its inputs in `scratch`, since a row is staged first.
+  // That does not hold for a stack, which decoder.py therefore refuses here.
   template <class Input>
   void add_product(Worker& worker, const Branch& branch, Input input, const Projection& projection) const {
     const Epilogue to_stream{stream, Activation::kNone, stream, branch.scale};
