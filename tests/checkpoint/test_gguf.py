@@ -17,6 +17,9 @@ from conformance import pack
 from engine.support import QWEN, about, ask, assert_same, picture
 from omnizoo import LLM, CheckpointError, EngineArgs, InputError, LoRARequest
 from omnizoo.checkpoint.gguf.blocks import as_quantized
+from omnizoo.checkpoint.gguf.header import read_header
+from omnizoo.checkpoint.gguf.tensors import GgufTensors
+from omnizoo.plugin import GgufMapping, GgufTensor
 from omnizoo.startup.config import configure
 
 CASE = QWEN.cases["one-image"]
@@ -216,6 +219,8 @@ def test_a_folder_with_both_formats_means_the_original(folder):
 
 
 def test_another_models_mmproj_is_left_alone_and_images_are_then_refused(folder, caplog):
+    (folder / "below").mkdir()
+    shutil.copy(folder / "mmproj-tiny-F32.gguf", folder / "below/mmproj-F16.gguf")
     llm = LLM(shutil.copy(folder / "tiny-F32.gguf", folder / "other-F32.gguf"), dtype="float32")
     assert "has no mmproj beside it" in caplog.text
     assert_same(ask(llm, "Go"), ask(QWEN.llm(), "Go"))
@@ -254,3 +259,12 @@ def test_what_is_not_a_language_models_gguf_is_refused(folder):
         opened(folder / "absent.gguf")
     with pytest.raises(InputError, match="mmproj is for a GGUF"):
         opened(QWEN.model, mmproj="a.gguf")
+
+
+def test_reordered_rows_do_not_hide_a_config_that_is_too_small(written):
+    entries = read_header(written / "tiny-F32.gguf").entries
+    mapping = GgufMapping(architectures=("qwen2vl",), tensors=[GgufTensor("q.{}", "blk.{}.attn_q", rows=[1, 0])])
+    with pytest.raises(
+        CheckpointError, match=r"blk\.N\.attn_q of tiny-F32\.gguf has \d+ rows, but the config gives it 2"
+    ):
+        GgufTensors(entries, mapping)

@@ -1,12 +1,17 @@
-"""Each family's mapping, on files that llama.cpp's converter writes. OMNIZOO_TEST_LLAMA_CPP names its source."""
+"""Each family's mapping, on files that llama.cpp's converter writes. OMNIZOO_TEST_LLAMA_CPP names its source.
+
+Without it, only the names and shapes that it wrote are checked. Delete a file of `converted/` to record it again.
+"""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,11 +19,13 @@ import transformers
 
 from conformance import TOLERANCE, pack
 from engine.support import ask, chosen_logprobs, greedy
-from omnizoo import LLM
+from omnizoo import LLM, EngineArgs
+from omnizoo.startup.config import configure
 
 SOURCE = os.environ.get("OMNIZOO_TEST_LLAMA_CPP")
-pytestmark = pytest.mark.skipif(not SOURCE, reason="OMNIZOO_TEST_LLAMA_CPP is not set.")
+needs_converter = pytest.mark.skipif(not SOURCE, reason="OMNIZOO_TEST_LLAMA_CPP is not set.")
 
+LISTINGS = Path(__file__).with_name("converted")
 PACKS = "qwen2-vl qwen2.5-vl qwen3-vl qwen3-vl-moe qwen3.5 qwen3.5-moe gemma3 gemma4-e gemma4-moe smolvlm-256m"
 TEXT_MODELS = {
     "Llama": {"attention_bias": True, "tie_word_embeddings": True},
@@ -36,14 +43,51 @@ def converted(model, folder, *options):
     return folder / "tiny.gguf"
 
 
+def listing(folder):
+    """Lines of a file, its architecture, a tensor's shape and name, and the layers that have it."""
+    layers = {}
+    for path in sorted(folder.glob("*.gguf")):
+        reader = gguf.GGUFReader(path)
+        for tensor in reader.tensors:
+            match = re.fullmatch(r"(.*blk\.)(\d+)(\..*)", tensor.name)
+            name = f"{match[1]}{{}}{match[3]}" if match else tensor.name
+            shape = "x".join(map(str, tensor.data.shape))
+            key = f"{path.stem} {reader.fields['general.architecture'].contents()} {shape} {name}"
+            layers.setdefault(key, []).append(match[2] if match else "-")
+    return "".join(f"{key} {','.join(sorted(numbers))}\n" for key, numbers in layers.items())
+
+
+@pytest.mark.parametrize("name", PACKS.split()[:-1])
+def test_the_converters_names_and_shapes_are_those_that_the_family_asks_for(name, tmp_path):
+    writers = {}
+    for file, architecture, shape, tensor, layers in map(
+        str.split, (LISTINGS / f"{name}.txt").read_text().splitlines()
+    ):
+        writer = writers.setdefault(file, gguf.GGUFWriter(tmp_path / f"{file}.gguf", architecture))
+        for layer in layers.split(","):
+            writer.add_tensor(tensor.format(layer), np.zeros([*map(int, shape.split("x"))], np.float32))
+    for writer in writers.values():
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    config = configure(EngineArgs(model=tmp_path, hf_config_path=pack(name).folder / "files"))
+    assert "image" in config.blueprint.encoders
+    assert config.blueprint.shapes.items() <= config.checkpoint.tensor_shapes.items()
+
+
+@needs_converter
 @pytest.mark.parametrize("name", PACKS.split())
 def test_a_converted_pack_gives_the_authors_answers(name, tmp_path):
     original = pack(name)
     llm = original.llm(converted(original.model, tmp_path), hf_config_path=original.model)
     for case in original.cases.values():
         case.check(case.run(llm))
+    if name != "smolvlm-256m" and not (recorded := LISTINGS / f"{name}.txt").exists():
+        recorded.write_text(listing(tmp_path))
 
 
+@needs_converter
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_a_converted_text_model_gives_transformers_answers(name, tmp_path):
     source = pack("qwen2-vl").model

@@ -24,7 +24,8 @@ Fields: TypeAlias = dict[str, np.ndarray]
 def _bits(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     """Each `run` bytes give all their lowest fields of so many bits, then all the next, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1).reshape(len(data), -1)
+    fields: np.ndarray = data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1
+    return fields.reshape(len(data), -1)
 
 
 def _half(blocks: np.ndarray, place: int) -> np.ndarray:
@@ -32,7 +33,9 @@ def _half(blocks: np.ndarray, place: int) -> np.ndarray:
 
 
 def _five_bits(data: np.ndarray) -> np.ndarray:
-    return _bits(data[:, 4:], 4, 16) | np.unpackbits(data[:, :4], axis=1, bitorder="little") << 4
+    levels = _bits(data[:, 4:], 4, 16)
+    levels |= _bits(data[:, :4], 1, 1) << 4
+    return levels
 
 
 def _q4_0(b: np.ndarray) -> Fields:

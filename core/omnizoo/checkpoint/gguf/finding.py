@@ -27,7 +27,8 @@ class Found(NamedTuple):
 
     def mmproj(self) -> str | None:
         """A folder may hold several models, so one that is named after this model comes first."""
-        names = [name for name in self.files.ending_in(".gguf") if _is_mmproj(name)]
+        places = PurePosixPath(self.name).parents
+        names = [n for n in self.files.ending_in(".gguf") if _is_mmproj(n) and PurePosixPath(n).parent in places]
         models = {_model_of(name) for name in _models(self.files)}
         own = _model_of(self.name)
         names = [n for n in names if _model_of(n) == own] or [n for n in names if _model_of(n) not in models]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import yaml
+import yaml  # type: ignore[import-untyped, unused-ignore]
 from gguf import TokenType
 
 from omnizoo.checkpoint.files import Files
@@ -16,6 +16,8 @@ from omnizoo.checkpoint.gguf.mapping import GgufMapping
 from omnizoo.checkpoint.gguf.tensors import GgufTensors
 from omnizoo.log import logger
 from omnizoo.types import CheckpointError
+
+_HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
 
 class Gguf:
@@ -94,10 +96,11 @@ class Gguf:
             except yaml.YAMLError:
                 card = None
             base = card.get("base_model") if isinstance(card, dict) else None
-            if isinstance(base := base[0] if isinstance(base, list) and len(base) == 1 else base, str):
+            base = base[0] if isinstance(base, list) and len(base) == 1 else base
+            if isinstance(base, str) and re.fullmatch(_HUB_NAME, base):
                 yield base, "model card"
         url = str(self.metadata.get("general.base_model.0.repo_url"))
-        if match := re.fullmatch(r"https://huggingface\.co/([\w.-]+/[\w.-]+)/?", url):
+        if match := re.fullmatch(rf"https://huggingface\.co/({_HUB_NAME})/?", url):
             yield match[1], "metadata"
 
 
