@@ -12,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PARTS = ("kernels", "packs", "benchmark")
-_REHEARSED = "(shrinking or smallest) and (qwen2-vl or qwen2-audio)"
+_REHEARSED = "(shrinking or smallest) and (qwen2-vl or qwen2-audio) or (quantised_experts and fp8)"
 
 
 def commands(rehearse):

@@ -5,11 +5,12 @@ import gc
 import pytest
 import torch
 
+from checkpoint.quantisers import fp8, gptq
 from conformance import pack
 from engine.support import assert_same, greedy
 from families.conftest import TINY_PACKS
 from families.support import cheapest_with_each_kind
-from gpu.quantised import check_cases, every_checkpoint
+from gpu.quantised import NAMES, check_against_twin, check_cases
 from omnizoo.engine import graphs, runner
 
 _running = {}
@@ -42,7 +43,7 @@ def test_the_smallest_case_without_graphs(name):
     case.check(case.run(engine(name, enforce_eager=True)))
 
 
-@every_checkpoint
+@pytest.mark.parametrize("name", NAMES)
 def test_a_quantised_checkpoint_in_graphs(name):
     check_cases(name, kernels="triton", memory="8GiB")
 
@@ -67,3 +68,10 @@ def test_a_shrinking_batch_samples_as_on_the_cpu(name, monkeypatch):
         engine(name, max_model_len=256).generate(prompts, params, use_tqdm=False), wanted, strict=True
     ):
         assert_same(got, expected)
+
+
+@pytest.mark.parametrize("quantiser", [gptq(desc_act=True, sym=False), fp8()], ids=["gptq", "fp8"])
+def test_quantised_experts_in_graphs(quantiser, tmp_path, monkeypatch):
+    if not torch.cuda.is_available():
+        take_the_path_of_graphs(monkeypatch)
+    check_against_twin("qwen3.5-moe", tmp_path, quantiser, kernels="triton", memory="8GiB")

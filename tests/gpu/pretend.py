@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from omnizoo.engine import graphs
 from omnizoo.engine.thread import EngineThread
+from omnizoo.kernels import Kernels
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.model import backends
 
@@ -78,6 +79,13 @@ class _Kernels(ReferenceKernels):
     def __init__(self, gpu, dtype):
         super().__init__(DEVICE, dtype)
         self.gpu = gpu
+
+    def pack_quantized(self, parts):
+        """Widened, since the reference reads values back to unpack them."""
+        assert not any(
+            t.is_cuda for part in parts for t in ([part] if isinstance(part, Tensor) else part.tensors().values())
+        )
+        return Kernels.pack_quantized(self, parts)
 
     def linear(self, x, *args, **kwargs):
         assert self.gpu.thread.current == DEVICE, "a kernel was launched on another GPU"

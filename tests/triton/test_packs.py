@@ -7,11 +7,13 @@ import pytest
 from conformance import ROOT, pack
 from engine.support import assert_same, greedy
 from engine.tiny_whisper import TASK, hearing, sound, write_whisper
+from gpu.quantised import NAMES, check_cases
 from omnizoo import LLM
 
-CASES = {"qwen2-vl": ["one-image"]}
+CASES, QUANTISED = {"qwen2-vl": ["one-image"]}, []
 if os.environ.get("OMNIZOO_TEST_TRITON") == "all":
     CASES = {path.parent.name: list(pack(path.parent.name).cases) for path in sorted(ROOT.glob("*/tensors.json"))}
+    QUANTISED = NAMES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -20,6 +22,11 @@ def test_the_authors_answers(name):
     assert llm.kernels == "triton"
     for case in (pack(name).cases[case_name] for case_name in CASES[name]):
         case.check(case.run(llm))
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_what_the_real_tools_quantised(name):
+    check_cases(name, kernels="triton")
 
 
 def test_cross_attention_in_the_fused_step(tmp_path):

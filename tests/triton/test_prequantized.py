@@ -31,12 +31,16 @@ def test_weights_are_exactly_the_files_and_take_the_planned_bytes(exact, name):
     assert 0 <= matrix.data.nbytes - SCHEMES[name].packed_bytes(8, 512) < 16
 
 
-def test_every_fp8_value(exact):
-    levels = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[None]
-    scheme = WeightScheme(bits=8, is_float=True, scale_dtype=torch.float32)
-    matrix = exact.kernels.pack_quantized([QuantizedWeight(scheme=scheme, levels=levels, scales=torch.ones(1, 1))])
-    got = exact.kernels.gather(matrix, torch.tensor([0], device=exact.device))
-    torch.testing.assert_close(got.cpu(), levels.float(), rtol=0, atol=0, equal_nan=True)
+def test_every_fp8_number_is_widened_and_nan_is_refused(exact):
+    def pack(levels):
+        scheme, scales = WeightScheme(bits=8, is_float=True), torch.ones(1, 1, dtype=torch.float16)
+        return exact.kernels.pack_quantized([QuantizedWeight(scheme=scheme, levels=levels[None], scales=scales)])
+
+    numbers = torch.tensor([*range(127), *range(128, 255)], dtype=torch.uint8).view(torch.float8_e4m3fn)
+    got = exact.kernels.gather(pack(numbers), torch.tensor([0], device=exact.device))
+    assert got[0].tolist() == numbers.float().tolist()
+    with pytest.raises(ValueError, match="FP8 weight is NaN"):
+        pack(torch.tensor([1, torch.nan]).to(torch.float8_e4m3fn))
 
 
 @pytest.mark.parametrize("tokens", [1, 17, 129] if IS_THOROUGH else [1])

@@ -130,6 +130,8 @@ def _fill(data: Tensor, weight: QuantizedWeight | Tensor, part: Part) -> None:
         append("levels", weight)
         return
     for slab in weight.slabs():
+        if part.is_float and (slab.levels.view(torch.uint8) & 127).max() == 127:  # kernels would take it for 480
+            raise ValueError("an FP8 weight is NaN, so the checkpoint is damaged; download it again")
         for name, values in _sections(slab, data.device).items():
             append(name, values)
     if weight.order is not None:
@@ -202,8 +204,7 @@ def _halves(fields, BITS: tl.constexpr):
 @jit()
 def _widened_fp8(levels):
     """Without FP8 instructions: e4m3's bits, moved into a float16, are its value over 256, subnormals included."""
-    size = (levels & 127).to(tl.uint16)
-    half = (levels & 128).to(tl.uint16) << 8 | tl.where(size == 127, 255, size).to(tl.uint16) << 7  # NaN stays NaN
+    half = (levels & 128).to(tl.uint16) << 8 | (levels & 127).to(tl.uint16) << 7
     return half.to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
