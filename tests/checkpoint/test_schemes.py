@@ -87,8 +87,9 @@ def test_each_layout_is_read_exactly_under_its_original_names(name, tmp_path):
 
 @pytest.mark.parametrize(("family", "name"), PAIRS)
 def test_families_answer_as_their_twins(family, name, tmp_path):
+    """One expert stays plain, as it does where calibration never reached it."""
     family = pack(family)
-    quantised, twin = write_pair(family, tmp_path, QUANTISERS[name])
+    quantised, twin = write_pair(family, tmp_path, QUANTISERS[name], lambda key: ".experts.1." not in key)
     with family.llm(twin) as llm:
         wanted, whole = scores(llm, family), llm.memory_plan.weight_bytes
     for kernels in BACK_ENDS if THOROUGH else ["auto"]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self, cast
 
+import torch
 from torch import Tensor
 
 from omnizoo.blocks.block import Cut, share_of
@@ -91,8 +92,8 @@ class RoutedExperts:
             scales=scales,
         )
         types = {(gate_up.matrix.data.dtype, down.matrix.data.dtype) for gate_up, down in mlps}
-        self.suits_kernels = not self._adapted and len(types) == 1
-        """Kernels know nothing of updates, and take experts that are all stored alike."""
+        self.suits_kernels = not self._adapted and (len(types) == 1 or any(torch.uint8 in pair for pair in types))
+        """Kernels know nothing of updates. They take experts that are all alike, or any beside a checkpoint's bytes."""
 
     def __call__(self, x: Tensor, scores: Tensor) -> Tensor:
         if self.suits_kernels:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from omnizoo.checkpoint.schemes.gptq import GPTQMODEL_KEYS, overrides_in, spared_by_overrides
-from omnizoo.checkpoint.schemes.layer import FLOATS, Layer, integer_weight, unpacked
+from omnizoo.checkpoint.schemes.layer import FLOATS, Layer, integer_weight, unpacked_down
 from omnizoo.checkpoint.schemes.method import Method
 from omnizoo.checkpoint.tensors import TensorFiles
 from omnizoo.kernels import QuantizedWeight, WeightScheme
@@ -57,5 +57,4 @@ class _Layer(Layer):
         return integer_weight(self.scheme, self._levels("qweight"), scales, self._levels("qzeros"))
 
     def _levels(self, name: str) -> Tensor:
-        nibbles = unpacked(self._tensor(f"{self._module}.{name}"), 4, self.shape[0])
-        return nibbles.T.unflatten(0, (-1, 8))[:, _NIBBLE_OF_COLUMN].flatten(0, 1)
+        return unpacked_down(self._tensor(f"{self._module}.{name}").T, 4, self.shape[0], _NIBBLE_OF_COLUMN)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnizoo.checkpoint.schemes.layer import FLOATS, Layer, integer_weight, unpacked, words_for
+from omnizoo.checkpoint.schemes.layer import FLOATS, Layer, integer_weight, unpacked, unpacked_down, words_for
 from omnizoo.checkpoint.schemes.method import Method
 from omnizoo.checkpoint.schemes.tiled import Tile, tiled_layers
 from omnizoo.checkpoint.tensors import TensorFiles
@@ -61,7 +61,7 @@ class CompressedTensors(Method):
         is_float = self._choice(weights, "type", "int", "float") == "float"
         bits = self._choice(weights, "num_bits", 8, *([] if is_float else [4]))
         if self._choice(weights, "strategy", "group", "channel", "tensor", "block") == "block":
-            rows, columns = weights.get("block_structure") or ()
+            rows, columns = weights["block_structure"]
             self.tiles.append((int(rows), self._group_size("block_structure", columns)))
         else:
             self.tiles.append((1, self._group_size("group_size", weights.get("group_size"))))
@@ -112,7 +112,7 @@ class _PackedLayer(Layer):
         zeros, bits = self._tensor(f"{self.name}_zero_point"), self.scheme.bits
         if zeros.dtype == torch.int8:
             return self._for_each_row(zeros.view(torch.uint8) + (1 << bits - 1))
-        return unpacked(zeros.T, bits, self.shape[0]).T
+        return unpacked_down(zeros, bits, self.shape[0])
 
     def _for_each_row(self, values: Tensor) -> Tensor:
-        return torch.atleast_2d(values).expand(self.shape[0], -1)
+        return (values if values.ndim == 2 else values.view(1, 1)).expand(self.shape[0], -1)

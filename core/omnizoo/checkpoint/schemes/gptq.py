@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from omnizoo.checkpoint.schemes.layer import FLOATS, Layer, integer_weight, unpacked, words_for
+from omnizoo.checkpoint.schemes.layer import FLOATS, Layer, integer_weight, unpacked, unpacked_down, words_for
 from omnizoo.checkpoint.schemes.method import Method
 from omnizoo.checkpoint.tensors import TensorFiles
 from omnizoo.kernels import QuantizedWeight, WeightScheme
@@ -81,7 +81,7 @@ class _Layer(Layer):
         (outputs, inputs), bits, module = self.shape, self.scheme.bits, self._module
         # The first format took the ones from whole words, so a zero of 0 has borrowed from its neighbour.
         zeros = self._tensor(f"{module}.qzeros") + _ONE_IN_EACH_LEVEL[bits] * self._adds_one
-        levels = unpacked(self._tensor(f"{module}.qweight").T, bits, inputs)
+        levels = unpacked_down(self._tensor(f"{module}.qweight"), bits, inputs).T
         scales = self._tensor(f"{module}.scales").T
         weight = integer_weight(self.scheme, levels, scales, unpacked(zeros, bits, outputs).T)
         groups = f"{module}.g_idx"

@@ -1,7 +1,7 @@
 """One quantised weight among a checkpoint's tensors, and the unpacking that the formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -77,7 +77,7 @@ class Layer(ABC):
             raise self._fault(f"has a g_idx whose groups do not have {size} inputs each")
         if torch.equal(ordered, groups.long()):
             return weight
-        levels = weight.levels.index_select(1, order)
+        levels = weight.levels.T.index_select(0, order).T
         return replace(weight, scheme=replace(weight.scheme, has_order=True), levels=levels, order=order)
 
     def _fault(self, what: str) -> CheckpointError:
@@ -95,8 +95,18 @@ def unpacked(words: Tensor, bits: int, length: int) -> Tensor:
     """Rows of int32s as rows of `length` uint8 levels, the lowest bits first."""
     octets = words.reshape(-1).contiguous().view(torch.uint8).view(len(words), -1)
     if bits == 4:
-        octets = torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
+        pairs = octets.to(torch.int16)
+        octets = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     return octets[:, :length]
+
+
+def unpacked_down(words: Tensor, bits: int, length: int, places: Sequence[int] | None = None) -> Tensor:
+    """Columns of int32s as columns of `length` uint8 levels. `places` says where in a word each in turn lies."""
+    words, count = words.contiguous(), 32 // bits
+    levels = torch.empty(len(words), count, words.shape[1], dtype=torch.uint8)
+    for row, place in enumerate(places or range(count)):
+        levels[:, row] = words >> place * bits
+    return levels.bitwise_and_((1 << bits) - 1).flatten(0, 1)[:length]
 
 
 def integer_weight(scheme: WeightScheme, levels: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedWeight:

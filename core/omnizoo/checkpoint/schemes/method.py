@@ -34,7 +34,7 @@ class Method(ABC):
         try:
             self._read(settings)
             self.sparing(str)("")
-        except (AttributeError, TypeError, ValueError, re.error) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
             raise CheckpointError(f"The quantization_config of {model} is malformed ({error}).") from None
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import closing
 from functools import partial, reduce
 
 import torch
@@ -43,7 +44,8 @@ class Blueprint:
         self.shapes = {n: s for part in parts for n, s in part.shapes.items()}
         """As they are asked for: experts one by one, however they are stored."""
         if stored:
-            stored.check(self.shapes, family.unused_tensors, checkpoint.files.name)
+            with closing(stored):
+                stored.check(self.shapes, family.unused_tensors, checkpoint.files.name)
 
     def shard(self, rank: int = 0, size: int = 1) -> Shard:
         return Shard(self.architecture, rank, size, {name for part in self.encoders.values() for name in part.shapes})

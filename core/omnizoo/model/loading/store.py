@@ -6,7 +6,6 @@ import mmap
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 
@@ -174,8 +173,7 @@ class StoredTensors(Tensors):
         """Some quantisers give each of their layers a bias, of zeros if it had none."""
         if not stored.endswith(".bias") or f"{stored.removesuffix('.bias')}.weight" not in self._files.schemes:
             return False
-        with closing(self._files):
-            return not widened(self._files.read(stored)).any()
+        return not widened(self._files.read(stored)).any()
 
     def _stored_name(self, name: str) -> str:
         return self._stored_names[self._parts[name].source if name in self._parts else name]
