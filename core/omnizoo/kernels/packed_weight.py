@@ -80,7 +80,7 @@ class PackedWeight:
 def _panels(rows: Tensor) -> Tensor:
     if padding := -len(rows) % PANEL_WIDTH:
         rows = F.pad(rows, (0, 0, 0, padding))
-    return rows.unflatten(0, (-1, PANEL_WIDTH)).transpose(1, 2)
+    return torch.unflatten(rows, 0, (-1, PANEL_WIDTH)).transpose(1, 2)
 
 
 def _packed_levels(levels: Tensor, scheme: WeightScheme) -> Tensor:

@@ -124,7 +124,7 @@ class QuantizedWeight:
         """The exact float32 `[outputs, inputs]`."""
         scheme, columns = self.scheme, self.levels.shape[1]
         group_size = scheme.group_size or columns
-        values = F.pad(self.levels.float(), (0, -columns % group_size)).unflatten(1, (-1, group_size))
+        values = torch.unflatten(F.pad(self.levels.float(), (0, -columns % group_size)), 1, (-1, group_size))
         if scheme.zero != 0:
             values -= scheme.zero if self.zeros is None else self.zeros[..., None]
         values *= self._by_group(self.scales, self.group_scales)
