@@ -125,8 +125,10 @@ class QuantizedWeight:
         scheme, columns = self.scheme, self.levels.shape[1]
         group_size = scheme.group_size or columns
         values = torch.unflatten(F.pad(self.levels.float(), (0, -columns % group_size)), 1, (-1, group_size))
-        if scheme.zero != 0:
-            values -= scheme.zero if self.zeros is None else self.zeros[..., None]
+        if self.zeros is not None:
+            values -= self.zeros[..., None]
+        elif scheme.zero:
+            values -= scheme.zero
         values *= self._by_group(self.scales, self.group_scales)
         if self.minimums is not None:
             values -= self._by_group(self.minimums, self.group_minimums)
