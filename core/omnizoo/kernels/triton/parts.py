@@ -65,11 +65,11 @@ def pack_parts(weights: Sequence[QuantizedWeight | Tensor], device: torch.device
     weights = joined(weights)
     parts, outputs, size = [], 0, 0
     for weight in weights:
-        starts = {}
+        fields = _described(weight)
         for name, section_size in _section_sizes(weight).items():
-            starts[name] = size
+            fields[name] = size
             size += section_size + -section_size % _ALIGNMENT
-        parts.append(Part(first_output=outputs, outputs=weight.shape[0], **_described(weight), **starts))
+        parts.append(Part(first_output=outputs, outputs=weight.shape[0], **fields))
         outputs += weight.shape[0]
     data = torch.empty(size, dtype=torch.uint8, device=device)
     for weight, part in zip(weights, parts, strict=True):
