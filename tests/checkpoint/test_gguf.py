@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from conformance import pack
 from engine.support import QWEN, about, ask, assert_same, picture
-from omnizoo import LLM, CheckpointError, EngineArgs, InputError, LoRARequest
+from omnizoo import LLM, CheckpointError, EngineArgs, InputError, LoRARequest, SamplingParams
+from omnizoo.batch.settings import describe_settings
 from omnizoo.checkpoint.gguf.blocks import as_quantized
 from omnizoo.checkpoint.gguf.header import read_header
 from omnizoo.checkpoint.gguf.tensors import GgufTensors
@@ -24,6 +25,8 @@ from omnizoo.startup.config import configure
 
 CASE = QWEN.cases["one-image"]
 COMMIT = "c1" * 20
+TEXT_CONFIG = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "vocab_size": 64, "num_hidden_layers": 1}
+TEXT_CONFIG |= {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
 EXACT = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
 
 
@@ -45,13 +48,15 @@ def finish(writer):
     writer.close()
 
 
-def write_text(path, *, quantized=False, base=None, **options):
+def write_text(path, *, quantized=False, base=None, numbers=None, **options):
     writer = gguf.GGUFWriter(path, "qwen2vl", **options)
     config = json.loads((QWEN.model / "config.json").read_text())
     writer.add_head_count(config["num_attention_heads"])
     vocabulary = json.loads((QWEN.model / "tokenizer.json").read_text())["model"]["vocab"]
     writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
     writer.add_token_types([gguf.TokenType.NORMAL] * len(vocabulary))
+    for key, number in (numbers or {}).items():
+        (writer.add_uint32 if isinstance(number, int) else writer.add_float32)(key, number)
     if base:
         writer.add_base_model_repo_url(0, f"https://huggingface.co/{base}")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2VL, config["num_hidden_layers"])
@@ -268,3 +273,78 @@ def test_reordered_rows_do_not_hide_a_config_that_is_too_small(written):
         CheckpointError, match=r"blk\.N\.attn_q of tiny-F32\.gguf has \d+ rows, but the config gives it 2"
     ):
         GgufTensors(entries, mapping)
+
+
+@pytest.mark.parametrize("key", ["eos", "eot"])
+def test_a_stop_token_that_only_the_metadata_has_ends_the_answer(folder, key):
+    question = "Go", SamplingParams(temperature=0, max_tokens=4)
+    first = QWEN.llm(folder).generate(*question)[0].outputs[0].token_ids[0]
+    write_text(folder / "tiny-F32.gguf", numbers={f"tokenizer.ggml.{key}_token_id": first})
+    answer = QWEN.llm(folder).generate(*question)[0].outputs[0]
+    assert answer.finish_reason == "stop" and len(answer.token_ids) <= 1
+
+
+def test_rotary_scaling_that_only_the_metadata_has_is_warned_of(folder, caplog):
+    opened(write_text(folder / "tiny-F32.gguf", numbers={"qwen2vl.rope.scaling.factor": 4.0}))
+    assert "scaled by 4" in caplog.text
+
+
+def test_hidden_files_that_macos_leaves_on_a_drive_are_no_candidates(folder):
+    for path in list(folder.glob("*.gguf")):
+        path.with_name(f"._{path.name}").write_bytes(bytes(4096))
+    assert [path.name for path in opened(folder).tensors.paths] == ["tiny-F32.gguf", "mmproj-tiny-F32.gguf"]
+
+
+@pytest.mark.parametrize("index", [0, -1])
+def test_a_missing_shard_is_named(folder, index):
+    write_text(folder / "tiny-Q8_0.gguf", split_max_tensors=20)
+    (shard := sorted(folder.glob("tiny-Q8_0-*"))[index]).unlink()
+    with pytest.raises(CheckpointError, match=f"has no {shard.name}"):
+        opened(f"{folder}:Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "neighbour", "is_doubted"),
+    [
+        ("mmproj-other-F16", None, True),
+        ("mmproj-F16", "other-F16", True),
+        ("mmproj-model-f16", "tiny-Q8_0", False),
+        ("tiny-BF16-mmproj", "other-F16", False),
+    ],
+)
+def test_an_mmproj_that_may_be_another_models_is_warned_of(folder, caplog, name, neighbour, is_doubted):
+    (folder / "mmproj-tiny-F32.gguf").rename(folder / f"{name}.gguf")
+    if neighbour:
+        (folder / f"{neighbour}.gguf").touch()
+    opened(folder / "tiny-F32.gguf")
+    assert ("may be another model's" in caplog.text) == is_doubted
+
+
+def test_a_wrong_mmproj_is_named(folder):
+    with pytest.raises(CheckpointError, match=r"tiny-F32\.gguf is not an mmproj"):
+        opened(folder, mmproj="tiny-F32.gguf")
+    (text := folder / "text").mkdir()
+    (text / "config.json").write_text(json.dumps(TEXT_CONFIG))
+    with pytest.raises(CheckpointError, match="takes only text"):
+        opened(folder, hf_config_path=text, tokenizer=QWEN.model, mmproj="mmproj-tiny-F32.gguf")
+    writer = gguf.GGUFWriter(folder / "mmproj-tiny-F32.gguf", "clip")
+    writer.add_tensor("mm.0.weight", np.zeros((2, 2), np.float32))
+    finish(writer)
+    with pytest.raises(CheckpointError, match=r"mmproj-tiny-F32\.gguf.*mmproj="):
+        opened(folder)
+
+
+def test_what_loaded_before_ggufs_and_quantised_checkpoints_did_still_loads(folder):
+    (folder / "tiny-F32.gguf").unlink()
+    assert opened(folder, load_format="dummy").tensors.method is None
+    only_pruned = {"compression_config": {"sparsity_config": {"format": "dense"}}}
+    assert opened(QWEN.model, hf_overrides=only_pruned).tensors.method is None
+
+
+def test_a_batch_job_knows_a_gguf_by_where_its_files_are(folder, monkeypatch):
+    def described(place):
+        args = EngineArgs(f"{place}:F32", hf_config_path=place, mmproj=f"{place}/mmproj-tiny-F32.gguf")
+        return describe_settings(args, {}, None)
+
+    monkeypatch.chdir(folder.parent)
+    assert described(folder.name) == described(str(folder))

@@ -49,9 +49,11 @@ def describe_settings(engine: EngineArgs, sampling: dict[str, Any], assignment: 
         for name, field in fields_of(EngineArgs).items()
         if "help" in field.metadata and name not in _FREE_TO_CHANGE and getattr(engine, name) != field.default
     }
-    for name in ("model", "tokenizer"):
+    for name in ("model", "tokenizer", "hf_config_path", "mmproj"):
         if os.path.exists(path := os.path.expanduser(settings.get(name, ""))):
             settings[name] = os.path.realpath(path)
+        elif name == "model" and os.path.isdir(folder := path.rpartition(":")[0]):  # with a GGUF's type
+            settings[name] = os.path.realpath(folder) + path.removeprefix(folder)
     if os.path.isfile(path := os.path.expanduser(settings.get("chat_template", ""))):
         settings["chat_template"] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
     settings |= sampling

@@ -38,6 +38,8 @@ class TensorFiles:
 
     method: str | None = None
     """The quantised format, as `quantization` names it."""
+    advice = "Check that the weights are complete and belong to this config.json."
+    """For when the tensors do not fit the config."""
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths

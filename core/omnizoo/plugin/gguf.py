@@ -87,6 +87,10 @@ def fit_to_gguf(family: Family, checkpoint: GgufCheckpoint) -> Family:
         if not gguf.is_text_only:
             logger.warning("%s has no mmproj beside it, so it takes only text. Name one with mmproj=.", gguf.name)
         family = replace(family, modalities=())
+    elif gguf.mmproj and gguf.is_mmproj_given and not family.modalities:
+        raise CheckpointError(f"{family.name} takes only text. Leave mmproj out, or pass hf_config_path= too.")
+    elif gguf.mmproj and family.modalities and not (gguf.is_mmproj_given or gguf.found.vouches_for(gguf.mmproj)):
+        logger.warning("%s is used with %s, but may be another model's. Name one with mmproj=.", gguf.mmproj, gguf.name)
     sizes = {
         "block_count": decoder.num_layers,
         "embedding_length": decoder.hidden_size,

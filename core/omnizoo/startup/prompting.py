@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from omnizoo.checkpoint import Files, generation
+from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
 from omnizoo.log import logger
 from omnizoo.prompt.builder import PromptBuilder
 from omnizoo.prompt.tokenizer import PromptTokenizer
@@ -51,6 +52,8 @@ def _stop_tokens(config: EngineConfig) -> list[str | int]:
     saved = config.checkpoint.files.json("generation_config.json")
     sources = [saved] if "eos_token_id" in saved else [model, model.get("text_config") or {}]
     ids = [token for source in sources for token in _as_list(source.get("eos_token_id"))]
+    if isinstance(config.checkpoint, GgufCheckpoint):
+        ids += config.checkpoint.gguf.stop_tokens
     stops = [*family.stop_tokens, *ids, *_as_list(family.prompt_format.named_tokens.get("eos_token"))]
     return [stop for stop in stops if isinstance(stop, str) or 0 <= stop < family.decoder.vocab_size]
 

@@ -61,6 +61,9 @@ class GgufCheckpoint(Checkpoint):
         stated, base = set(_values_of("rope_theta", self.config)), self._setting("rope.freq_base")
         if base and stated and not any(abs(base / theta - 1) < 1e-5 for theta in stated):
             logger.warning("%s", self._mismatch(f"its rotary base is {base:g}, not {max(stated):g}, which is used"))
+        factor = self._setting("rope.scaling.factor")
+        if factor and not any(abs(factor / other - 1) < 1e-5 for other in (1, *_values_of("factor", self.config))):
+            logger.warning("%s", self._mismatch(f"its rotary positions are scaled by {factor:g}, which is not applied"))
         own = self.gguf.metadata.get("tokenizer.chat_template")
         plain = self.tokenizer_files.json("tokenizer_config.json").get("chat_template")
         if own and self.files is not self.gguf.found.files and own not in (self.chat_template(), plain):

@@ -25,15 +25,25 @@ class Found(NamedTuple):
             return [self.name]
         return [_SHARD.sub(f"-{index + 1:05}-of-{match[2]}", self.name) for index in range(int(match[2]))]
 
+    def vouches_for(self, mmproj: str) -> bool:
+        """By names, since the towers of a model and of one that was tuned from it have the same shapes."""
+        own, named = _model_of(self.name), _model_of(mmproj)
+        if not named or named.startswith("model"):
+            return {_model_of(name) for name in _models(self.files)} <= {own}
+        return own in named or named in own
+
     def mmproj(self) -> str | None:
         """A folder may hold several models, so one that is named after this model comes first."""
         places = PurePosixPath(self.name).parents
-        names = [n for n in self.files.ending_in(".gguf") if _is_mmproj(n) and PurePosixPath(n).parent in places]
+        names = [n for n in _ggufs(self.files) if _is_mmproj(n) and PurePosixPath(n).parent in places]
         models = {_model_of(name) for name in _models(self.files)}
         own = _model_of(self.name)
         names = [n for n in names if _model_of(n) == own] or [n for n in names if _model_of(n) not in models]
         if len(set(map(_model_of, names))) > 1:
-            raise CheckpointError(f"Any of {', '.join(names)} may belong to {self.name}. Choose one with mmproj=.")
+            raise CheckpointError(
+                f"Any of {', '.join(names)} may belong to {self.name}. Choose one with mmproj=, "
+                "or none with language_model_only=True."
+            )
         ranks = {kind: rank for rank, kind in enumerate(_MMPROJ_TYPES)}
         return min(names, key=lambda name: ranks.get(_type_of(name), len(ranks)), default=None)
 
@@ -56,9 +66,9 @@ def find_gguf(model: str, open_files: Callable[[str], Files], *, is_certain: boo
     if not (is_certain or (any(path.glob("*.gguf")) if path.is_dir() else "gguf" in path.name.lower())):
         return None
     files = open_files(place)
-    if not is_certain and any(map(_OTHER_WEIGHTS.fullmatch, files.names())):
-        return None
-    return Found(files, _choose(files.name, _models(files), tag))
+    names = _models(files)
+    is_original = any(map(_OTHER_WEIGHTS.fullmatch, files.names())) or (not names and files.has("config.json"))
+    return None if is_original and not is_certain else Found(files, _choose(files.name, names, tag))
 
 
 def _choose(place: str, names: Sequence[str], tag: str) -> str:
@@ -74,9 +84,15 @@ def _choose(place: str, names: Sequence[str], tag: str) -> str:
     raise CheckpointError(f"{place} has {fault}. End its name with a colon and one of {', '.join(choices)}.")
 
 
+def _ggufs(files: Files) -> list[str]:
+    """Not the hidden ones, such as those that macOS puts beside each file on a foreign drive."""
+    return [name for name in files.ending_in(".gguf") if "/." not in f"/{name}"]
+
+
 def _models(files: Files) -> list[str]:
-    names = (name for name in files.ending_in(".gguf") if not _is_mmproj(name) and "imatrix." not in name)
-    return [name for name in names if not (shard := _SHARD.search(name)) or int(shard[1]) == 1]
+    """Each by its first shard, even if that is missing."""
+    names = (name for name in _ggufs(files) if not _is_mmproj(name) and "imatrix." not in name)
+    return list(dict.fromkeys(_SHARD.sub(r"-00001-of-\2", name) for name in names))
 
 
 def _is_mmproj(name: str) -> bool:

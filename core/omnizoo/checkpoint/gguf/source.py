@@ -37,12 +37,17 @@ class Gguf:
             raise CheckpointError(f"{self.name} is one shard of several. Keep their names, like a-00001-of-00002.gguf.")
         if any("hadamard" in key for key in self.metadata):
             raise CheckpointError(f"{self.name} has Hadamard-rotated weights, which cannot be read. Take a plain GGUF.")
-        self.is_text_only = text_only
+        stops = (self.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom"))
+        self.stop_tokens = [token for token in stops if isinstance(token, int)]
+        self.is_text_only, self.is_mmproj_given = text_only, bool(mmproj)
         self.mmproj = None if text_only else mmproj or found.mmproj()
         self.mmproj_entries: dict[str, Entry] = {}
         if self.mmproj:
             path = Path(mmproj).expanduser() if mmproj else None
-            self.mmproj_entries = _unswapped(read_header(path if path and path.is_file() else fetched(self.mmproj))[1])
+            header = read_header(path if path and path.is_file() else fetched(self.mmproj))
+            if header.metadata.get("general.architecture") != "clip":
+                raise CheckpointError(f"{self.mmproj} is not an mmproj. Name the file with the encoders as mmproj=.")
+            self.mmproj_entries = _unswapped(header.entries)
         for stored in sorted({e.type for e in (self.entries | self.mmproj_entries).values()} - FLOAT_TYPES.keys()):
             if change := block_type(stored).change:
                 logger.info("The %s weights of %s are %s, and take more memory.", stored.name, self.name, change)

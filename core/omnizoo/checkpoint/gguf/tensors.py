@@ -81,6 +81,8 @@ class GgufTensors(TensorFiles):
     def __init__(self, entries: Mapping[str, Entry], mapping: GgufMapping | None = None) -> None:
         super().__init__([])
         self.paths = list(dict.fromkeys(entry.path for entry in entries.values()))
+        names = " and ".join(path.name for path in self.paths)
+        self.advice = f"Check that {names} belong to this model. If not, pass hf_config_path= or mmproj=."
         rules, unused = (mapping.tensors, mapping.unused) if mapping else ((), ())
         entries = {name: e for name, e in entries.items() if not any(fnmatchcase(name, glob) for glob in unused)}
         self._recipes: dict[str, _Recipe] = {}

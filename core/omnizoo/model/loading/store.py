@@ -166,8 +166,8 @@ class StoredTensors(Tensors):
             "not 16-bit or 32-bit floats": [stored for stored in present.values() if dtypes[stored] is None],
         }
         if lines := [f"  {fault}: {list_names(names)}" for fault, names in faults.items() if names]:
-            advice = "Check that the weights are complete and belong to this config.json."
-            raise CheckpointError("\n".join([f"The tensors of {model} do not fit its config.", *lines, advice]))
+            lead = f"The tensors of {model} do not fit its config."
+            raise CheckpointError("\n".join([lead, *lines, self._files.advice]))
 
     def _is_idle_bias(self, stored: str) -> bool:
         """Some quantisers give each of their layers a bias, of zeros if it had none."""
