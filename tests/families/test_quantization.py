@@ -1,6 +1,5 @@
 """Rounded weights in every family: near to the exact ones, whatever the batch, and with adapters."""
 
-
 import numpy as np
 import pytest
 import torch
