@@ -111,11 +111,14 @@ class GroupedBlock {
   // Rows that are multiplied at once.
   static constexpr Index kMaxRows = kLanes == 16 ? 8 : 4;
 
-  GroupedBlock(const Matrix& matrix, Index panel, Index first_column)
+  // `upcoming` is as many bytes to prefetch as the levels take. Memory is kept busy only if that is spread over all
+  // the work, so kEarlyLines of each step are asked for while the scales are read.
+  GroupedBlock(const Matrix& matrix, Index panel, Index first_column, const char* upcoming)
       : groups_(*matrix.groups),
         levels_(levels_at(matrix, panel, first_column)),
         depth_(round_up(std::min(kBlockDepth, groups_.num_columns - first_column), kStepColumns)),
-        is_first_(first_column == 0) {
+        is_first_(first_column == 0),
+        upcoming_(upcoming) {
     with_format(matrix.format, [&](auto scale) { read_scales<decltype(scale)>(panel, first_column); });
   }
 
@@ -129,27 +132,28 @@ class GroupedBlock {
   }
 
   // Adds to the sums, [row][kPanelWidth], of the blocks before.
-  // `upcoming` is as many bytes to prefetch as the levels take.
-  void multiply(const float* rows, Index num_rows, Rows sums, const char* upcoming) {
-    if (!groups_.is_float && !groups_.rounds_inputs) return multiply_widened(rows, num_rows, sums, upcoming);
+  void multiply(const float* rows, Index num_rows, Rows sums) {
+    if (!groups_.is_float && !groups_.rounds_inputs) return multiply_widened(rows, num_rows, sums);
     if (groups_.zeros) add_zeros_to_minimums();
     groups_.with_levels([&](auto levels) {
       using Levels = decltype(levels);
       const Index num_tiles = num_rows / kMaxRows + __builtin_popcount(num_rows % kMaxRows);
-      const Lookahead lookahead{upcoming, num_tiles == 1 ? Levels::kStepBytes : Levels::kStepBytes / num_tiles};
+      constexpr Index kLateBytes = Levels::kStepBytes - kEarlyLines * kCacheLine;
+      const Lookahead lookahead{upcoming_, num_tiles == 1 ? kLateBytes : kLateBytes / num_tiles};
       if (groups_.span() == kMinSpan) return multiply_tiles<Levels, kMinSpan>(rows, num_rows, sums, lookahead);
       multiply_tiles<Levels, kStepColumns>(rows, num_rows, sums, lookahead);
     });
   }
 
  private:
-  // In values. A panel's scales are few, so this reaches into the next one.
-  static constexpr Index kScalesAhead = 64 * kPanelWidth;
+  static constexpr Index kEarlyLines = 2;
 
   template <class Scale>
   void read_scales(Index panel, Index first_column) {
     const Groups groups = groups_;
     const Index span = groups.span();
+    const char* upcoming = upcoming_;
+    upcoming_ += depth_ / kStepColumns * kEarlyLines * kCacheLine;
     Index group = first_column / groups.group_size, in_group = first_column % groups.group_size;
     Index block = group / groups.groups_per_block, in_block = group % groups.groups_per_block;
     for (Index index = 0, column = 0; column < depth_; ++index, column += span) {
@@ -157,17 +161,16 @@ class GroupedBlock {
       const Index block_at = (panel * groups.num_blocks + block) * kPanelWidth;
       const auto read = [&](const void* of_blocks, const int8_t* factors, float* to) {
         const Scale* from = static_cast<const Scale*>(of_blocks) + block_at;
-        prefetch(from + kScalesAhead);
-        if (sizeof(Scale) * kPanelWidth > kCacheLine) prefetch(from + kScalesAhead + kPanelWidth / 2);
-        if (factors) prefetch(factors + group_at + kScalesAhead);
         UNROLLED for (Index at = 0; at < kPanelWidth; at += kLanes) {
           store(to + at, factors ? load(from + at) * to_floats(load_bytes(factors + group_at + at)) : load(from + at));
         }
       };
+      prefetch(upcoming);
       read(groups.scales, groups.group_scales, scales_[index]);
+      if (span == kStepColumns) prefetch(upcoming + kCacheLine);
+      upcoming += span * kEarlyLines * kCacheLine / kStepColumns;
       if (groups.minimums) read(groups.minimums, groups.group_minimums, minimums_[index]);
       if (groups.zeros) {
-        prefetch(groups.zeros + group_at + kScalesAhead);
         UNROLLED for (Index at = 0; at < kPanelWidth; at += kLanes) {
           store(zeros_[index] + at, to_floats(load_bytes(groups.zeros + group_at + at) & 0xff));
         }
@@ -204,11 +207,11 @@ class GroupedBlock {
     }
   }
 
-  void multiply_widened(const float* rows, Index num_rows, Rows sums, const char* upcoming) const {
+  void multiply_widened(const float* rows, Index num_rows, Rows sums) const {
     alignas(kCacheLine) float weights[kBlockDepth * kPanelWidth];
     for (Index output = 0; output < kPanelWidth; output += kLanes) widen(output, weights);
     const Partition tiles(num_rows, kTileRows);
-    const Lookahead lookahead{upcoming, groups_.bits * kPanelWidth / 8};
+    const Lookahead lookahead{upcoming_, (groups_.bits * kWordRowBytes - kEarlyLines * kCacheLine) / kStepColumns};
     for (Index tile = 0; tile < tiles.num_parts; ++tile) {
       const Index row = tiles.start(tile);
       multiply_tile<float>({rows + row * kStagedStride, weights, depth_, sums.from_row(row), !is_first_, lookahead},
@@ -259,9 +262,9 @@ class GroupedBlock {
   template <class Levels, Index Span, Index NumRows>
   __attribute__((noinline)) void add_spans(const float* rows, float* totals, Index output, Lookahead lookahead) const {
     constexpr Index kVectors = tile_vectors(NumRows), kSpanWords = Span / Levels::kPerWord;
+    constexpr Index kLines = Levels::kStepBytes / kCacheLine - kEarlyLines, kWords = kStepColumns / Levels::kPerWord;
     const char *step = levels_ + output * Levels::kOutputBytes, *upcoming = static_cast<const char*>(lookahead.start);
     for (Index first = 0, end = depth_ / Span; first < end; first += kStepColumns / Span) {
-      UNROLLED for (Index at = 0; at < Levels::kStepBytes; at += kCacheLine) prefetch(upcoming + at);
       UNROLLED for (Index part = 0; part < kStepColumns / Span; ++part) {
         const Index index = first + part;
         Words sums[NumRows][kVectors];
@@ -271,6 +274,10 @@ class GroupedBlock {
         }
 #pragma GCC unroll 32
         for (Index word = 0; word < kSpanWords; ++word) {
+          const Index done = part * kSpanWords + word;
+          UNROLLED for (Index line = done * kLines / kWords; line < (done + 1) * kLines / kWords; ++line) {
+            prefetch(upcoming + line * kCacheLine);
+          }
           Words levels[kVectors];
           UNROLLED for (Index v = 0; v < kVectors; ++v) {
             levels[v] = Levels::read(step + v * kLanes * Levels::kOutputBytes, part * kSpanWords + word);
@@ -304,6 +311,7 @@ class GroupedBlock {
   const char* const levels_;
   const Index depth_;
   const bool is_first_;
+  const char* upcoming_;
   alignas(kCacheLine) float scales_[kMaxSpans][kPanelWidth], zeros_[kMaxSpans][kPanelWidth],
       minimums_[kMaxSpans][kPanelWidth];
 };
@@ -313,7 +321,8 @@ inline void gather_grouped(const Matrix& matrix, Index row, float* to) {
   const Index output = row % kPanelWidth;
   for (Index first = 0; first < groups.num_columns; first += kBlockDepth) {
     alignas(kCacheLine) float weights[kBlockDepth * kPanelWidth];
-    GroupedBlock(matrix, row / kPanelWidth, first).widen(output / kLanes * kLanes, weights);
+    const char* next = GroupedBlock::levels_at(matrix, row / kPanelWidth, first + kBlockDepth);
+    GroupedBlock(matrix, row / kPanelWidth, first, next).widen(output / kLanes * kLanes, weights);
     for (Index i = 0; i < std::min(kBlockDepth, groups.num_columns - first); ++i) {
       const Index input = groups.order ? groups.order[first + i] : first + i;
       if (input >= 0) to[input] = weights[i * kPanelWidth + output];

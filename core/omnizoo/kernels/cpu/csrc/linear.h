@@ -167,8 +167,8 @@ class Linear {
         const Rows sums = Rows{patch_sums, kPanelWidth}.from_row(panel * patch.num_rows);
         const char* next = next_block(patch, panel, start, is_last_block, block_of);
         if (is_last_block) prefetch_results(slab, patch.first_row, patch.num_rows, patch.matrix.first_output + column);
-        GroupedBlock block(patch.matrix, patch.first_panel + panel, start);
-        block.multiply(slab.rows.at(patch.first_row, start), patch.num_rows, sums, next);
+        GroupedBlock block(patch.matrix, patch.first_panel + panel, start, next);
+        block.multiply(slab.rows.at(patch.first_row, start), patch.num_rows, sums);
         if (is_last_block) finish_tile(slab, patch, patch.first_row, patch.num_rows, column, sums);
       }
     }
