@@ -15,7 +15,7 @@ from omnizoo.blocks.module import PluginModule
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
 from omnizoo.plugin import DecoderSpec, Family
-from omnizoo.plugin.decoder import layers_of, norm_of
+from omnizoo.plugin.decoder import norm_of
 
 
 class DecoderModules(list[Modules]):
@@ -40,12 +40,12 @@ class Architecture:
         if family.decoder_module is not None:
             module = PluginModule(
                 factory=family.decoder_module,
-                layers=layers_of(spec),
+                layers=spec.expand_layers(),
                 vocab_size=spec.vocab_size,
                 feature_levels=spec.feature_levels,
             )
             return cls(spec, [*blocks, ("", module)])
-        for index, layer in enumerate(layers_of(spec)):
+        for index, layer in enumerate(spec.expand_layers()):
             levels = [DeepStack(index + 1)] if index < spec.feature_levels else []
             blocks += [(f"{names.layers}.{index}", block) for block in (*layer, *levels)]
         norm = norm_of(spec, names.final_norm)

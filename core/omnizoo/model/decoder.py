@@ -16,7 +16,6 @@ from omnizoo.kernels.fusing import FusedAttention, fuse
 from omnizoo.model.architecture import Architecture, DecoderModules
 from omnizoo.model.batch import Batch, CrossFill
 from omnizoo.model.rotations import Rotations
-from omnizoo.plugin.decoder import layers_of
 
 _PAGED = [field.name for field in fields(PagedBatch)]
 
@@ -32,7 +31,7 @@ class Decoder:
         self._own_states = architecture.states_by_block()
         others = dict.fromkeys(rotary for block in blocks for rotary in block.rotaries)
         self._rotations = {key: Rotations(key or self._spec.rotary, kernels.device) for key in (None, *others)}
-        layers = (*layers_of(self._spec), blocks)  # a decoder module is one block for all of its spec's
+        layers = (*self._spec.expand_layers(), blocks)  # a decoder module is one block for all of its spec's
         self._shares_keys = any(block.borrows_from is not None for layer in layers for block in layer)
         fused = [self._record(b, own) for b, own in zip(blocks[1:], base[1:], strict=True) if b.acts_without_media]
         self._fused = fuse(kernels, fused[:-1], fused[-1]) if all(fused) else None

@@ -115,7 +115,7 @@ class DecoderSpec:
     def __post_init__(self) -> None:
         if not 0 <= self.feature_levels <= self.num_layers:
             raise CheckpointError(f"{self.num_layers} layers cannot take {self.feature_levels} levels of features.")
-        if len(layers := layers_of(self)) != self.num_layers:
+        if len(layers := self.expand_layers()) != self.num_layers:
             raise CheckpointError(f"num_layers is {self.num_layers}, but {len(layers)} layers are listed.")
         if not any(isinstance(state, KeysAndValues) for layer in layers for block in layer for state in block.states):
             raise CheckpointError("A decoder needs at least one layer of attention, and this one has none.")
@@ -156,11 +156,7 @@ class DecoderSpec:
 
     def expand_layers(self) -> tuple[Layer, ...]:
         """`layers`, or what the other fields expand into. Start from these to change a few blocks."""
-        return layers_of(self)
-
-
-def layers_of(spec: DecoderSpec) -> tuple[Layer, ...]:
-    return tuple((mixer, _mlp(spec)) for mixer in _attentions(spec)) if spec.layers is None else spec.layers
+        return tuple((mixer, _mlp(self)) for mixer in _attentions(self)) if self.layers is None else self.layers
 
 
 def norm_of(spec: DecoderSpec, name: str) -> Norm:
