@@ -48,19 +48,19 @@ class Runner:
         return *self._decoder(replace(batch, arrays=arrays), self._cache), placed
 
     def _feed(self, chunk: Chunk) -> Feed:
-        sequence, start, stop, outputs = chunk
+        sequence, start, stop, outputs, draft = chunk
         prompt, length = sequence.request.prompt, sequence.prompt_length
         positions: list[int] = prompt.positions[start:stop].ravel().tolist() if start < length else []
         shift = prompt.next_position - length
-        positions += [i + shift for i in range(max(start, length), stop) for _ in range(self._num_axes)]
+        positions += [i + shift for i in range(max(start, length), stop + len(draft)) for _ in range(self._num_axes)]
         return Feed(
             modules=sequence.request.variant.decoder,
             start=start,
-            token_ids=sequence.token_ids[start:stop],
+            token_ids=[*sequence.token_ids[start:stop], *draft],
             positions=positions,
             long_rotary=sequence.long_rotary,
             pages=sequence.pages,
-            num_outputs=len(outputs),
+            num_outputs=chunk.num_outputs,
             media_rows=self._media_rows(chunk) if start < length else (),
             state_source=sequence.slot,
             state_targets=[(count - 1 - start, slot) for count, slot in sequence.new_slots.items()],

@@ -30,6 +30,12 @@ class Chunk(NamedTuple):
     stop: int
     outputs: range
     """The tokens that need logits; perhaps none. Any after them are fed only to be seen, and will be fed again."""
+    draft: tuple[int, ...] = ()
+    """Guesses that are fed after `stop`, each with logits of its own."""
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs) + len(self.draft)
 
 
 class Scheduler:
