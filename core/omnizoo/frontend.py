@@ -137,13 +137,16 @@ class Frontend:
         """Check all that can be known without decoding any media."""
         self.thread.require_running()
         arrival_time, current_work().priority = time.time(), checked("priority", priority, int)
-        given = self._voices.with_header(given) if wants_audio(modalities) else given
-        prompt = self.builder.build(given, self.config.plan.max_model_len - 1)
+        prompt = self.builder.build(self.with_voice(given, modalities), self.config.plan.max_model_len - 1)
         request = self.request_for(
             request_id, prompt, params, lora_request, priority, tools=given.chat.tools, modalities=modalities
         )
         request.metrics.arrival_time = arrival_time
         return request
+
+    def with_voice(self, given: PromptInput, modalities: Any) -> PromptInput:
+        """The prompt of a spoken answer also says which voice to use."""
+        return self._voices.with_header(given) if wants_audio(modalities) else given
 
     def prepare_speech(
         self, request_id: str, text: Any, messages: Any, temperature: Any, mm_processor_kwargs: Mapping[str, Any] | None

@@ -146,13 +146,15 @@ class PromptBuilder:
 
     def build(self, given: PromptInput, max_length: int | None = None) -> Prompt:
         """A prompt of more than `max_length` tokens is refused. Video files are fitted to that, or to the context."""
+        return self.assemble(given, self.fitted_items(given, max_length), max_length).prompt
+
+    def fitted_items(self, given: PromptInput, max_length: int | None = None) -> ItemsByInput:
         refuse_endless_text(given, self.tokenizer, self._max_model_len, counting=max_length is None)
-        by_input = fit_clips(
+        return fit_clips(
             self.items.read(given),
             self._max_model_len if max_length is None else max_length + 1,
             lambda candidate: len(self.assemble(given, candidate, None).prompt.token_ids),
         )
-        return self.assemble(given, by_input, max_length).prompt
 
     def items_alone(self, given: PromptInput) -> list[MediaItem]:
         """Each as the only item of a prompt would be, since the memory plan has room for no larger one."""

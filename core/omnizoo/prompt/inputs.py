@@ -18,7 +18,7 @@ from omnizoo.types import KINDS, InputError, Kind
 
 
 class _PromptExtras(TypedDict, total=False):
-    multi_modal_data: dict[str, Any]
+    multi_modal_data: dict[str, Any] | list[dict[str, Any]]
     mm_processor_kwargs: dict[str, Any]
     media_io_kwargs: dict[str, Any]
     multi_modal_uuids: dict[str, Any]
@@ -43,10 +43,12 @@ class MediaInput:
     """A chat part's own keys."""
     uuid: str | None = None
     """With one, the payload may be None."""
+    filename: str | None = None
 
     def label(self, index: int) -> str:
         """How messages point to it, as the `index`-th item of its kind."""
-        return f"{self.kind} {index} ({name})" if (name := name_of(self.payload)) else f"{self.kind} {index}"
+        name = name_of(self.filename or self.payload)
+        return f"{self.kind} {index} ({name})" if name else f"{self.kind} {index}"
 
     @property
     def use_audio(self) -> bool:
@@ -155,6 +157,11 @@ def read_prompt(prompt: Any, mm_processor_kwargs: Mapping[str, Any] | None) -> P
 
 
 def read_media(multi_modal_data: Any, multi_modal_uuids: Any = None) -> list[MediaInput]:
+    if isinstance(multi_modal_data, list | tuple):
+        if multi_modal_uuids is not None:
+            raise InputError("With multi_modal_uuids, give multi_modal_data as one dict, with a list for each kind.")
+        entries = [require_mapping("Each entry of multi_modal_data", entry) for entry in multi_modal_data]
+        return sorted((item for entry in entries for item in read_media(entry)), key=lambda i: KINDS.index(i.kind))
     data = require_mapping("multi_modal_data", multi_modal_data)
     names = require_mapping("multi_modal_uuids", multi_modal_uuids)
     refuse_unknown("kind of media", [*data, *names], KINDS)

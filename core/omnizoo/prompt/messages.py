@@ -4,7 +4,10 @@ import mimetypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from PIL.Image import Image
+
 from omnizoo.fields import refuse_unknown, require_mapping, shown, unknown_name
+from omnizoo.media.arrays import is_array
 from omnizoo.prompt.inputs import ChatSettings, MediaInput, MessageInput, PromptInput, read_prompt
 from omnizoo.prompt.thinking import with_switches
 from omnizoo.prompt.tools import read_tool_calls, read_tools
@@ -125,9 +128,14 @@ def _read_message(message: Any) -> MessageInput:
 def _read_part(part: Any) -> str | MediaInput:
     if isinstance(part, str):
         return part
+    if isinstance(part, Image):
+        return MediaInput(kind="image", payload=part)
+    if is_array(part) and part.ndim == 1:
+        return MediaInput(kind="audio", payload=part)
     if not isinstance(part, Mapping):
         raise InputError(
-            f'A part must be a string or a dict such as {{"type": "image", "image": ...}}, not {type(part).__name__}.'
+            'A part must be a string, a PIL image, a 1-D array of samples or a dict such as {"type": "image", '
+            f'"image": ...}}, not {type(part).__name__}.'
         )
     known = [*_TEXT_PARTS, *_MEDIA_PARTS, *_FILE_PARTS]
     type_name = part.get("type")
@@ -164,7 +172,10 @@ def _read_part(part: Any) -> str | MediaInput:
         raise InputError(f"use_audio must be true or false, not {use_audio!r}.")
     if not use_audio:
         options.pop("use_audio", None)
-    return MediaInput(kind=_MEDIA_PARTS[type_name][0], payload=payload, embedded=embedded, options=options, uuid=uuid)
+    if not isinstance(filename := options.pop("filename", None), str | None):
+        raise InputError(f"filename must be a string, not {shown(filename)}.")
+    kind = _MEDIA_PARTS[type_name][0]
+    return MediaInput(kind=kind, payload=payload, embedded=embedded, options=options, uuid=uuid, filename=filename)
 
 
 def _file_as_media(part: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,4 +190,4 @@ def _file_as_media(part: Mapping[str, Any]) -> dict[str, Any]:
     declared = source[:100].lstrip().lower().removeprefix("data:")
     types = (declared, mimetypes.guess_type(str(name or url))[0] or "")
     kind = next((kind for media_type in types for kind in KINDS if media_type.startswith(f"{kind}/")), "image")
-    return {**rest, "type": kind, kind: source}
+    return {**rest, "type": kind, kind: source, "filename": name}

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -17,27 +18,33 @@ from starlette.types import Receive, Scope, Send
 
 from omnizoo import transcription
 from omnizoo.protocol import RequestError, requests
-from omnizoo.protocol.errors import error_response
+from omnizoo.protocol.anthropic_messages import CountTokensRequest, MessagesRequest
+from omnizoo.protocol.openai_responses import ResponsesRequest
 from omnizoo.protocol.responses import ResponseBuilder, is_large
 from omnizoo.protocol.sound import encode, media_type
 from omnizoo.protocol.spoken import Transcripts
 from omnizoo.protocol.transcriptions import TranscriptionRequest, TranslationRequest
+from omnizoo.protocol.translation import Recalled, TranslatedRequest, Translation
 from omnizoo.serve.bodies import read_form, read_json
+from omnizoo.serve.holding import Holding
 from omnizoo.serve.media import MediaGuard, unpack
 from omnizoo.serve.metrics import Metrics
 from omnizoo.serve.middleware import (
     WARNINGS_HEADER,
     AdmissionMiddleware,
     ErrorMiddleware,
+    failure,
     json_response,
     warnings_header,
 )
 from omnizoo.serve.models import ServedModels
-from omnizoo.serve.page import add_page, is_page_file
+from omnizoo.serve.page import PAGE_POST_PATHS, add_page, is_page_file
 from omnizoo.serve.realtime import RealtimeConnection
 from omnizoo.serve.request_log import RequestLogMiddleware, tally_of
+from omnizoo.serve.retelling import retell
 from omnizoo.serve.settings import ServerSettings
-from omnizoo.serve.streams import EventStream, JsonInParts, ShutdownMiddleware, answer_events, merged
+from omnizoo.serve.store import ResponseStore, StoreMiddleware
+from omnizoo.serve.streams import EventStream, JsonInParts, News, ShutdownMiddleware, answer_events, merged
 from omnizoo.serve.transcribing import respond
 from omnizoo.speech.voices import audio_of
 from omnizoo.startup.budgets import RequestQuotas
@@ -46,14 +53,22 @@ from omnizoo.work import off_loop
 _POST_ROUTES: dict[str, tuple[str, Any]] = {
     "/v1/chat/completions": ("chat", requests.ChatCompletionRequest),
     "/v1/completions": ("complete", requests.CompletionRequest),
+    "/v1/responses": ("respond", ResponsesRequest),
+    "/v1/responses/input_tokens": ("count_input", ResponsesRequest),
+    "/v1/messages": ("message", MessagesRequest),
+    "/v1/messages/count_tokens": ("count_messages", CountTokensRequest),
     "/v1/audio/speech": ("speak", requests.SpeechRequest),
     "/v1/audio/transcriptions": ("transcribe", TranscriptionRequest),
     "/v1/audio/translations": ("translate", TranslationRequest),
     "/tokenize": ("tokenize", requests.TokenizeChatRequest | requests.TokenizeCompletionRequest),
     "/detokenize": ("detokenize", requests.DetokenizeRequest),
 }
+TRANSLATED_ROUTES: dict[str, type[TranslatedRequest]] = {
+    path: body for path, (_, body) in _POST_ROUTES.items() if hasattr(body, "translate")
+}
+_STORED_PATH = "/v1/responses/{response_id}"
 _UPLOAD_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
-_OTHER_PATHS = ("/", "/v1/realtime", "/v1/models", "/version", "/openapi.json")
+_OTHER_PATHS = ("/", _STORED_PATH, "/v1/realtime", "/v1/models", "/version", "/openapi.json")
 _MOST_CHOICES = 1024
 
 
@@ -79,13 +94,20 @@ def build_routes(models: ServedModels, settings: ServerSettings, guard: MediaGua
         route(routes.health)
     app.get("/version")(routes.version)
     app.get("/metrics")(routes.metrics)
-    add_page(app, models.front, settings.max_body_bytes)
+    add_page(app, models.front, settings.max_body_bytes, routes._parse)
     return app
 
 
 def add_guards(app: FastAPI, settings: ServerSettings, quotas: RequestQuotas) -> None:
+    """And the store of responses. Both belong to the process that has the port."""
     body_readers = {path: read_form if path in _UPLOAD_PATHS else read_json for path in _POST_ROUTES}
-    app.add_middleware(AdmissionMiddleware, settings, quotas, _needs_no_key, body_readers)
+    body_readers |= dict.fromkeys(PAGE_POST_PATHS, read_json)
+    store = ResponseStore(quotas.parsing, settings.max_stored_bytes)
+    app.get(_STORED_PATH)(store.retrieve)
+    app.delete(_STORED_PATH)(store.delete)
+    app.add_middleware(StoreMiddleware, store, settings)
+    new_holding = partial(Holding, quotas, settings.max_body_seconds, store.make_room)
+    app.add_middleware(AdmissionMiddleware, settings, new_holding, _needs_no_key, body_readers)
     app.add_middleware(ErrorMiddleware)
     app.add_middleware(ShutdownMiddleware)
     if settings.logs_requests:
@@ -128,7 +150,7 @@ async def _not_served(scope: Scope, receive: Receive, send: Send) -> None:
 
 async def _as_api_error(request: Request, error: HTTPException) -> Response:
     message = f"{request.method} {request.scope['path'][:200]}: {error.detail}."
-    return json_response(error_response(RequestError(message, None, error.status_code))[1], error.status_code)
+    return json_response(failure(RequestError(message, None, error.status_code), request.scope)[1], error.status_code)
 
 
 class _Routes:
@@ -143,6 +165,19 @@ class _Routes:
 
     async def complete(self, request: Request) -> Response:
         return await self._generate(request, requests.CompletionRequest.read(request.state.body))
+
+    async def respond(self, request: Request) -> Response:
+        return await self._retell(request, ResponsesRequest.read(request.state.body))
+
+    async def count_input(self, request: Request) -> Response:
+        counted = await self._count(request, ResponsesRequest.read(request.state.body))
+        return json_response({"object": "response.input_tokens", **counted})
+
+    async def message(self, request: Request) -> Response:
+        return await self._retell(request, MessagesRequest.read(request.state.body))
+
+    async def count_messages(self, request: Request) -> Response:
+        return json_response(await self._count(request, CountTokensRequest.read(request.state.body)))
 
     async def speak(self, request: Request) -> Response:
         self._require_engine()
@@ -239,14 +274,44 @@ class _Routes:
         parsed = body.parse(self._policy)
         return replace(parsed, prompts=[unpack(prompt) for prompt in parsed.prompts])
 
-    async def _generate(self, request: Request, body: requests.GenerationRequest) -> Response:
+    async def _translate(self, request: Request, body: TranslatedRequest) -> tuple[Translation, requests.ParsedRequest]:
         self._models.require_chat()
-        parsed, tally = await self._parse(request, body), tally_of(request.scope)
+        recalled, can_think = _recalled(request), self._front.builder.reasoning_format is not None
+        async with request.state.holding.parsing():
+            chat, as_chat = await off_loop(body.translate, recalled, can_think)
+            for copy in (chat.messages, recalled.items, *map(request.state.body.get, ("input", "messages"))):
+                if isinstance(copy, list):
+                    copy.clear()
+        with chat.in_own_words():
+            parsed = await self._parse(request, as_chat)
+        return chat, replace(parsed, warnings=[*chat.warnings, *parsed.warnings])
+
+    async def _count(self, request: Request, body: TranslatedRequest) -> dict[str, Any]:
+        chat, parsed = await self._translate(request, body)
+        with chat.in_own_words():
+            counted = await off_loop(self._tokenized, parsed, True, False)
+        warnings = list(map(chat.reworded, counted["warnings"]))
+        return {"input_tokens": counted["count"], "items": counted["items"], "warnings": warnings}
+
+    async def _retell(self, request: Request, body: TranslatedRequest) -> Response:
+        chat, parsed = await self._translate(request, body)
+        with chat.in_own_words():
+            outputs, builder = self._start(request, parsed)
+        return await retell(outputs, builder, chat, body.reteller(_recalled(request)), tally_of(request.scope))
+
+    def _start(
+        self, request: Request, parsed: requests.ParsedRequest
+    ) -> tuple[AsyncGenerator[News, None], ResponseBuilder]:
+        body, tally = parsed.body, tally_of(request.scope)
         settings = parsed.params, self._models.adapter(body.model), body.priority
         streams = [self._front.stream(prompt, *settings, modalities=body.modalities) for prompt in parsed.prompts]
         outputs = merged([self._metrics.counted(tally.counted(stream), parsed.params.n) for stream in streams])
         model = body.model or self._models.names[0]
-        builder = ResponseBuilder(parsed, model, self._tokenizer, self._policy.transcripts)
+        return outputs, ResponseBuilder(parsed, model, self._tokenizer, self._policy.transcripts)
+
+    async def _generate(self, request: Request, body: requests.GenerationRequest) -> Response:
+        self._models.require_chat()
+        outputs, builder = self._start(request, await self._parse(request, body))
         if body.stream:
             with_usage = body.stream_options.include_usage or self._settings.enable_force_include_usage
             return EventStream(answer_events(outputs, builder, with_usage))
@@ -262,6 +327,10 @@ class _Routes:
         order = body.order(self._front.abilities, self._models.adapter(body.model))
         growing = tally_of(request.scope).counted_transcription(transcription.stream(self._front, body.file, order))
         return await respond(self._metrics.counted_transcription(growing), body, self._front.abilities)
+
+
+def _recalled(request: Request) -> Recalled:
+    return getattr(request.state, "recalled", Recalled())
 
 
 def _let_go(request: Request, body: Any) -> None:

@@ -1,31 +1,40 @@
 """One line for each request. It never holds what a client sent."""
 
 import queue
+import re
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
-from omnizoo.serve.transcribing import Transcriptions
+from omnizoo.outputs import Transcription
+from omnizoo.serve.middleware import path_of
 from omnizoo.sessions.session import Outputs
 
-_PROBES = ("/health", "/ping", "/metrics")
+Transcriptions = AsyncGenerator[Transcription, None]
+
+_PROBES = ("/health", "/ping", "/metrics", "/page/count", "/page/markdown")
 _CLIENT_LEFT = 499
 _MOST_WAITING_LINES = 10_000
 
 
 @dataclass
 class Tally:
-    """What a route adds to its request's line."""
+    """What a route tells the layers round it, also from a replica: first of all, for its request's line."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     first_token_time: float | None = None
     audio_seconds: float | None = None
+    num_events: int = 0
+    """Where they are numbered."""
+    response: dict[str, Any] | None = None
+    """Once it is finished, for the store."""
 
     async def counted(self, stream: Outputs) -> Outputs:
         is_first = True
@@ -60,7 +69,7 @@ class RequestLogMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, tally, status, is_whole = time.time(), tally_of(scope), _CLIENT_LEFT, False
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = re.sub(r"(?<=^/v1/responses/)resp_\w+$", "{response_id}", path_of(scope))
 
         async def noting_send(message: Message) -> None:
             nonlocal status, is_whole
