@@ -3,14 +3,12 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import fields
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from omnizoo.base_llm import BaseLLM
 from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.request import Request
-from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import checks_keywords
 from omnizoo.outputs import LoRARequest, Metric, RequestOutput, Transcription
 from omnizoo.prompt.inputs import read_prompt
@@ -29,10 +27,6 @@ class AsyncLLM(BaseLLM):
     def __init__(self, model: Any, **options: Any) -> None:
         super().__init__(model, **options)
         self._handles: dict[str, RequestHandle] = {}
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**{field.name: getattr(engine_args, field.name) for field in fields(engine_args)})
 
     @checks_keywords
     def generate(

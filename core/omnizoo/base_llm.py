@@ -1,7 +1,8 @@
 """What `LLM` and `AsyncLLM` offer alike, since it never waits for the engine."""
 
+from dataclasses import fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from omnizoo.engine_args import EngineArgs
 from omnizoo.frontend import Frontend
@@ -13,6 +14,10 @@ from omnizoo.startup.memory import MemoryPlan
 class BaseLLM:
     def __init__(self, model: Any, **options: Any) -> None:
         self._front = Frontend(EngineArgs(model=model, **options))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**{field.name: getattr(engine_args, field.name) for field in fields(engine_args)})
 
     @property
     def memory_plan(self) -> MemoryPlan:

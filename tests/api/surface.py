@@ -11,11 +11,18 @@ from unittest.mock import MagicMock
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = [
     "omnizoo",
+    "omnizoo.engine.arg_utils",
+    "omnizoo.inputs",
     "omnizoo.layers",
     "omnizoo.lora.request",
     "omnizoo.media",
+    "omnizoo.multimodal.image",
+    "omnizoo.multimodal.utils",
+    "omnizoo.platforms",
     "omnizoo.plugin",
     "omnizoo.testing",
+    "omnizoo.utils",
+    "omnizoo.utils.argparse_utils",
 ]
 OPERATORS = {"__call__", "__truediv__", "__enter__"}
 

@@ -49,9 +49,11 @@ def has_rate(source: Any) -> bool:
 
 
 class AudioFile(Source[Audio, AudioSize]):
-    def __init__(self, blob: Blob, rate: int) -> None:
-        self._blob, self.rate, self.track = blob, rate, blob.decode(scan_audio)
-        self.size, self.warnings = AudioSize(num_samples=self.track.length(rate)), self.track.warnings
+    def __init__(self, blob: Blob, rate: int | None) -> None:
+        """Without a rate it keeps the file's own."""
+        self._blob, self.track = blob, blob.decode(scan_audio)
+        self.rate = rate or max(own for own, _ in self.track.stretches)
+        self.size, self.warnings = AudioSize(num_samples=self.track.length(self.rate)), self.track.warnings
         self.loading_bytes = 2 * SAMPLE_BYTES * self.size.num_samples  # the worker's, and ours
 
     def digest(self) -> bytes:

@@ -43,6 +43,8 @@ class MediaInput:
     """A chat part's own keys."""
     uuid: str | None = None
     """With one, the payload may be None."""
+    pages: Any = None
+    """Of a document, in place of the image settings' choice."""
     filename: str | None = None
 
     def label(self, index: int) -> str:

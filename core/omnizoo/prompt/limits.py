@@ -133,7 +133,9 @@ def _sizes(kind: Kind, limit: Limit) -> str:
 
 def _read(declared: Mapping[str, Any], family: Family, text_only: bool) -> dict[Kind, Limit]:
     """A limit for each of the family's modalities."""
-    refuse_unknown("kind of media in limit_mm_per_prompt", declared, KINDS)
+    # vLLM's examples switch off a kind that no family here takes.
+    named = [kind for kind, limit in declared.items() if kind != "vision_chunk" or limit != 0]
+    refuse_unknown("kind of media in limit_mm_per_prompt", named, KINDS)
     limits = {}
     for kind in KINDS:
         given = declared.get(kind)

@@ -20,7 +20,6 @@ from omnizoo.plugin import (
     InputError,
     Layout,
     Limit,
-    Options,
     Piece,
     Rows,
     embedding_rows,
@@ -29,17 +28,26 @@ from omnizoo.plugin import (
     option,
 )
 from omnizoo_smolvlm.encoder import TileSpec
-from omnizoo_smolvlm.tiles import BORDER, LARGEST_EDGE, Pixels, overview, tile_rows, with_bare_edge, with_longest_edge
+from omnizoo_smolvlm.tiles import (
+    BORDER,
+    LARGEST_EDGE,
+    Pixels,
+    TileSideOptions,
+    overview,
+    tile_rows,
+    with_bare_edge,
+    with_longest_edge,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TileOptions(Options):
+class TileOptions(TileSideOptions):
     do_image_splitting: bool = option(True, "Cut the picture into tiles, beside its overview.")
     size: int = option(1456, 'The longer side is scaled to this many pixels; also {"longest_edge": N}.', minimum=1)
 
     @classmethod
     def normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return with_bare_edge(values, "size")
+        return with_bare_edge(super().normalize(values), "size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +69,7 @@ class TiledImages(ImageModality[TileOptions, TileLayout]):
         self.encoder = encoder
 
     def layout(self, size: ImageSize, options: TileOptions, budget: Budget) -> TileLayout:
+        options.require_side(self.tile)
         layout = finest_layout(size, budget, self._ever_coarser(size, options))
         if options.size > LARGEST_EDGE and not layout.warnings:
             return replace(layout, warnings=(f"size was lowered from {options.size} to its cap of {LARGEST_EDGE}.",))

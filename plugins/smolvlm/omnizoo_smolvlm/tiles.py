@@ -1,16 +1,34 @@
 """What pictures and video share: sizes, a tile's pixels, and its tokens."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from PIL.Image import Resampling
 
 from omnizoo.layers import normalize_pixels
-from omnizoo.plugin import Image, InputError, Piece, Rows, require_values
+from omnizoo.plugin import Image, InputError, Options, Piece, Rows, option, require_values
 from omnizoo_smolvlm.encoder import TileSpec
 
 BORDER = "<fake_token_around_image>"
 LARGEST_EDGE = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileSideOptions(Options):
+    max_image_size: int | None = option(None, 'A tile\'s side, which the tower fixes; also {"longest_edge": N}.')
+
+    @classmethod
+    def normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return with_bare_edge(values, "max_image_size")
+
+    def require_side(self, tile: TileSpec) -> None:
+        """A tile of another size would not fill its tokens, in transformers either."""
+        if self.max_image_size not in (None, tile.side):
+            raise InputError(
+                f"max_image_size is {self.max_image_size}, but this model takes only tiles of {tile.side} pixels. "
+                "Leave it out; for fewer tiles, lower size."
+            )
 
 
 class Pixels:

@@ -20,7 +20,6 @@ from omnizoo.plugin import (
     InputError,
     Layout,
     Limit,
-    Options,
     Piece,
     Rows,
     SampledSize,
@@ -32,7 +31,7 @@ from omnizoo.plugin import (
     thin_frames,
 )
 from omnizoo_smolvlm.encoder import TileSpec
-from omnizoo_smolvlm.tiles import LARGEST_EDGE, Pixels, overview, with_bare_edge, with_longest_edge
+from omnizoo_smolvlm.tiles import LARGEST_EDGE, Pixels, TileSideOptions, overview, with_bare_edge, with_longest_edge
 
 _DEFAULT_FPS = 24
 _SKIPPED_SECONDS = 1  # at each end of a long file
@@ -40,7 +39,7 @@ _TIMING_KEYS = ("video_timestamps", "video_durations")
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoOptions(Options):
+class VideoOptions(TileSideOptions):
     video_size: int = option(
         1456, 'A frame\'s longer side before it becomes a tile; also {"longest_edge": N}.', minimum=1
     )
@@ -54,7 +53,7 @@ class VideoOptions(Options):
 
     @classmethod
     def normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return with_bare_edge(values, "video_size")
+        return with_bare_edge(super().normalize(values), "video_size")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +90,7 @@ class Videos(VideoModality[VideoOptions, VideoLayout]):
         return FrameUse(count=len(layout.timestamps), width=width, height=height, resample=self.pixels.resample)
 
     def layout(self, size: VideoSize, options: VideoOptions, budget: Budget) -> VideoLayout:
+        options.require_side(self.tile)
         count = size.num_frames
         kept = count if budget.max_rows is None else max(min(count, budget.max_rows // self.tile.num_rows), 1)
         fps = None if isinstance(size, SampledSize) else options.fps  # there it has chosen the frames

@@ -110,6 +110,14 @@ def test_bad_options_are_refused(options, complaint):
         tiled().options.updated(options)
 
 
+def test_max_image_size_is_taken_at_the_towers_own_side_only():
+    modality, size = tiled(384, 16), ImageSize(width=640, height=480)
+    own, other = (modality.options.updated({"max_image_size": {"longest_edge": side}}) for side in (384, 768))
+    assert modality.layout(size, own, Budget()) == modality.layout(size, modality.options, Budget())
+    with pytest.raises(InputError, match=r"only tiles of 384 pixels.*lower size"):
+        modality.layout(size, other, Budget())
+
+
 @pytest.mark.parametrize("setting", [{"do_resize": False}, {"max_image_size": {"longest_edge": 384}}])
 def test_a_checkpoints_settings_that_cannot_be_honoured_are_refused(setting):
     with pytest.raises(CheckpointError, match=next(iter(setting))):

@@ -1,0 +1,1 @@
+"""vLLM's names for what `omnizoo.media` does."""

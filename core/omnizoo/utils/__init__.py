@@ -1,0 +1,5 @@
+"""Where older releases of vLLM keep `FlexibleArgumentParser`."""
+
+from omnizoo.utils.argparse_utils import FlexibleArgumentParser
+
+__all__ = ["FlexibleArgumentParser"]
