@@ -7,7 +7,7 @@ import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from omnizoo.fields import Checked, fields_of, option, shown
+from omnizoo.fields import Checked, checked, fields_of, option, refuse_unknown, require_mapping, shown
 from omnizoo.types import InputError
 
 _StoredFormat = Literal[
@@ -24,6 +24,8 @@ _StoredFormat = Literal[
 ]
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 _DTYPE_SPELLINGS = {"half": "float16", "float": "float32"}
+# These tune vLLM's drafts. Ours adapt by themselves, and no value could change a result.
+_ADAPTIVE = ("prompt_lookup_min", "prompt_lookup_max", "disable_by_batch_size", "disable_logprobs", "enforce_eager")
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?B|I)?|B)?\s*", re.IGNORECASE)
 
 
@@ -35,6 +37,17 @@ def _without_effect(default: Any = None) -> Any:
 def _only(*values: Any) -> Any:
     """An argument of vLLM's that is accepted at these values, and refused at those that would ask for more."""
     return dataclasses.field(default=values[0], metadata={"only": values})
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """`speculative_config`, once read."""
+
+    method: Literal["auto", "ngram", "mtp"] = "auto"
+    """Whether a checkpoint's drafting head is used: where that pays, never or always. Lookups always are."""
+    num_tokens: int = 15
+    """In the longest draft."""
+    is_default: bool = False
 
 
 @dataclass
@@ -76,6 +89,9 @@ class EngineArgs(Checked):
         0.9, "Without memory, the share to plan with; on a CPU too.", above=0, maximum=1
     )
     enable_prefix_caching: bool = option(True, "Reuse the keys and values of prompts that begin alike.")
+    speculative_config: Any = option(
+        None, "Draft tokens ahead, with the same answers: true, false or vLLM's dict. Default: on with the cpu kernels."
+    )
     mm_processor_cache_gb: float = option(
         0.25, "GiB of encoded media to keep for later requests.", minimum=0, maximum=2**40
     )
@@ -146,6 +162,7 @@ class EngineArgs(Checked):
         super().__post_init__()
         if self.memory is not None:
             self.memory = _read_bytes(self.memory)
+        _read_speculation(self.speculative_config)
         if not self.model:
             raise InputError("Name a model: a folder, or a name on the Hugging Face hub.")
         for name, field in fields_of(type(self)).items():
@@ -153,9 +170,28 @@ class EngineArgs(Checked):
             if only and not (isinstance(value, str | numbers.Real) and value in only):
                 raise InputError(f"{name}={shown(value)} is not supported. Leave it out, or pass {field.default!r}.")
 
+    @property
+    def speculation(self) -> Speculation | None:
+        return _read_speculation(self.speculative_config)
+
     def given_without_effect(self) -> list[str]:
         fields = fields_of(type(self)).values()
         return [f.name for f in fields if "without_effect" in f.metadata and getattr(self, f.name) != f.default]
+
+
+def _read_speculation(given: Any) -> Speculation | None:
+    if given is None or isinstance(given, bool):
+        return None if given is False else Speculation(is_default=given is None)
+    given = {key: value for key, value in require_mapping("speculative_config", given).items() if value is not None}
+    refuse_unknown("key of speculative_config", given, ("method", "model", "num_speculative_tokens", *_ADAPTIVE))
+    names = {checked(key, given[key], str).strip("[]") for key in ("method", "model") if key in given}
+    methods: Any = {"mtp" if name.endswith("_mtp") else name.removesuffix("_gpu") for name in names} or {"auto"}
+    if methods not in ({"auto"}, {"ngram"}, {"mtp"}):
+        raise InputError(f'speculative_config takes the method "ngram" or "mtp" and no model, not {shown(given)}.')
+    count = checked("num_speculative_tokens", given.get("num_speculative_tokens", Speculation.num_tokens), int)
+    if count < 1:
+        raise InputError(f"num_speculative_tokens must be at least 1, not {count}. Or pass speculative_config=False.")
+    return Speculation(methods.pop(), count)
 
 
 def _read_bytes(size: float | str) -> int:

@@ -58,6 +58,9 @@ class CompletionOutput:
     """In chat, the thoughts before the answer, which are no part of `text`. None where there are none, or none new."""
     num_reasoning_tokens: int = 0
     """How many of `token_ids` are thoughts, without the tags round them."""
+    num_accepted_tokens: int = field(default=0, compare=False)
+    num_rejected_tokens: int = field(default=0, compare=False)
+    """Of those that were drafted. Both depend on what else the engine was running, unlike the answer."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

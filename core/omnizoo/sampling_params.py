@@ -101,6 +101,9 @@ class SamplingParams(Checked):
     )
     response_format: dict[str, Any] | None = option(None, "structured_outputs, in OpenAI's spelling.")
     guided_decoding: StructuredOutputsParams | dict[str, Any] | None = option(None)
+    prediction: str | dict[str, Any] | None = option(
+        None, "Text that the answer is likely to repeat, or OpenAI's dict. It only makes the answer quicker."
+    )
     output_kind: RequestOutputKind = option(RequestOutputKind.CUMULATIVE, "What each output of a stream holds.")
 
     def __post_init__(self) -> None:
@@ -119,6 +122,8 @@ class SamplingParams(Checked):
             )
         if self.logit_bias is not None:
             self.logit_bias = dict(_bias_entry(token, bias) for token, bias in self.logit_bias.items())
+        if isinstance(self.prediction, dict):
+            self.prediction = _read_prediction(self.prediction)
         self._gather_structure()
 
     @property
@@ -176,6 +181,14 @@ def _read_response_format(given: dict[str, Any] | None) -> dict[str, Any] | None
     if "name" not in described or described.keys() - {"name", "description", "schema", "strict"}:
         raise InputError('response_format needs its schema, as "json_schema": {"name": ..., "schema": {...}}.')
     return {"json_object": True}
+
+
+def _read_prediction(given: dict[str, Any]) -> str:
+    with suppress(TypeError, KeyError):
+        if given["type"] == "content":
+            content = given["content"]
+            return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    raise InputError(f'prediction must be {{"type": "content", "content": text or text parts}}, not {shown(given)}.')
 
 
 def _bias_entry(token: Any, bias: Any) -> tuple[int, float]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.engine.cross_slots import CrossSlots
+from omnizoo.engine.drafter import Drafter
 from omnizoo.engine.encode_requests import EncodeRequest, EncodeRequests
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.encoding import Encoding
@@ -21,7 +22,7 @@ from omnizoo.engine.sequence import Sequence
 from omnizoo.engine.states import StateSlots
 from omnizoo.engine.windows import WindowPages
 from omnizoo.kernels import PAGE_SIZE
-from omnizoo.model.device import out_of_memory
+from omnizoo.model.device import out_of_memory, upload
 from omnizoo.model.model import Model
 from omnizoo.outputs import Logprob, Logprobs
 from omnizoo.prompt.builder import Prompt
@@ -56,6 +57,7 @@ class Engine:
         self._encoding = Encoding(config, self.media, model.kernels, wake)
         self._scheduler = Scheduler(pool, windows, states, self.media, args, tokenizer.stop_ids, self._cross)
         self._runner = Runner(config, model, self.media, self._cross)
+        self._drafter = _drafter(config, model, self._scheduler, self._runner)
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
         self._requests: dict[Request, list[Sequence]] = {}
@@ -104,6 +106,7 @@ class Engine:
             elif isinstance(holder, EncodeRequest):
                 self.encode_requests.settle(holder, error)
         if chunks := self._scheduler.plan():
+            chunks = self._drafter.add_drafts(chunks) if self._drafter else chunks
             self._run(sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity))
         return served or encoded or bool(chunks)
 
@@ -119,7 +122,7 @@ class Engine:
     def metrics(self) -> dict[str, float]:
         """Under vLLM's names, where it has the same figure."""
         running = {sequence.request for sequence in self._scheduler.running}
-        counts = self._counts
+        counts, drafted = self._counts, self._drafter.counts if self._drafter else Counter()
         return {
             "num_requests_running": len(running),
             "num_requests_waiting": len(self._requests) - len(running),
@@ -134,30 +137,48 @@ class Engine:
             "prefix_cache_hits": counts["cached_tokens"],
             "mm_cache_queries": self.media.num_queries,
             "mm_cache_hits": self.media.num_hits,
+            **{f"spec_decode_num_{name}": drafted[name] for name in ("drafts", "draft_tokens", "accepted_tokens")},
         }
 
     def _run(self, chunks: list[Chunk]) -> None:
         """Until the commit only pages and slots that nobody else can find change, so what fails can run again."""
+        firsts = list(accumulate((chunk.num_outputs for chunk in chunks), initial=0))[:-1]
+        has_drafts = any(chunk.draft for chunk in chunks)
         try:
-            rows = [chunk.sequence.row(index) for chunk in chunks for index in chunk.outputs]
-            sampler = Sampler(rows, self._spec.vocab_size, self._device)
+            sampler, at = self._sampler(chunks, firsts)
             hidden, logits, placed = self._runner.run(chunks, sampler.arrays)
-            samples = sampler.sample(logits, placed)
+            samples = sampler.sample(logits, placed, at)
+            if has_drafts and (fault := next((each for each in samples if isinstance(each, Exception)), None)):
+                raise fault  # a wrong guess that overflows may spoil the rows before it
         except Exception as error:
-            if len(chunks) == 1:
+            if len(chunks) == 1 and not has_drafts:
                 self._fail(chunks[0].sequence.request, _as_request_error(error))
                 return
         else:
-            self._commit(chunks, samples, hidden)
+            changed = self._commit(chunks, firsts, samples, hidden)
+            if has_drafts:
+                self._verify(chunks, firsts, logits)
+            self._end_step(chunks, changed, hidden)
             return
-        for chunk in chunks:  # each alone, to find the one at fault
+        for chunk in chunks:  # each alone and without its draft, to find the one at fault
             if chunk.sequence.request in self._requests:
-                self._run([chunk])
+                self._scheduler.take_back(chunk)
+                self._run([chunk._replace(draft=())])
 
-    def _commit(self, chunks: list[Chunk], samples: list[Sample | Exception], hidden: Tensor | None) -> None:
+    def _sampler(self, chunks: list[Chunk], firsts: list[int]) -> tuple[Sampler, list[int]]:
+        """For the chunks' outputs, and where these lie among the logits. `firsts` has where each chunk's begin."""
+        rows = [chunk.sequence.row(index) for chunk in chunks for index in chunk.outputs]
+        at = [first + index for chunk, first in zip(chunks, firsts, strict=True) for index in range(len(chunk.outputs))]
+        return Sampler(rows, self._spec.vocab_size, self._device), at
+
+    def _commit(
+        self, chunks: list[Chunk], firsts: list[int], samples: list[Sample | Exception], hidden: Tensor | None
+    ) -> list[Request]:
+        """Returns the requests that have news."""
         changed: dict[Request, None] = {}
-        for chunk, first in zip(chunks, accumulate((len(chunk.outputs) for chunk in chunks), initial=0), strict=False):
-            request, own = chunk.sequence.request, samples[first : first + len(chunk.outputs)]
+        left = iter(samples)
+        for chunk, first in zip(chunks, firsts, strict=True):
+            request, own = chunk.sequence.request, [next(left) for _ in chunk.outputs]
             if own and isinstance(own[-1], Exception):  # only a choice can fail, and it comes last
                 request.error, changed[request] = own[-1], None
                 continue
@@ -174,6 +195,33 @@ class Engine:
                         request.prompt_logprobs.append(self._logprobs(request, sample))
             except Exception as error:
                 request.error, changed[request] = _as_request_error(error), None
+        return list(changed)
+
+    def _verify(self, chunks: list[Chunk], firsts: list[int], logits: Tensor) -> None:
+        """A right guess has made the next row true. That is sampled and committed as a step of its own would be.
+
+        A row that fails is left to the next step, which meets the same fault if it is the sequence's own.
+        """
+        pairs = zip(chunks, firsts, strict=True)
+        while right := {rest: first + 1 for chunk, first in pairs if (rest := chunk.after_right_guess())}:
+            try:
+                sampler, at = self._sampler([*right], [*right.values()])
+                samples = sampler.sample(logits, upload(sampler.arrays, self._device), at)
+            except Exception:
+                return
+            for (chunk, first), sample in zip(right.items(), samples, strict=True):
+                if isinstance(sample, Sample):
+                    self._commit([chunk], [first], [sample], None)
+            pairs = zip(right, right.values(), strict=True)
+
+    def _end_step(self, chunks: list[Chunk], changed: list[Request], hidden: Tensor | None) -> None:
+        if self._drafter:
+            self._drafter.follow(chunks, hidden)
+        for chunk in chunks:
+            if chunk.sequence.completion.finish_reason:
+                self._remove(chunk.sequence)
+            elif self._drafter:
+                self._scheduler.take_back(chunk)
         for request in changed:
             self._report(request)
 
@@ -185,8 +233,6 @@ class Engine:
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
             self._counts.update(prompt_tokens=sequence.prompt_length, cached_tokens=request.num_cached_tokens)
-        if sequence.completion.finish_reason:
-            self._scheduler.remove(sequence)
 
     def _logprobs(self, request: Request, sample: Sample) -> Logprobs | None:
         if sample.logprobs is None:
@@ -202,8 +248,21 @@ class Engine:
     def _report(self, request: Request) -> None:
         if request.finished:
             for sequence in self._requests.pop(request):
-                self._scheduler.remove(sequence)
+                self._remove(sequence)
         request.report()
+
+    def _remove(self, sequence: Sequence) -> None:
+        self._scheduler.remove(sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
+
+
+def _drafter(config: EngineConfig, model: Model, scheduler: Scheduler, runner: Runner) -> Drafter | None:
+    """Only the cpu kernels give a row the same bits in any chunk, and a step with drafts has no CUDA graph."""
+    speculation = config.args.speculation
+    if speculation is None or speculation.is_default:
+        return None
+    return Drafter(config, scheduler, speculation.num_tokens, runner.head)
 
 
 def _window_pages(config: EngineConfig) -> WindowPages | None:

@@ -29,6 +29,10 @@ class PagePool:
     def num_available(self) -> int:
         return self.num_pages - self.num_held
 
+    @property
+    def num_idle(self) -> int:
+        return len(self._idle)
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the leading keys that are cached."""
         pages = []
@@ -59,6 +63,16 @@ class PagePool:
             self._num_touched += 1
         self._holders[page] = 1
         return page
+
+    def extend(self, pages: list[int], length: int) -> bool:
+        """Allocate until there are so many. Whether there were enough."""
+        while len(pages) < length and self.num_available:
+            pages.append(self.allocate())
+        return len(pages) >= length
+
+    def truncate(self, pages: list[int], length: int) -> None:
+        self.release(pages[length:])
+        del pages[length:]
 
     def publish(self, page: int, key: bytes) -> None:
         """Offer a full page to other sequences."""

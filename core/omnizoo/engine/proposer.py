@@ -38,3 +38,16 @@ class Proposer(ABC):
 
     def forget(self, sequence: Sequence) -> None:  # noqa: B027
         """It has ended."""
+
+
+class ForcedTokens(Proposer):
+    """Those between which a grammar leaves no choice, such as the rest of a schema's key."""
+
+    def propose(self, wanted: Mapping[Sequence, int]) -> Mapping[Sequence, Draft]:
+        return {
+            sequence: Draft(tokens, [1.0] * len(tokens))
+            for sequence, count in wanted.items()
+            if (constraint := sequence.completion.constraint)
+            and not sequence.completion.is_thinking
+            and (tokens := constraint.forced_tokens()[:count])
+        }

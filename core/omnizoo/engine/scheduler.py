@@ -37,6 +37,14 @@ class Chunk(NamedTuple):
     def num_outputs(self) -> int:
         return len(self.outputs) + len(self.draft)
 
+    def after_right_guess(self) -> "Chunk | None":
+        """The draft as a chunk of its own, if its first token is the one that has been sampled."""
+        sequence, stop = self.sequence, self.stop
+        is_over = sequence.completion.finish_reason or sequence.request.error
+        if is_over or not self.draft or sequence.token_ids[stop:] != [self.draft[0]]:
+            return None
+        return Chunk(sequence, stop, stop + 1, range(stop, stop + 1), self.draft[1:])
+
 
 class Scheduler:
     """A sequence is admitted with pages for all its tokens and room for all its media, so only growth can preempt."""
@@ -140,6 +148,29 @@ class Scheduler:
             self._states.assign({chunk.sequence: chunk.outputs.stop for chunk in chunks})
         return chunks
 
+    def lend_pages(self, sequence: Sequence, count: int) -> int:
+        """For a draft, from what nobody needs in this step. Returns how many of its tokens have a place."""
+        length = len(sequence.token_ids)
+        num_pages = -(-(length + count) // PAGE_SIZE)
+        for pool, pages, first in self._page_lists(sequence):
+            pool.extend(pages, num_pages - first)
+            num_pages = min(num_pages, first + len(pages))
+        return min(count, num_pages * PAGE_SIZE - length)
+
+    def with_draft(self, chunk: Chunk, tokens: list[int]) -> Chunk:
+        """As much of the draft as there is room for."""
+        count = self.lend_pages(chunk.sequence, len(tokens))
+        if self._states:
+            count = self._states.lend(chunk.sequence, count)
+        return chunk._replace(draft=tuple(tokens[:count]))
+
+    def take_back(self, chunk: Chunk) -> None:
+        """What was lent for its draft, and holds no accepted token. So a draft never keeps anybody out."""
+        for pool, pages, first in self._page_lists(chunk.sequence):
+            pool.truncate(pages, chunk.sequence.num_pages_needed - first)
+        if self._states:
+            self._states.take_back(chunk.sequence, chunk.stop)
+
     def commit(self, chunk: Chunk) -> None:
         """Only now do its tokens count as computed, and its full pages serve other sequences."""
         sequence = chunk.sequence
@@ -170,11 +201,13 @@ class Scheduler:
         self.add(sequence)
 
     def _try_grow(self, sequence: Sequence) -> bool:
-        while len(sequence.pages) < sequence.num_pages_needed:
-            if not self._pool.num_available:
-                return False
-            sequence.pages.append(self._pool.allocate())
-        return not self._windows or self._windows.grow(sequence)
+        has_pages = self._pool.extend(sequence.pages, sequence.num_pages_needed)
+        return has_pages and (not self._windows or self._windows.grow(sequence))
+
+    def _page_lists(self, sequence: Sequence) -> list[tuple[PagePool, list[int], int]]:
+        """Each with its pool, and the number of its first page."""
+        windows = [(self._windows.pool, sequence.window_pages, sequence.first_window_page)] if self._windows else []
+        return [(self._pool, sequence.pages, 0), *windows]
 
     def _try_admit(self, sequence: Sequence) -> bool:
         request = sequence.request

@@ -51,6 +51,14 @@ class Sequence:
         return self._long_after is not None and len(self.token_ids) > self._long_after
 
     @property
+    def longest_draft(self) -> int:
+        """None may pass the end of the answer, nor the length at which the rotary table changes."""
+        count = self.completion.num_tokens_left - 1
+        if self._long_after is None or self.long_rotary:
+            return count
+        return min(count, self._long_after - len(self.token_ids))
+
+    @property
     def first_wanted_logits(self) -> int:
         """The earliest token whose logits or state are still needed, and so cannot come from the prefix cache."""
         state = self.request.awaited_state
@@ -70,6 +78,13 @@ class Sequence:
         if index + 1 == len(self.token_ids):
             return Row(params.logprobs, completion=self.completion, context=self.token_ids)
         return Row(params.prompt_logprobs if index >= self.first_scored else None, self.token_ids[index + 1])
+
+    def positions(self, start: int, stop: int) -> list[int]:
+        """Each token's axes in turn. The tokens need not be there yet."""
+        prompt, length = self.request.prompt, self.prompt_length
+        positions: list[int] = prompt.positions[start:stop].ravel().tolist() if start < length else []
+        shift, axes = prompt.next_position - length, range(prompt.positions.shape[1])
+        return positions + [index + shift for index in range(max(start, length), stop) for _ in axes]
 
     def switch_rotary(self) -> None:
         self.long_rotary = self.needs_long_rotary

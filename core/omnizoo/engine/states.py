@@ -11,6 +11,8 @@ from omnizoo.kernels import PAGE_SIZE
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE
 
 _LEAST_MARKS = 4
+_SNAPSHOTS_BEFORE_DRAFTS = 16
+"""So many are never given up for a draft: one saves a whole prompt."""
 
 
 class _SlotPool(PagePool):
@@ -68,19 +70,31 @@ class StateSlots:
                     if position < stop and self.pool.num_available:
                         sequence.new_slots[position] = self.pool.allocate()
 
+    def lend(self, sequence: Sequence, count: int) -> int:
+        """A slot for the state after each token of a draft, since any may be the last accepted. Returns how many."""
+        count = min(count, self.pool.num_available - min(self.pool.num_idle, _SNAPSHOTS_BEFORE_DRAFTS))
+        sequence.new_slots |= {len(sequence.token_ids) + 1 + index: self.pool.allocate() for index in range(count)}
+        return count
+
+    def take_back(self, sequence: Sequence, stop: int) -> None:
+        """The slots that were lent for the tokens after `stop`."""
+        slots = sequence.new_slots
+        self.pool.release([slots.pop(position) for position in list(slots) if position > stop])
+
     def commit(self, sequence: Sequence) -> None:
         """The step has brought it to its `num_computed`."""
-        slots, marks = sequence.new_slots, self._marks.get(sequence)
+        new, marks = sequence.new_slots, self._marks.get(sequence)
+        slots = {position: new.pop(position) for position in list(new) if position <= sequence.num_computed}
         for position, slot in slots.items():
             if marks is not None and position % PAGE_SIZE == 0:
                 (key,) = sequence.page_keys(position // PAGE_SIZE - 1, position // PAGE_SIZE)
                 self._publish(sequence, slot, key, is_marked=position in marks)
         self._hold(sequence, slots.pop(sequence.num_computed))
-        self._drop_new_slots(sequence)
+        self.pool.release(list(slots.values()))
 
     def release(self, sequence: Sequence) -> None:
         self._hold(sequence, None)
-        self._drop_new_slots(sequence)
+        self.take_back(sequence, 0)
         self._drop_origin(sequence)
         self._marks.pop(sequence, None)
         self._passing.pop(sequence, None)
@@ -105,7 +119,3 @@ class StateSlots:
     def _drop_origin(self, sequence: Sequence) -> None:
         if sequence in self._origins:
             self.pool.release([self._origins.pop(sequence)])
-
-    def _drop_new_slots(self, sequence: Sequence) -> None:
-        self.pool.release(list(sequence.new_slots.values()))
-        sequence.new_slots.clear()

@@ -98,11 +98,7 @@ class WindowPages:
 
     def grow(self, sequence: Sequence) -> bool:
         """Whether it now has all that it needs."""
-        for _ in range(self._num_wanted(sequence, sequence.first_window_page) - len(sequence.window_pages)):
-            if not self.pool.num_available:
-                return False
-            sequence.window_pages.append(self.pool.allocate())
-        return True
+        return self.pool.extend(sequence.window_pages, self._num_wanted(sequence, sequence.first_window_page))
 
     def mark(self, sequence: Sequence, marks: list[int]) -> None:
         """Each costs a window, so only the first, the last item's and the last few are taken."""

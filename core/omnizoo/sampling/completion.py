@@ -44,6 +44,7 @@ class Completion:
         self.rule = rule
         self.is_scored_under_rule = False
         """Whether its log-probabilities are of the logits that the rule leaves."""
+        self.num_accepted_tokens = self.num_rejected_tokens = 0
         self._detokenizer = detokenizer
         self._thoughts = thoughts
         self._room = room
@@ -61,6 +62,7 @@ class Completion:
         self._num_sent_tokens = self._num_sent_characters = self._num_sent_calls = 0
         self._sent_thoughts = 0, 0
         """Characters and tokens."""
+        self._sent_drafted = 0, 0
 
     @property
     def is_thinking(self) -> bool:
@@ -70,6 +72,10 @@ class Completion:
     def forced_token(self) -> int | None:
         """The next token, where there is no choice. It overrides every sampling option."""
         return self._thoughts.forced_token if self._thoughts else None
+
+    @property
+    def num_tokens_left(self) -> int:
+        return min(self.params.max_tokens or self._room, self._room) - len(self.token_ids)
 
     @property
     def may_stop(self) -> bool:
@@ -151,6 +157,8 @@ class Completion:
         thought, num_thought = (self._thoughts.text, self._thoughts.num_tokens) if self._thoughts else ("", 0)
         known, num_known = self._sent_thoughts if only_new else (0, 0)
         self._sent_thoughts = len(thought), num_thought
+        num_accepted, num_rejected = self._sent_drafted if only_new else (0, 0)
+        self._sent_drafted = self.num_accepted_tokens, self.num_rejected_tokens
         return CompletionOutput(
             index=self.index,
             text=self._shown(first_character, self._num_sent_characters),
@@ -163,6 +171,8 @@ class Completion:
             tool_calls=calls[first_call:],
             reasoning=thought[known:] or None if self.params.detokenize else None,
             num_reasoning_tokens=num_thought - num_known,
+            num_accepted_tokens=self.num_accepted_tokens - num_accepted,
+            num_rejected_tokens=self.num_rejected_tokens - num_rejected,
         )
 
     def _think(self, thoughts: Thoughts, token: int) -> None:

@@ -78,11 +78,13 @@ class Sampler:
             name: np.array(values, _DTYPES.get(name, np.int64)) for name, values in self._lists.items()
         }
 
-    def sample(self, logits: Tensor, placed: Mapping[str, Tensor]) -> list[Sample | Exception]:
-        """With one wait for the device."""
+    def sample(self, logits: Tensor, placed: Mapping[str, Tensor], at: Sequence[int]) -> list[Sample | Exception]:
+        """With one wait for the device. `at` rises, and has each row's place in `logits`."""
         if self._takes_turns or not self._rows:
-            turns = (Sampler([row], self._vocab_size, logits.device) for row in self._rows)
-            return [one.sample(logits[i : i + 1], upload(one.arrays, logits.device))[0] for i, one in enumerate(turns)]
+            turns = zip((Sampler([row], self._vocab_size, logits.device) for row in self._rows), at, strict=True)
+            return [one.sample(logits, upload(one.arrays, logits.device), [place])[0] for one, place in turns]
+        if len(at) < len(logits):
+            logits = logits[at[0] : at[0] + 1] if len(at) == 1 else logits[list(at)]
         for rule in self._scored_rules:
             rule(logits)
         results = download(choose_tokens(logits, placed, self._most_ranked, self._most_reported, self._rules))

@@ -93,10 +93,15 @@ def step_tokens(args: EngineArgs, whole_span: int) -> int:
     return max(args.max_num_batched_tokens, whole_span + min(args.max_num_seqs, args.max_num_batched_tokens) - 1)
 
 
+def logit_rows(args: EngineArgs) -> int:
+    """The most in one step. Drafts take those that neither decoding nor prompt logprobs do."""
+    return args.max_num_seqs + SCORED_TOKENS_PER_STEP
+
+
 def logit_bytes(args: EngineArgs, vocab_size: int) -> int:
     """On each rank, in the largest step."""
     copies = 1 if args.tensor_parallel_size == 1 else 3  # a rank's own, everyone's as gathered, and those joined
-    return copies * (args.max_num_seqs + SCORED_TOKENS_PER_STEP) * vocab_size * _FLOAT_BYTES
+    return copies * logit_rows(args) * vocab_size * _FLOAT_BYTES
 
 
 def _encoder_values(encoder: MetaWeights, native: bool) -> int:

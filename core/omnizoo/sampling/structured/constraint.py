@@ -73,6 +73,10 @@ class Constraint:
             return within if within.any() else allowed  # the schema itself may demand more
         return allowed
 
+    def forced_tokens(self) -> list[int]:
+        """The next ones, for as long as there is no choice."""
+        return self._matcher.compute_ff_tokens()
+
     def add(self, token: int) -> str:
         """Advance by a token other than a stop token. Returns the text that it completes."""
         if not (piece := self._vocabulary.tokens[token]):
