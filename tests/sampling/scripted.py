@@ -41,13 +41,13 @@ def wanting(*pieces, vocabulary="qwen3.5", end="<|im_end|>"):
             rest = rest[not rest[0] :] or [end.encode()]
         return rest[0]
 
-    def leaning(self, logits, placed):
-        for row, own in zip(self._rows, logits, strict=True):
+    def leaning(self, logits, placed, at):
+        for row, own in zip(self._rows, (logits[place] for place in at), strict=True):
             rest = rest_after(row.completion.token_ids) if row.completion else b""
             for token, spelling in spellings.items():
                 if rest.startswith(spelling):
                     own[token] += 200 * len(spelling)
-        return sample(self, logits, placed)
+        return sample(self, logits, placed, at)
 
     with mock.patch.object(Sampler, "sample", leaning):
         yield
