@@ -3,10 +3,12 @@
 import json
 import os
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from omnizoo.batch.records import Assignment, Listening, Result
+from omnizoo.batch.confidence import WHOLE
+from omnizoo.batch.records import Assignment, Listening, Question, Result
 from omnizoo.batch.text_files import encoding_of
 from omnizoo.types import InputError
 
@@ -30,20 +32,30 @@ def read_schema(given: str) -> dict[str, Any]:
 
 
 class Columns:
-    def __init__(self, assignment: Assignment, with_reasoning: bool = False) -> None:
+    def __init__(self, assignment: Assignment, with_reasoning: bool = False, passed: Collection[str] = ()) -> None:
+        """`passed` are a manifest's."""
+        question = assignment if isinstance(assignment, Question) else Question()
         self._with_vllm_fields = assignment is None
+        self._place = ("source", "page") if question.per_page else ("source",)
         self._after_answer = ("reasoning", *_AFTER_ANSWER) if with_reasoning else _AFTER_ANSWER
+        ours = {*self._place, *self._after_answer}
         if isinstance(assignment, Listening):
-            timed = ["segments"] if assignment.timestamps else []
-            self._fields = {name: name for name in ("text", "language", "duration", *timed)}
+            fields = ["text", "language", "duration", *(["segments"] if assignment.timestamps else [])]
         else:
-            schema = assignment.schema if assignment else None
-            self._fields = _field_columns(schema or {}, {"source", *self._after_answer})
-        self.names = ["source", *(self._fields.values() or ["answer"]), *self._after_answer]
+            fields = _listed_fields(question.schema or {})
+        scores: dict[str | None, str] = {field: f"confidence.{field}" for field in fields} or {WHOLE: "confidence"}
+        self._scores = scores if question.confidence else {}
+        self._fields = _apart(fields, {*ours, *self._scores.values()}, "answer")
+        answer = [*(self._fields.values() or ["answer"]), *self._scores.values()]
+        self._passed = _apart(passed, {*ours, *answer}, "input")
+        self.names = [*self._place, *self._passed.values(), *answer, *self._after_answer]
 
     def row(self, result: Result) -> dict[str, Any]:
+        row = {name: getattr(result, name) for name in self._place}
+        row |= {column: result.columns.get(name) for name, column in self._passed.items()}
         answer = {column: (result.answer or {}).get(field) for field, column in self._fields.items()}
-        row = {"source": result.source, **(answer or {"answer": result.answer})}
+        row |= answer or {"answer": result.answer}
+        row |= {column: result.confidence.get(field) for field, column in self._scores.items()}
         row |= {name: getattr(result, name) for name in self._after_answer}
         if not self._with_vllm_fields:
             return row
@@ -59,16 +71,19 @@ class Columns:
         }
 
 
-def _field_columns(schema: dict[str, Any], ours: set[str]) -> dict[str, str]:
-    """Each field's column. There are none unless the fields are all that an answer can hold."""
+def _listed_fields(schema: dict[str, Any]) -> list[str]:
+    """None, unless the fields are all that an answer can hold."""
     fields = schema.get("properties")
     closed = schema.get("additionalProperties") is False and not _MAY_ADD_FIELDS & schema.keys()
-    if not (closed and schema.get("type") == "object" and isinstance(fields, dict)):
-        return {}
-    columns = {}
-    for field in fields:
-        column = field
-        while column in ours or (column != field and column in fields):
-            column = f"answer.{column}"
-        columns[field] = column
+    return list(fields) if closed and schema.get("type") == "object" and isinstance(fields, dict) else []
+
+
+def _apart(names: Collection[str], taken: set[str], prefix: str) -> dict[str, str]:
+    """A column for each name: itself, or with the prefix where that is taken."""
+    columns: dict[str, str] = {}
+    for name in names:
+        column = name
+        while column in taken or column in columns.values() or (column != name and column in names):
+            column = f"{prefix}.{column}"
+        columns[name] = column
     return columns

@@ -93,8 +93,7 @@ class Csv:
                 if any(cells):
                     padded = cells + [""] * (len(found) - len(cells))
                     for index in guarded if fingerprint else ():  # a spreadsheet may have dropped our apostrophes
-                        if not _NEGATIVE_NUMBER.fullmatch(padded[index]):
-                            padded[index] = _as_text(padded[index])
+                        padded[index] = _cell(padded[index])
                     text = self._join([*(padded[index] for index in order), *cells[len(found) :]])
                     yield SavedRow(fingerprint, bool(named.get("error", "").strip()), text)
 
@@ -119,7 +118,7 @@ class Csv:
 
 def _cell(value: Any) -> str:
     if isinstance(value, str):
-        return _as_text(value)
+        return value if _NEGATIVE_NUMBER.fullmatch(value) else _as_text(value)
     return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from omnizoo.batch.records import Job
-from omnizoo.batch.scratch import DiskDict
+from omnizoo.batch.scratch import DiskDict, JobList
 from omnizoo.batch.text_files import is_undecodable, open_lines
-from omnizoo.types import InputError, Kind
+from omnizoo.types import KINDS, InputError, Kind
 
 _SUFFIXES: dict[Kind, str] = {
     "image": "jpg jpeg jpe jfif png apng webp gif bmp tif tiff avif heic heif jp2 ppm pgm pbm pnm ico pdf",
@@ -41,9 +41,6 @@ class BatchFile:
                 first_places[job.key] = place
                 yield job
 
-    def describe_skipped(self) -> str | None:
-        return None
-
     def _jobs(self) -> Iterator[tuple[str, Job]]:
         for index, path in enumerate(self._paths, 1):
             with open_lines(path) as lines:
@@ -69,10 +66,10 @@ def _batch_path(name: str) -> Path:
     if names_media(name):
         raise InputError(f"Say what to ask about {name!r} with --prompt.")
     if not path.is_file():
-        raise InputError(f"There is no file {name!r}. The input is a JSONL file (not a pipe), a folder or a glob.")
+        raise InputError(f"There is no file {name!r}. The input is JSONL or CSV (not a pipe), a folder or a glob.")
     with open_lines(path) as lines:
         if "".join(lines.read(1024).split()).startswith("[{"):
-            raise InputError(f"{name!r} is a JSON array. Write each request on a line of its own, without [ and ].")
+            raise InputError(f"{name!r} is a JSON array. Write each entry on a line of its own, without [ and ].")
     return path
 
 
@@ -88,47 +85,45 @@ def _read_line(text: str, number: str) -> Job:
         return unnamed(f"is not valid JSON ({error}). Write each request on one line.")
     name = request.get("custom_id") if isinstance(request, dict) else None
     if not isinstance(name, str) or not name:
-        return unnamed('needs a "custom_id" that is a string, beside its "url" and "body".')
+        return unnamed('needs a "custom_id" that is a string, beside its "url" and "body". A manifest has "file".')
     job = Job(source=name, custom_id=name, url=request.get("url"), body=request.get("body"), num_bytes=len(text))
     if request.get("method") not in (None, "POST", "post"):
         return replace(job, error=f'The "method" of line {number} must be "POST".', body=request)
     return job
 
 
-class MediaFiles:
+class MediaFiles(JobList):
     """Folders with all that is below them, globs, or files. Sources are relative to the folder that holds them all.
 
     They are listed once, so a file that goes away during the job gets a row that says so.
     """
 
-    def __init__(self, names: str | Sequence[str], leave_out: Collection[Path], only_sound: bool = False) -> None:
-        self._only_sound = only_sound
+    def __init__(self, names: str | Sequence[str], leave_out: Collection[Path], kinds: Sequence[Kind] = KINDS) -> None:
+        super().__init__()
+        self._kinds = kinds
         places = {name: _media_place(name) for name in ([names] if isinstance(names, str) else names)}
         self._leave_out = {os.path.realpath(own) for own in leave_out}
         self._folder = Path(os.path.commonpath([folder for folder, _ in places.values()]))
         self._skipped: Counter[str] = Counter()
         self._skipped_names: list[str] = []
-        self._jobs = DiskDict()  # by key, since a file may be reached twice
         for name, (folder, pattern) in places.items():
-            found = glob.iglob(pattern, root_dir=folder, recursive=True) if pattern else [""]
+            found = sorted(glob.iglob(pattern, root_dir=folder, recursive=True)) if pattern else [""]
             is_empty = True
             for path in map(folder.joinpath, found):
                 for job in self._walk(path) if path.is_dir() else self._file(path):
-                    self._jobs[job.key], is_empty = json.dumps(vars(job)), False
-            if is_empty and only_sound:
+                    self.add(job)
+                    is_empty = False
+            if is_empty and "image" not in kinds:
                 raise InputError(f"There is no recording in {name!r} to transcribe. Say what to ask with --prompt.")
             if is_empty and len(places) > 1:
                 raise InputError(f"There is nothing to answer in {name!r}. Check it, or leave it out.")
-
-    def __iter__(self) -> Iterator[Job]:
-        return (Job(**json.loads(fields)) for fields in self._jobs.values())
 
     def describe_skipped(self) -> str | None:
         if not self._skipped:
             return None
         counts = ", ".join(f"{count:,} {what}" for what, count in self._skipped.most_common())
         names = itertools.chain(self._skipped_names, ["..."] * (self._skipped.total() > _MOST_NAMES_SHOWN))
-        wanted = "video or audio" if self._only_sound else "images, PDFs, video or audio"
+        wanted = " or ".join(", ".join(self._kinds).replace("image", "images, PDFs").rsplit(", ", 1))
         return f"Skipped as not {wanted} ({counts}): {', '.join(names)}"
 
     def _walk(self, folder: Path) -> Iterator[Job]:
@@ -153,7 +148,7 @@ class MediaFiles:
             return
         if path.name.startswith("."):
             self._skip(path, "hidden")
-        elif (kind := _kind_of(path)) and not (self._only_sound and kind == "image"):
+        elif (kind := kind_of(path)) in self._kinds:
             error = None if os.path.isfile(path) else "It is a broken link, or not an ordinary file."
             yield Job(source=self._source(path), kind=kind, path=str(path), error=error)
         else:
@@ -173,8 +168,11 @@ def _media_place(name: str) -> tuple[Path, str | None]:
     path = Path(name).expanduser().absolute()
     if path.is_dir():
         return path.resolve(), None
-    if path.suffix.lower() == ".jsonl":
-        raise InputError(f"The requests in {name!r} hold their own prompts. Leave out --prompt.")
+    if path.suffix.lower() == ".jsonl" and path.exists():
+        raise InputError(
+            f"The requests in {name!r} hold their own prompts. Leave out --prompt. "
+            'If it is meant as a manifest, give each line a "file".'
+        )
     if path.exists():
         return path.parent.resolve(), glob.escape(path.name)
     if not _is_glob(name):
@@ -183,7 +181,7 @@ def _media_place(name: str) -> tuple[Path, str | None]:
     return folder.resolve(), str(path.relative_to(folder))
 
 
-def _kind_of(path: Path) -> Kind | None:
+def kind_of(path: Path) -> Kind | None:
     if kind := _KINDS.get(path.suffix.lower()):
         return kind
     if os.path.isfile(path):

@@ -1,6 +1,7 @@
 """The output file, which is also the only record of what is done."""
 
 import fcntl
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -93,7 +94,7 @@ class Output:
         self.progress.failed += bool(result.error)
         self.progress.answered += not result.error
 
-    def finish(self) -> None:
+    def finish(self, order: Iterable[Job] | None = None) -> None:
         """A run that wrote nothing may still have rows to drop, such as that of a bad line that was deleted."""
         if self.progress.left > 0:
             raise InputError(
@@ -102,6 +103,19 @@ class Output:
             )
         if not self._file and any(not self._stays(row) for row in self._saved_rows()):
             self._start()
+        if order is not None:
+            self._rewrite(self._in_order(order))
+
+    def _in_order(self, jobs: Iterable[Job]) -> Iterator[str]:
+        """Rows that belong to no job come last, as they stood."""
+        with closing(DiskDict()) as texts:
+            for number, row in enumerate(self._saved_rows()):
+                key = row.fingerprint["key"] if row.fingerprint else ""
+                texts[key if key and not texts.get(key) else f"row {number}"] = json.dumps(row.text)
+            for job in jobs:
+                yield json.loads(texts.get(job.key) or '""')
+                texts[job.key] = '""'
+            yield from map(json.loads, texts.values())
 
     def _has_only_failures(self) -> bool:
         try:
@@ -134,11 +148,16 @@ class Output:
         return decision == _KEEP or (decision != _REDO and not row.failed)
 
     def _start(self) -> BinaryIO:
-        """Replace the file, in one step, with the rows that stay. That also rids it of a torn last row."""
+        """Keep the rows that stay. That also rids the file of a torn last row."""
+        self._rewrite(row.text for row in self._saved_rows() if self._stays(row))
+        self._file = self._stack.enter_context(self._path.open("ab"))
+        return self._file
+
+    def _rewrite(self, rows: Iterable[str]) -> None:
+        """Replace the file in one step."""
         with self._partial_path.open("wb") as partial:
             partial.write(_encode(self._format.header()))
-            kept = (row.text for row in self._saved_rows() if self._stays(row))
-            partial.writelines(text.encode(errors="surrogateescape") for text in kept)  # stray bytes stay as they are
+            partial.writelines(text.encode(errors="surrogateescape") for text in rows)  # stray bytes stay as they are
             partial.flush()
             os.fsync(partial.fileno())
         if self._path.exists():
@@ -148,8 +167,6 @@ class Output:
         os.replace(self._partial_path, self._path)
         if read_settings(self._settings_path) != self._settings:  # no row was kept
             self._store_settings()
-        self._file = self._stack.enter_context(self._path.open("ab"))
-        return self._file
 
     def _store_settings(self) -> None:
         self._lock_file.truncate(0)

@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
+from omnizoo.batch.confidence import lowest_probabilities
 from omnizoo.batch.records import Assignment, Job, Listening, Question, Result
 from omnizoo.batch.transcribing import Transcriber
 from omnizoo.frontend import Frontend
 from omnizoo.log import logger
-from omnizoo.outputs import CompletionOutput
+from omnizoo.outputs import CompletionOutput, LoRARequest
 from omnizoo.prompt.messages import read_chat
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.protocol.errors import error_response
@@ -27,18 +28,23 @@ _THINKING_LIMIT = DefaultLimit(32_768)
 
 class BatchRunner:
     def __init__(self, front: Frontend, sampling: dict[str, Any], assignment: Assignment) -> None:
-        """`sampling`, with `include_reasoning`, lies over the checkpoint's defaults and under a request's fields."""
+        """`sampling` lies over the checkpoint's defaults and under a request's fields.
+
+        It may also hold `include_reasoning` and `adapter`.
+        """
+        sampling = dict(sampling)
+        self._adapter = LoRARequest(path, 1, path) if (path := sampling.pop("adapter", None)) else None
+        front.variant(self._adapter)  # one that cannot be loaded would fail every row
         question = assignment if isinstance(assignment, Question) else None
         self._front, self._question, self._fill_in = front, question, self._generate
         if isinstance(assignment, Listening):
-            self._fill_in = Transcriber(front, assignment, sampling.get("temperature")).answer
+            self._fill_in = Transcriber(front, assignment, sampling.get("temperature"), self._adapter).answer
         elif not front.abilities.chats:
             raise InputError(
                 f"{front.config.args.model} only transcribes. Give it a folder of recordings, without --prompt; "
                 "names and rare words go in --initial-prompt."
             )
         self._model, self._tokenizer = front.config.args.model, front.builder.tokenizer
-        sampling = dict(sampling)
         include_reasoning = sampling.pop("include_reasoning", False)
         if question and question.schema is not None:
             sampling["structured_outputs"] = {"json": question.schema}
@@ -71,7 +77,10 @@ class BatchRunner:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _answer(self, job: Job) -> Result:
-        result = Result(source=job.source, custom_id=job.custom_id, fingerprint=await off_loop(job.fingerprint))
+        fingerprint = await off_loop(job.fingerprint)
+        result = Result(
+            source=job.source, page=job.page, columns=job.columns, custom_id=job.custom_id, fingerprint=fingerprint
+        )
         if refusal := job.error or _refusal(job):
             return replace(result, error=refusal, status_code=400)
         try:
@@ -81,7 +90,7 @@ class BatchRunner:
 
     async def _generate(self, job: Job, result: Result) -> Result:
         request = await off_loop(self._parse, job)
-        settings = request.params, None, request.body.priority
+        settings = request.params, self._adapter, request.body.priority
         outputs = [output for prompt in request.prompts async for output in self._front.stream(prompt, *settings)]
         body = ResponseBuilder(request, self._model, self._tokenizer).whole(outputs)
         answers = [answer for output in outputs for answer in output.outputs]
@@ -98,6 +107,9 @@ class BatchRunner:
             values = [_value(request, answer, self._tokenizer) for answer in answers]
         except InputError as error:  # its row keeps the counts and the thoughts
             return self._failed(job, result, error)
+        if self._question and self._question.confidence:
+            is_json = request.params.structure is not None and request.params.structure.is_json
+            result = replace(result, confidence=lowest_probabilities(answers[0], is_json))
         return replace(result, answer=_one_or_all(values), body=body)
 
     def _failed(self, job: Job, result: Result, error: Exception) -> Result:
@@ -111,11 +123,14 @@ class BatchRunner:
     def _parse(self, job: Job) -> ParsedRequest:
         if self._question is None:
             return (ChatCompletionRequest if job.url == _CHAT else CompletionRequest).read(job.body).parse(self._policy)
-        system = self._question.system
+        system, prompt = self._question.system, job.prompt or self._question.prompt
+        if prompt is None:
+            raise InputError("Its row has no prompt. Write one there, or give --prompt for all such rows.")
         messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
-        messages.append({"role": "user", "content": [{"type": job.kind, "path": job.path}, self._question.prompt]})
+        messages.append({"role": "user", "content": [{"type": job.kind, "path": job.path}, prompt]})
         limit = self._policy.defaults.max_tokens  # unlike a client's chat, this one keeps the default
-        return ChatCompletionRequest.read({"messages": messages, "max_tokens": limit}).parse(self._policy)
+        body = {"messages": messages, "max_tokens": limit, "logprobs": bool(self._question.confidence)}
+        return ChatCompletionRequest.read(body).parse(self._policy)
 
     def _warnings(self, model: str | None, answers: list[CompletionOutput], given: list[str]) -> list[str]:
         """What a client of the server would see in other fields, for which a row has no column."""

@@ -1,7 +1,10 @@
 """Somewhere to note a fact about each row, without memory growing with the rows."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
+
+from omnizoo.batch.records import Job
 
 
 class DiskDict:
@@ -26,3 +29,16 @@ class DiskDict:
 
     def close(self) -> None:
         self._database.close()
+
+
+class JobList:
+    """Jobs in the order in which they were added, each key once."""
+
+    def __init__(self) -> None:
+        self._jobs = DiskDict()
+
+    def add(self, job: Job) -> None:
+        self._jobs[job.key] = json.dumps(vars(job))
+
+    def __iter__(self) -> Iterator[Job]:
+        return (Job(**json.loads(fields)) for fields in self._jobs.values())

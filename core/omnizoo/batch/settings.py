@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from omnizoo.batch.records import Assignment, Question
+from omnizoo.batch.records import Assignment, Question, hash_file
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import fields_of
 from omnizoo.types import InputError
@@ -57,6 +57,8 @@ def describe_settings(engine: EngineArgs, sampling: dict[str, Any], assignment: 
     if os.path.isfile(path := os.path.expanduser(settings.get("chat_template", ""))):
         settings["chat_template"] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
     settings |= sampling
+    if os.path.isdir(path := settings.get("adapter", "")):  # training writes to the same folder again and again
+        settings["adapter"] = "-".join(map(hash_file, sorted(Path(path).glob("adapter_*.*"))))
     if assignment:
         settings |= {name: value for name, value in asdict(assignment).items() if value is not None}
     if isinstance(assignment, Question) and assignment.schema is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from omnizoo import transcription
 from omnizoo.batch.records import Job, Listening, Result
 from omnizoo.frontend import Frontend
+from omnizoo.outputs import LoRARequest
 from omnizoo.protocol.transcript_formats import segment_bodies
 from omnizoo.types import InputError
 
@@ -26,11 +27,14 @@ def order_for(listening: Listening, temperature: float | None, seed: int | None)
 
 
 class Transcriber:
-    def __init__(self, front: Frontend, listening: Listening, temperature: float | None) -> None:
+    def __init__(
+        self, front: Frontend, listening: Listening, temperature: float | None, adapter: LoRARequest | None
+    ) -> None:
         """Refuses what would fail every row."""
         if not front.abilities.transcribes:
             raise InputError(f"{front.config.args.model} cannot transcribe. Say what to ask with --prompt.")
-        self._front, self._order = front, order_for(listening, temperature, front.config.args.seed)
+        self._front = front
+        self._order = replace(order_for(listening, temperature, front.config.args.seed), lora_request=adapter)
         self._order.task_for(front.config.family, front.abilities)
 
     async def answer(self, job: Job, result: Result) -> Result:

@@ -1,4 +1,4 @@
-"""Answer or transcribe a folder of files, or run an OpenAI batch file, into JSONL or CSV. The same command resumes."""
+"""Answer, transcribe or convert many files, or run an OpenAI batch file. The same command resumes."""
 
 import argparse
 import asyncio
@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from omnizoo import cluster
-from omnizoo.batch.columns import Columns, read_schema
+from omnizoo.batch.columns import Columns
 from omnizoo.batch.records import Assignment, Job, Listening, Question, Result
-from omnizoo.cli import console, flags
+from omnizoo.cli import answer_flags, console, flags
 from omnizoo.cli.parser import Parser, flag_for
 from omnizoo.engine_args import EngineArgs
-from omnizoo.types import InputError
+from omnizoo.types import KINDS, InputError, Kind
 
 if TYPE_CHECKING:
+    from omnizoo.batch.manifests import Manifest
     from omnizoo.batch.output import Output
 
+_HEARD: tuple[Kind, ...] = ("video", "audio")
 _SOME_ROWS_FAILED = 3
-_INPUT_HELP = "A JSONL file of requests, a folder, a file, or a glob in quotes. Repeatable."
+_INPUT_HELP = "A folder, a file, a glob in quotes, a CSV or JSONL manifest, or a JSONL file of requests. Repeatable."
 
 
 def add_arguments(parser: Parser) -> None:
@@ -30,7 +32,9 @@ def add_arguments(parser: Parser) -> None:
     add("-o", "--output", "--output-file", required=True, help="A .jsonl or .csv file.")
     add("--prompt", metavar="TEXT", help="What to ask about each file. Without it, recordings are transcribed.")
     add("--system", "--system-prompt", metavar="TEXT", help="A system message to go before the prompt.")
-    add("--schema", metavar="FILE", help="A JSON schema for the answers, or its file. Each field gets a column.")
+    answer_flags.add(parser)
+    add("--confidence", action="store_true", help="Add the lowest token probability of each field, or of the answer.")
+    add("--ordered", action="store_true", help="Put the finished job's rows in the inputs' order.")
     add("--include-reasoning", action="store_true", help="Keep the model's thoughts, in a column of their own.")
     add("--retry-failed", action="store_true", help="Redo the rows that have an error.")
     add("--redo-changed", action="store_true", help="Replace the rows of inputs that have changed since.")
@@ -42,24 +46,26 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from omnizoo.batch.inputs import BatchFile, MediaFiles
-    from omnizoo.batch.output import Output, own_files
+    from omnizoo.batch.output import Output
     from omnizoo.batch.settings import describe_settings
 
-    sampling = flags.read_sampling_changes(arguments)
+    sampling, (engine_args, adapter) = (
+        answer_flags.read_sampling_changes(arguments),
+        answer_flags.read_engine(arguments),
+    )
     sampling |= {"include_reasoning": True} if arguments.include_reasoning else {}
-    assignment, engine_args = _read_assignment(arguments, sampling), flags.read_engine_args(arguments)
     cluster.check_flags(arguments.ray, arguments.replicas)
-    path = Path(arguments.output).expanduser()
-    only_sound = isinstance(assignment, Listening)
-    jobs = MediaFiles(arguments.input, own_files(path), only_sound) if assignment else BatchFile(*arguments.input)
-    if only_sound and (idle := sampling.keys() - {"temperature"}):
-        raise InputError(f"{flag_for(min(idle))} does not apply to transcribing. Leave it out, or ask with --prompt.")
-    columns = Columns(assignment, arguments.include_reasoning)
+    path, manifest = Path(arguments.output).expanduser(), _read_manifest(arguments.input)
+    schema = sampling.pop("structured_outputs").json if arguments.schema is not None else None
+    assignment = _read_assignment(arguments, schema, manifest)
+    if isinstance(assignment, Listening) and (idle := sampling.keys() - {"temperature"}):
+        flag = flag_for("regex" if arguments.regex else "choice" if arguments.choice else min(idle))
+        raise InputError(f"{flag} does not apply to transcribing. Leave it out, or ask with --prompt.")
+    sampling |= {"adapter": adapter} if adapter else {}
+    jobs = manifest or _list_jobs(arguments.input, assignment, path)
+    columns = Columns(assignment, arguments.include_reasoning, manifest.columns if manifest else ())
     with Output(path, columns, describe_settings(engine_args, sampling, assignment)) as output:
         output.plan(jobs, retry_failed=arguments.retry_failed, redo_changed=arguments.redo_changed)
-        if skipped := jobs.describe_skipped():
-            console.note(skipped)
         if not output.progress.total:
             raise InputError(f"There is nothing to answer in {' and '.join(map(repr, arguments.input))}.")
         if output.progress.left:
@@ -69,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
             except KeyboardInterrupt:
                 console.note(f"Stopped with {output.progress.left:,} left. Run the same command to carry on.")
                 raise
-        output.finish()
+        output.finish(jobs if arguments.ordered else None)
     return _report(output, path)
 
 
@@ -95,24 +101,55 @@ def _running(
         yield BatchRunner(front, sampling, assignment).run(jobs, 2 * args.max_num_seqs)
 
 
-def _read_assignment(arguments: argparse.Namespace, sampling: dict[str, Any]) -> Assignment:
+def _read_manifest(names: list[str]) -> "Manifest | None":
+    from omnizoo.batch.manifests import Manifest, is_manifest
+
+    others = [name for name in names if not is_manifest(name)]
+    if 0 < len(others) < len(names):
+        raise InputError(f"A manifest goes only with other manifests, and {others[0]!r} is none. Run two jobs.")
+    return None if others else Manifest(*names)
+
+
+def _read_assignment(
+    arguments: argparse.Namespace, schema: dict[str, Any] | None, manifest: "Manifest | None"
+) -> Assignment:
     from omnizoo.batch.inputs import names_media
 
     listening = flags.read_listening(arguments)
-    if arguments.prompt is None and (arguments.schema is not None or arguments.system is not None):
-        raise InputError("--schema and --system go with --prompt. In a JSONL file, each request holds its own.")
-    if arguments.prompt is None and all(map(names_media, arguments.input)):
+    question = Question(
+        prompt=arguments.prompt,
+        system=arguments.system,
+        schema=schema,
+        row_prompts=(manifest is not None and "prompt" in manifest.columns) or None,
+        confidence=arguments.confidence or None,
+    )
+    asks = question.prompt is not None or question.row_prompts
+    if not asks and question != Question():
+        raise InputError(
+            "--schema, --system and --confidence go with --prompt, or with a manifest's prompts. "
+            "In a file of requests, each holds its own."
+        )
+    if not asks and manifest and not any(job.kind in _HEARD for job in manifest):
+        raise InputError("Say what to ask about the manifest's files, with --prompt or in a column named prompt.")
+    if not asks and (manifest or all(map(names_media, arguments.input))):
         return Listening(**listening)
     if listening:
         raise InputError(
             "--language, --translate, --initial-prompt and --timestamps go with recordings, and without --prompt."
         )
-    if arguments.prompt is None:
-        return None
-    if arguments.schema is not None and "structured_outputs" in sampling:
-        raise InputError("--schema and --structured-outputs each set the answer's form. Keep one.")
-    schema = None if arguments.schema is None else read_schema(arguments.schema)
-    return Question(prompt=arguments.prompt, system=arguments.system, schema=schema)
+    return question if asks else None
+
+
+def _list_jobs(names: list[str], assignment: Assignment, output: Path) -> Iterable[Job]:
+    from omnizoo.batch.inputs import BatchFile, MediaFiles
+    from omnizoo.batch.output import own_files
+
+    if assignment is None:
+        return BatchFile(*names)
+    files = MediaFiles(names, own_files(output), _HEARD if isinstance(assignment, Listening) else KINDS)
+    if skipped := files.describe_skipped():
+        console.note(skipped)
+    return files
 
 
 async def _write_all(results: AsyncGenerator[Result, None], output: "Output") -> None:

@@ -4,15 +4,12 @@ import argparse
 import dataclasses
 import shlex
 from functools import partial
-from typing import Any
 
-from omnizoo.batch.columns import read_schema
-from omnizoo.cli import console, flags
+from omnizoo.cli import answer_flags, console, flags
 from omnizoo.cli.conversation import Conversation, media_part
 from omnizoo.cli.interactive import converse
 from omnizoo.cli.parser import Parser
 from omnizoo.cli.recording import Recording
-from omnizoo.sampling_params import StructuredOutputsParams
 from omnizoo.types import KINDS, InputError
 
 
@@ -32,10 +29,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--speak", metavar="FILE", help="Also speak the answers, into this WAV file.")
     parser.add_argument("--prompt", metavar="TEXT", help="The question. Without it, each line of input is a message.")
     parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="A system message to open with.")
-    add_form = partial(parser.add_argument, group=parser.add_mutually_exclusive_group())
-    add_form("--schema", metavar="FILE", help="A JSON schema for the answer, or its file.")
-    add_form("--regex", metavar="PATTERN", help="A regular expression that the whole answer matches.")
-    add_form("--choice", action="append", metavar="TEXT", help="A possible answer. Repeat for each.")
+    answer_flags.add(parser)
     flags.add_sampling_flags(parser)
     flags.add_engine_flags(parser)
 
@@ -44,19 +38,9 @@ def _attachment(kind: str, source: str) -> tuple[str, str]:
     return kind, source
 
 
-def _with_form(changes: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
-    if (arguments.schema, arguments.regex, arguments.choice) == (None, None, None):
-        return changes
-    if changes.keys() & {"structured_outputs", "response_format", "guided_decoding"}:
-        raise InputError("Two flags set the answer's form. Keep --schema, --regex or --choice, or the other one.")
-    schema = None if arguments.schema is None else read_schema(arguments.schema)
-    form = StructuredOutputsParams(json=schema, regex=arguments.regex, choice=arguments.choice)
-    return {**changes, "structured_outputs": form}
-
-
 def run(arguments: argparse.Namespace) -> int:
-    engine_args = flags.read_engine_args(arguments)
-    sampling_changes = _with_form(flags.read_sampling_changes(arguments), arguments)
+    engine_args, adapter = answer_flags.read_engine(arguments)
+    sampling_changes = answer_flags.read_sampling_changes(arguments)
     media = [media_part(kind, source) for kind, source in arguments.media]
     if arguments.use_audio and arguments.prompt is not None and all(part["type"] != "video" for part in media):
         raise InputError("--use-audio applies to videos, and there is none. Add --video FILE, or leave it out.")
@@ -72,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
             command = shlex.join(["omnizoo", "transcribe", engine_args.model, *(sources[:1] or ["FILE"])])
             raise InputError(f"This model only transcribes. Run: {command}")
         params = dataclasses.replace(llm.get_default_sampling_params(), **sampling_changes)
-        conversation = Conversation(llm, params, arguments.system, arguments.use_audio, recording)
+        conversation = Conversation(llm, params, arguments.system, arguments.use_audio, recording, adapter)
         status = 0
         if arguments.prompt is None:
             status = converse(conversation, media)

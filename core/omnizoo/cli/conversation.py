@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from omnizoo.cli import console
 from omnizoo.cli.recording import Recording
+from omnizoo.outputs import LoRARequest
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.types import InputError
 
@@ -34,8 +35,15 @@ def media_part(kind: str, source: str) -> Part:
 
 class Conversation:
     def __init__(
-        self, llm: "AsyncLLM", params: SamplingParams, system: str | None, use_audio: bool, recording: Recording | None
+        self,
+        llm: "AsyncLLM",
+        params: SamplingParams,
+        system: str | None,
+        use_audio: bool,
+        recording: Recording | None,
+        adapter: str | None = None,
     ) -> None:
+        self._adapter = LoRARequest(adapter, 1, adapter) if adapter else None
         self._llm, self._use_audio, self._recording = llm, use_audio, recording
         self._params = dataclasses.replace(params, output_kind=RequestOutputKind.DELTA)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
@@ -61,7 +69,9 @@ class Conversation:
         finished = False
         speech: dict[str, Any] = {"modalities": ["text", "audio"]} if self._recording else {}
         try:
-            async with aclosing(self._llm.chat(messages, self._params, **speech)) as outputs:
+            async with aclosing(
+                self._llm.chat(messages, self._params, lora_request=self._adapter, **speech)
+            ) as outputs:
                 async for output in outputs:
                     warnings |= dict.fromkeys(output.warnings)
                     if self._recording and (audio := output.outputs[0].audio) is not None:
