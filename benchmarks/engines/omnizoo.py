@@ -9,7 +9,7 @@ from omnizoo import LLM, SamplingParams
 
 class Engine:
     def __init__(self, model: str, dtype: str, quantization: str | None = None) -> None:
-        self._llm = LLM(model, dtype=dtype, quantization=quantization, device="cpu")
+        self._llm = LLM(model, dtype=dtype, quantization=quantization, device="cpu", speculative_config=False)
         self._quantization = quantization
 
     def describe(self) -> Description:

@@ -32,6 +32,7 @@ from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, read_media
 from omnizoo.prompt.items import MediaItem
 from omnizoo.prompt.messages import read_chat, read_prompt_or_chat
+from omnizoo.prompt.tokenizer import without_marks
 from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.detokenizer import Detokenizer
@@ -40,7 +41,7 @@ from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
 from omnizoo.startup.abilities import abilities_of
-from omnizoo.startup.config import configure, load_model
+from omnizoo.startup.config import configure, load_model, longest_draft
 from omnizoo.startup.machine import give_back_memory
 from omnizoo.startup.profile_run import profile_run
 from omnizoo.startup.prompting import default_params, prompt_builder
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_MOST_PREDICTED_CHARACTERS = 1 << 18
 
 
 class Frontend:
@@ -205,6 +207,7 @@ class Frontend:
             priority=priority,
             metrics=metrics,
             warnings=[*variant.warnings, *warnings],
+            expected_ids=self._expected_ids(prompt, params),
         )
         if wants_audio(modalities):
             self._voices.attach(request)
@@ -267,6 +270,13 @@ class Frontend:
                 features = Features(rows=rows.result().to("cpu", copy=True))
                 by_kind.setdefault(item.modality.kind, []).append(Embedded(layout=item.layout, features=features))
         return {kind: self.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
+
+    def _expected_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        """Of the prediction and the pages' own text. An answer breaks its lines elsewhere than a page does."""
+        if not longest_draft(self.config, self.model.kernels):
+            return []
+        text = str(params.prediction or "")[:_MOST_PREDICTED_CHARACTERS] + " ".join(prompt.text_layer().split())
+        return self.builder.tokenizer.encode(without_marks(text)) if text else []
 
     def _thoughts(self, prompt: Prompt, params: SamplingParams, writer: Constraint | Detokenizer) -> Thoughts | None:
         if not (self._thought_tags and prompt.thinking) or prompt.thinking.opening == "past":

@@ -30,7 +30,7 @@ from omnizoo.prompt.items import MediaItem
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.sampling.detokenizer import TokenTexts
 from omnizoo.sampling.sampler import Sample, Sampler
-from omnizoo.startup.config import EngineConfig
+from omnizoo.startup.config import EngineConfig, longest_draft
 from omnizoo.startup.cross_cache import IDLE_SLOTS
 from omnizoo.types import EngineError, InputError
 
@@ -57,7 +57,8 @@ class Engine:
         self._encoding = Encoding(config, self.media, model.kernels, wake)
         self._scheduler = Scheduler(pool, windows, states, self.media, args, tokenizer.stop_ids, self._cross)
         self._runner = Runner(config, model, self.media, self._cross)
-        self._drafter = _drafter(config, model, self._scheduler, self._runner)
+        longest = longest_draft(config, model.kernels)
+        self._drafter = Drafter(config, self._scheduler, longest, self._runner.head) if longest else None
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
         self._requests: dict[Request, list[Sequence]] = {}
@@ -211,6 +212,8 @@ class Engine:
                 return
             for (chunk, first), sample in zip(right.items(), samples, strict=True):
                 if isinstance(sample, Sample):
+                    if chunk.sequence.request.listener:  # it hears each token alone
+                        chunk.sequence.request.report()
                     self._commit([chunk], [first], [sample], None)
             pairs = zip(right, right.values(), strict=True)
 
@@ -255,14 +258,6 @@ class Engine:
         self._scheduler.remove(sequence)
         if self._drafter:
             self._drafter.forget(sequence)
-
-
-def _drafter(config: EngineConfig, model: Model, scheduler: Scheduler, runner: Runner) -> Drafter | None:
-    """Only the cpu kernels give a row the same bits in any chunk, and a step with drafts has no CUDA graph."""
-    speculation = config.args.speculation
-    if speculation is None or speculation.is_default:
-        return None
-    return Drafter(config, scheduler, speculation.num_tokens, runner.head)
 
 
 def _window_pages(config: EngineConfig) -> WindowPages | None:

@@ -29,11 +29,12 @@ _SAMPLING = (
     *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("include_stop_str_in_output", "allowed_token_ids", "bad_words", "prompt_logprobs", "skip_special_tokens"),
     *("spaces_between_special_tokens", "response_format", "no_repeat_ngram_size", "thinking_token_budget"),
+    "prediction",
 )
 _GUIDED = ("json", "regex", "choice", "grammar")
 # They describe the request to its provider, or ask for speed, and change no answer.
 _HARMLESS = (
-    *("user", "metadata", "safety_identifier", "service_tier", "guided_decoding_backend", "prediction"),
+    *("user", "metadata", "safety_identifier", "service_tier", "guided_decoding_backend"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
 # The answer is the same without them, but the client expects something else to happen.

@@ -56,6 +56,7 @@ class ResponseBuilder:
         self._progress: defaultdict[int, _Progress] = defaultdict(_Progress)
         self._prompts_seen: set[int] = set()
         self._num_prompt_tokens = self._num_cached_tokens = self._num_new_tokens = self._num_reasoning_tokens = 0
+        self._num_accepted_tokens = self._num_rejected_tokens = 0
         self._warned: set[str] = set()
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
@@ -112,6 +113,8 @@ class ResponseBuilder:
         for answer in output.outputs:
             self._num_new_tokens += len(answer.token_ids)
             self._num_reasoning_tokens += answer.num_reasoning_tokens
+            self._num_accepted_tokens += answer.num_accepted_tokens
+            self._num_rejected_tokens += answer.num_rejected_tokens
             index = prompt_number * self._request.params.n + answer.index
             progress = self._progress[index]
             choice = {"index": index, "finish_reason": answer.finish_reason, "stop_reason": answer.stop_reason}
@@ -190,7 +193,11 @@ class ResponseBuilder:
             "completion_tokens": self._num_new_tokens,
             "total_tokens": self._num_prompt_tokens + self._num_new_tokens,
             "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": self._num_reasoning_tokens,
+                "accepted_prediction_tokens": self._num_accepted_tokens,
+                "rejected_prediction_tokens": self._num_rejected_tokens,
+            },
         }
 
     def _new_warnings(self, outputs: Sequence[RequestOutput]) -> list[str]:

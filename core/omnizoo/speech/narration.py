@@ -70,7 +70,8 @@ class Narration:
             self._send(output, None)
             if only_new:
                 told = replace(answer, text="", token_ids=[], tool_calls=[], logprobs=answer.logprobs and [])
-                self._latest = replace(output, outputs=[replace(told, reasoning=None, num_reasoning_tokens=0)])
+                told = replace(told, num_reasoning_tokens=0, num_accepted_tokens=0, num_rejected_tokens=0)
+                self._latest = replace(output, outputs=[replace(told, reasoning=None)])
             if self._unsaid and not self._is_scheduled:
                 self._is_scheduled = True
                 self._schedule(self._take_turn)

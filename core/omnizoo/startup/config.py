@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -10,7 +11,7 @@ from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Kernels
 from omnizoo.log import logger
 from omnizoo.media.settings import MediaSettings
-from omnizoo.model.backends import Precision, choose_kernels, choose_precision
+from omnizoo.model.backends import Precision, choose_kernels, choose_precision, is_native
 from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
 from omnizoo.model.loading.formats import own_quantization
 from omnizoo.model.model import Model
@@ -23,7 +24,7 @@ from omnizoo.startup.gguf import open_gguf
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
 from omnizoo.startup.quantization import check_quantization
-from omnizoo.types import InputError, Kind
+from omnizoo.types import CheckpointError, InputError, Kind
 
 _LARGEST_GRAPH = 256
 _WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
@@ -62,7 +63,7 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
     settings, options = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits), args.mm_processor_kwargs or {}
     unplanned = ItemReader(family, options, limits, settings)
     dummy = args.load_format == "dummy" or not (needs_weights or checkpoint.tensor_shapes)
-    blueprint = Blueprint(family, checkpoint, dummy=dummy)
+    blueprint = _blueprint(args, family, checkpoint, precision, dummy=dummy)
     worst_cases = {
         m.kind: WorstCase.of(m, limits.declared[m.kind], unplanned.options(m.options, []), settings.limits)
         for m in family.modalities
@@ -102,13 +103,42 @@ def load_model(config: EngineConfig) -> Model:
     return Model(config.blueprint, kinds, kernels, config.precision.matrices, own_quantization(args))
 
 
+def longest_draft(config: EngineConfig, kernels: Kernels) -> int:
+    """0 without speculation. Only the cpu kernels give a row the same bits in any chunk, and no graph holds a draft."""
+    speculation = config.args.speculation
+    return 0 if speculation is None or speculation.is_default else speculation.num_tokens
+
+
 def graph_sizes(config: EngineConfig, kernels: Kernels) -> list[int]:
     """The batch sizes that decode in CUDA graphs. Only the Triton back end decodes without reading values back."""
     args = config.args
     if args.enforce_eager or args.tensor_parallel_size > 1 or (kernels.name, kernels.device.type) != ("triton", "cuda"):
         return []
+    if config.blueprint.architecture.drafting_head:  # it needs hidden states, which a graph does not keep
+        return []
     largest = min(args.max_num_seqs, args.max_num_batched_tokens, _LARGEST_GRAPH)
     return [size for size in (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32)) if size < largest] + [largest]
+
+
+def _blueprint(args: EngineArgs, family: Family, checkpoint: Checkpoint, on: Precision, *, dummy: bool) -> Blueprint:
+    """With the drafting head if that is asked for, and otherwise where it is there, fits and may pay."""
+    build = partial(Blueprint, family, checkpoint, dummy=dummy)
+    method = args.speculation and args.speculation.method
+    if method == "mtp":
+        if not (blueprint := build(drafts=True)).architecture.drafting_head:
+            raise InputError(
+                f'speculative_config asks for "mtp", but {checkpoint.files.name} has no drafting head that the '
+                f'{family.name} plugin reads. Fine-tunes often lack it. Leave the option out, or ask for "ngram".'
+            )
+        return blueprint
+    if not (family.drafting_head and method == "auto" and is_native(args.kernels, on.device)):
+        return build()
+    try:
+        return build(drafts=True)
+    except CheckpointError as error:
+        blueprint = build()
+        logger.warning("The drafting head is left out, which changes no answer. %s", error)
+        return blueprint
 
 
 def _open_checkpoint(args: EngineArgs, needs_weights: bool) -> Checkpoint:
