@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from omnizoo.prompt.inputs import TextPrompt as TextPrompt
     from omnizoo.prompt.inputs import TokensPrompt as TokensPrompt
     from omnizoo.sampling_params import GuidedDecodingParams as GuidedDecodingParams
+    from omnizoo.sampling_params import RepetitionDetectionParams as RepetitionDetectionParams
     from omnizoo.sampling_params import RequestOutputKind as RequestOutputKind
     from omnizoo.sampling_params import SamplingParams as SamplingParams
     from omnizoo.sampling_params import StructuredOutputsParams as StructuredOutputsParams
@@ -38,7 +39,10 @@ _EXPORTS = {
         *("Abilities", "Segment", "Transcription"),
     ),
     "prompt.inputs": ("TextPrompt", "TokensPrompt"),
-    "sampling_params": ("GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"),
+    "sampling_params": (
+        *("GuidedDecodingParams", "RepetitionDetectionParams", "RequestOutputKind"),
+        *("SamplingParams", "StructuredOutputsParams"),
+    ),
     "types": ("CheckpointError", "EngineError", "InputError"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

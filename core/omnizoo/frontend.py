@@ -37,6 +37,7 @@ from omnizoo.prompt.tools import ToolSettings
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.detokenizer import Detokenizer
 from omnizoo.sampling.reasoning import Thoughts, ThoughtTags
+from omnizoo.sampling.repetition import loop_detector
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
@@ -194,12 +195,13 @@ class Frontend:
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         bad_words = [ids for word in words if (ids := tokenizer.encode(word))]
         think, rule = partial(self._thoughts, prompt, params), self.config.family.logit_rule
+        loops = partial(loop_detector, params, self.config.family.document, tokenizer)
         request = Request(
             request_id=request_id,
             prompt=prompt,
             params=params,
             completions=[
-                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room, think(writer), rule)
+                Completion(i, params, writer, tokenizer.stop_ids, named, bad_words, room, think(writer), rule, loops())
                 for i, writer in enumerate(writers)
             ],
             variant=variant,

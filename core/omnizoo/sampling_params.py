@@ -63,6 +63,22 @@ class StructuredOutputsParams(Checked):
 GuidedDecodingParams = StructuredOutputsParams
 
 
+@dataclass
+class RepetitionDetectionParams(Checked):
+    """An answer ends once its last tokens are `min_count` copies of one pattern."""
+
+    max_pattern_size: int = option(0, "The longest pattern, in tokens; 0 is off.", minimum=0, maximum=4096)
+    min_pattern_size: int = option(0, "The shortest pattern.", minimum=0)
+    min_count: int = option(0, "Copies in a row that end the answer; at least 2.", minimum=0, maximum=1 << 20)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_pattern_size > self.max_pattern_size:
+            raise InputError("repetition_detection has a min_pattern_size above its max_pattern_size. Lower it.")
+        if self.max_pattern_size and self.min_count < 2:
+            raise InputError(f"repetition_detection needs a min_count of at least 2, not {self.min_count}.")
+
+
 @dataclass(kw_only=True)
 class SamplingParams(Checked):
     n: int = option(1, "Answers to the prompt.", minimum=1, maximum=1024)
@@ -78,6 +94,11 @@ class SamplingParams(Checked):
     repetition_penalty: float = option(1.0, "Divides the logits of tokens in the prompt or the answer.", above=0)
     no_repeat_ngram_size: int = option(
         0, "No run of this many tokens occurs twice in the prompt and the answer; 0 is off.", minimum=0
+    )
+    repetition_detection: RepetitionDetectionParams | dict[str, Any] | bool | None = option(
+        None,
+        "End an answer that is plainly looping: true, false, or max_pattern_size, min_pattern_size and min_count. "
+        "Default: on for document models.",
     )
     max_tokens: int | None = option(DefaultLimit(1024), "Longest answer; None fills the context.", minimum=1)
     min_tokens: int = option(0, "Tokens before the answer may stop.", minimum=0)
@@ -124,6 +145,9 @@ class SamplingParams(Checked):
             self.logit_bias = dict(_bias_entry(token, bias) for token, bias in self.logit_bias.items())
         if isinstance(self.prediction, dict):
             self.prediction = _read_prediction(self.prediction)
+        if not isinstance(loops := self.repetition_detection, bool | None):
+            fields = require_mapping("repetition_detection", loops) if isinstance(loops, dict) else vars(loops)
+            self.repetition_detection = RepetitionDetectionParams(**fields)
         self._gather_structure()
 
     @property

@@ -5,6 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import PIL.Image
@@ -14,9 +15,10 @@ from PIL.Image import Image
 from omnizoo.media.arrays import is_array, picture_of
 from omnizoo.media.blobs import is_blob, open_blob
 from omnizoo.media.decoders.appearance import as_seen, bytes_for_each_pixel, pixels_of, upright_size
-from omnizoo.media.decoders.images import ImageReader, Page, only_first_frame, reader_for
-from omnizoo.media.decoders.worker import decoding
-from omnizoo.media.settings import MediaSettings
+from omnizoo.media.decoders.images import ImageReader, Page, Pdf, only_first_frame, reader_for
+from omnizoo.media.decoders.worker import decoding, run_in_worker
+from omnizoo.media.page_selection import select_pages
+from omnizoo.media.settings import ImageSettings, MediaSettings
 from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import ImageSize, InputError
 
@@ -26,6 +28,7 @@ _IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
 # conversion, and no second hash, since nobody else can change them. Those that find no room save memory instead.
 _copies = weakref.WeakValueDictionary[bytes, Image]()
 _MOST_COPIES = 32
+_TEXT_SECONDS = 2.0
 
 
 def load_image(source: Any) -> Image:
@@ -39,26 +42,61 @@ def load_image(source: Any) -> Image:
     return image.load()
 
 
-def open_images(source: Any, settings: MediaSettings, *, every_page: bool) -> list[Source[Image, ImageSize]]:
-    """One picture, or with `every_page` one for each page of a PDF or TIFF. No pixels are decoded yet."""
+def load_pages(source: Any, pages: int | str | None = None, *, dpi: float = ImageSettings.dpi) -> list[Image]:
+    """The pages of a PDF or TIFF as pictures: all, or those such as "2-5,8". Any other image is one page."""
+    images = open_images(source, MediaSettings(image=ImageSettings(dpi=dpi)), every_page=True, pages=pages)
+    for warning in images[0].warnings:
+        warnings.warn(f"document: {warning}", stacklevel=2)
+    return [image.load() for image in images]
+
+
+def page_numbers(source: Any, settings: MediaSettings) -> list[int]:
+    """Those that the settings choose in a file, however many. Nothing is decoded."""
+    reader = _reader_of(source, settings)
+    count = None if reader.is_routine() else reader.blob.in_worker(reader.count_pages)
+    return [1] if count is None else select_pages(settings.image.pages, count).numbers
+
+
+def open_images(
+    source: Any, settings: MediaSettings, *, every_page: bool, pages: Any = None
+) -> list[Source[Image, ImageSize]]:
+    """One picture, or with `every_page` one for each chosen page of a PDF or TIFF. No pixels are decoded yet.
+
+    `pages` replaces the setting of that name. Being meant for this very source, it applies to a plain picture too.
+    """
+    if pages is not None:
+        settings = replace(settings, image=replace(settings.image, pages=pages))
     if is_array(source):
         source = picture_of(source, settings.limits)
     if isinstance(source, Image):
         with _using(source):
             if not _is_untouched_tiff(source):
-                return [_GivenImage(source, settings)]
-            blob = open_blob(getattr(source, "fp", None), settings.limits, settings.room, "max_image_bytes")
+                return [_as_only_page(_GivenImage(source, settings), pages)]
+            reader = _reader_of(getattr(source, "fp", None), settings)
     elif is_blob(source):
-        blob = open_blob(source, settings.limits, settings.room, "max_image_bytes")
+        reader = _reader_of(source, settings)
     else:
         raise InputError(f"an image must be a path, URL, bytes, PIL image or array, not {type(source).__name__}.")
-    reader = reader_for(blob, settings.image)
     if reader.is_routine():
         with decoding("the image"):
-            pages, warning = reader.contents(every_page)
+            contents = reader.contents(every_page)
     else:
-        pages, warning = blob.in_worker(reader.contents, every_page)
-    return [_ImageInFile(reader, page, warning) for page in pages]
+        contents = reader.blob.in_worker(reader.contents, every_page)
+    found = tuple(filter(None, contents.warnings))
+    images: list[Source[Image, ImageSize]] = [
+        _ImageInFile(reader, page, () if index else found) for index, page in enumerate(contents.pages)
+    ]
+    return images if contents.is_document else [_as_only_page(images[0], pages)]
+
+
+def _reader_of(source: Any, settings: MediaSettings) -> ImageReader:
+    return reader_for(open_blob(source, settings.limits, settings.room, "max_image_bytes"), settings.image)
+
+
+def _as_only_page(image: Source[Image, ImageSize], pages: Any) -> Source[Image, ImageSize]:
+    if pages is not None and (warning := select_pages(pages, 1).warning):
+        image.warnings += (warning,)
+    return image
 
 
 class _GivenImage(Source[Image, ImageSize]):
@@ -96,14 +134,22 @@ class _GivenImage(Source[Image, ImageSize]):
 
 
 class _ImageInFile(Source[Image, ImageSize]):
-    def __init__(self, reader: ImageReader, page: Page, warning: str | None) -> None:
+    def __init__(self, reader: ImageReader, page: Page, warnings: tuple[str, ...]) -> None:
         reader.blob.limits.require_pixels(page.size.width, page.size.height)
         self._reader, self._frame, self.size = reader, page.frame, page.size
-        self.warnings = (warning,) if warning else ()
+        self.warnings = warnings
         self.loading_bytes = page.size.width * page.size.height * page.pixel_bytes
 
     def digest(self) -> bytes:
-        return digest_of("image file", self._reader.blob.digest(), self._frame, self._reader.settings)
+        settings = replace(self._reader.settings, pages=None)  # a page is the same however it was chosen
+        return digest_of("image file", self._reader.blob.digest(), self._frame, settings)
+
+    def text_layer(self) -> str:
+        if isinstance(reader := self._reader, Pdf):
+            seconds = min(reader.blob.limits.max_decode_seconds, _TEXT_SECONDS)
+            with suppress(InputError):
+                return run_in_worker(reader.text_layer, self._frame, seconds=seconds, small=True)
+        return ""
 
     def load(self) -> Image:
         reader = self._reader

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from omnizoo.fields import Checked, option, refuse_unknown, require_mapping
+from omnizoo.media.page_selection import read_ranges
 from omnizoo.quota import Quota
 from omnizoo.types import KINDS, InputError
 
@@ -43,12 +44,15 @@ class ImageSettings(Checked):
     image_mode: Literal["RGB"] = option("RGB", "Accepted for vLLM's sake.")
     dpi: float = option(144.0, "The resolution of a PDF's pages.", minimum=1, maximum=2400)
     color_profile: Literal["apply", "ignore"] = option("apply", "Whether an ICC profile converts colours to sRGB.")
+    pages: int | str | None = option(None, 'Which pages of a PDF or TIFF, from 1, as in "2-5,8,11-". Default: all.')
 
     def __post_init__(self) -> None:
         super().__post_init__()
         color = self.rgba_background_color
         if color is not None and (len(color) != 3 or not all(0 <= value <= 255 for value in color)):
             raise InputError(f"rgba_background_color must be three integers from 0 to 255, not {color}.")
+        if self.pages is not None:
+            read_ranges(self.pages)
 
 
 @dataclass(frozen=True, kw_only=True)

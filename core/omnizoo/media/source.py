@@ -29,6 +29,10 @@ class Source(ABC, Generic[MediaT, SizeT]):
     def load(self) -> MediaT:
         """Decode it. Raises `InputError` if it is damaged."""
 
+    def text_layer(self) -> str:
+        """The text that a PDF's page carries, if it can be read soon. It may be wrong, and serves only for drafts."""
+        return ""
+
     def narrowed(self, use: FrameUse) -> "Source[MediaT, SizeT]":
         """The same video, which may load only the frames and pixels that are used. Its size and digest stay."""
         return self

@@ -35,6 +35,8 @@ from omnizoo.plugin.aliases import usual_aliases
 from omnizoo.plugin.decoder import DecoderNames, DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule, DecoderStep
 from omnizoo.plugin.discovery import register_plugin
+from omnizoo.plugin.document_format import DocumentFormat
+from omnizoo.plugin.drafting_head import DraftingHead
 from omnizoo.plugin.embeddings import embedding_rows, embedding_sizes
 from omnizoo.plugin.family import Family
 from omnizoo.plugin.gguf import gguf_blocks, gguf_decoder, gguf_experts
@@ -99,6 +101,8 @@ __all__ = [
     "DecoderNames",
     "DecoderSpec",
     "DecoderStep",
+    "DocumentFormat",
+    "DraftingHead",
     "Embedded",
     "Encoder",
     "Experts",

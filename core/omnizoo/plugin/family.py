@@ -8,6 +8,8 @@ from omnizoo.checkpoint.gguf.mapping import GgufMapping
 from omnizoo.layers import Weights
 from omnizoo.plugin.decoder import DecoderSpec
 from omnizoo.plugin.decoder_module import DecoderModule
+from omnizoo.plugin.document_format import DocumentFormat
+from omnizoo.plugin.drafting_head import DraftingHead
 from omnizoo.plugin.logit_rule import LogitRule
 from omnizoo.plugin.modality import AnyModality
 from omnizoo.plugin.prompt_format import PromptFormat
@@ -44,7 +46,11 @@ class Family:
     """How answers are spoken. Provisional."""
     transcription: Transcriber | TranscriptionPrompts = field(default_factory=TranscriptionPrompts)
     """How it transcribes, if it hears. Provisional."""
+    document: DocumentFormat | None = None
+    """How it converts pages, if it was trained for that. Provisional."""
     logit_rule: LogitRule | None = None
     """Applies to every answer. Log-probabilities are reported as they were before it. Provisional."""
     gguf: GgufMapping | None = None
     """How llama.cpp's converter stores it. Without one, GGUF files are refused. Provisional."""
+    drafting_head: DraftingHead | None = None
+    """Used if the checkpoint has its `projection`. List its tensors in `unused_tensors`. Provisional."""

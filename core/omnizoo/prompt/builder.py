@@ -36,6 +36,7 @@ _END_OF_FINAL_MESSAGE = "\ud802"
 _PROBE = "PROBE"
 # Far beyond any context. Merely listing the tokens of more rows could exhaust the memory.
 _MOST_ROWS = 1 << 22
+_MOST_TEXT_LAYERS = 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -60,6 +61,12 @@ class Prompt:
     """Of its first full pages, under all else that decides them. The engine adds those that it works out."""
     cross_item: MediaItem | None = None
     """The one that cross attention reads. It has no span."""
+
+    def text_layer(self) -> str:
+        """What its first PDF pages say that they hold, for drafts. It waits for a worker: keep it off the engine."""
+        sources = dict.fromkeys(span.item.source for span in self.spans)
+        texts = (source.text_layer() for source in [*filter(None, sources)][:_MOST_TEXT_LAYERS])
+        return "\n".join(filter(None, texts))
 
     @cached_property
     def longest_whole_span(self) -> int:
@@ -220,6 +227,7 @@ class PromptBuilder:
         known, page_keys = inherit(earlier.prompt if earlier else None, token_ids, spans)
         positions, next_position = assign_positions(len(token_ids), spans, self._family.decoder.rotary.num_axes, known)
         warnings = dict.fromkeys(w for item in items for w in item.warnings)  # a clip's frames all say the same
+        warnings |= dict.fromkeys(self._too_many_pages(items))
         prompt = Prompt(
             text=without_marks(text) if request.messages and text else text,
             token_ids=token_ids,
@@ -244,6 +252,15 @@ class PromptBuilder:
         for part in message.parts:
             parts += [part] if isinstance(part, str) else [item.public for item in items[part]]
         return Message(role=role, parts=tuple(parts), fields=message.fields)
+
+    def _too_many_pages(self, items: Sequence[MediaItem]) -> list[str]:
+        count = sum(item.modality.kind == "image" for item in items)
+        if count < 2 or not (self._family.document and self._family.document.one_page_at_a_time):
+            return []
+        return [
+            f"This model reads one page at a time, and the request has {count}, so it may drop or invent text. "
+            'Send a request for each page, with "pages" in the part, or use omnizoo batch --per-page.'
+        ]
 
     def _cross_item(self, items: Sequence[MediaItem]) -> MediaItem | None:
         kinds = [modality.kind for modality in self._family.modalities if modality.is_cross_attended]

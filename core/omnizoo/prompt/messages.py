@@ -175,7 +175,10 @@ def _read_part(part: Any) -> str | MediaInput:
     if not isinstance(filename := options.pop("filename", None), str | None):
         raise InputError(f"filename must be a string, not {shown(filename)}.")
     kind = _MEDIA_PARTS[type_name][0]
-    return MediaInput(kind=kind, payload=payload, embedded=embedded, options=options, uuid=uuid, filename=filename)
+    pages = options.pop("pages", None) if kind == "image" and not embedded else None
+    return MediaInput(
+        kind=kind, payload=payload, embedded=embedded, options=options, uuid=uuid, filename=filename, pages=pages
+    )
 
 
 def _file_as_media(part: Mapping[str, Any]) -> dict[str, Any]:

@@ -101,27 +101,27 @@ class ItemReader:
             raise InputError(f"a uuid must be a string, not {type(entry.uuid).__name__}.")
         modality, is_chat = self.modalities[entry.kind], bool(given.messages)
         if entry.uuid is None:
-            return self._open(modality, entry.payload, options, settings, is_chat)
-        sources = None if entry.payload is None else self._open(modality, entry.payload, options, settings, is_chat)
-        scope = (entry.uuid, given.cache_salt, entry.kind, getattr(settings, entry.kind), options)
+            return self._open(modality, entry, options, settings, is_chat)
+        sources = None if entry.payload is None else self._open(modality, entry, options, settings, is_chat)
+        scope = (entry.uuid, given.cache_salt, entry.kind, getattr(settings, entry.kind), options, entry.pages)
         return self._uuids.named(scope, sources)
 
     def _open(
-        self, modality: AnyModality, payload: Any, options: Options, settings: MediaSettings, is_chat: bool
+        self, modality: AnyModality, entry: MediaInput, options: Options, settings: MediaSettings, is_chat: bool
     ) -> list[Source[Any, Any]]:
         if isinstance(modality, AudioModality):
-            sound = open_audio(payload, modality.sample_rate, settings)
+            sound = open_audio(entry.payload, modality.sample_rate, settings)
             self.limits.check_length(sound.size)
             return [sound]
         if isinstance(modality, VideoModality):
             choose = partial(modality.choose_frames, options=options)
-            video = open_video(payload, settings, choose, self.limits.declared["video"].num_frames)
+            video = open_video(entry.payload, settings, choose, self.limits.declared["video"].num_frames)
             if isinstance(video, VideoFile) and settings.video != VideoSettings():
                 usual = modality.choose_frames(video.clip, modality.options)
                 if choose(video.clip) != usual:
                     video.warnings += ("media_io_kwargs chose its frames, in place of the processor options.",)
             return [video]
-        return [*open_images(payload, settings, every_page=is_chat)]
+        return [*open_images(entry.payload, settings, every_page=is_chat, pages=entry.pages)]
 
     def _check_counts(self, counts: Mapping[Kind, int]) -> None:
         for kind, count in counts.items():

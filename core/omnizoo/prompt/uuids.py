@@ -22,6 +22,9 @@ class _Named(Source[Any, Any]):
     def digest(self) -> bytes:
         return hashlib.sha256(b"uuid" + self._name.encode()).digest()
 
+    def text_layer(self) -> str:
+        return self._content.text_layer() if self._content else ""
+
     def narrowed(self, use: FrameUse) -> Source[Any, Any]:
         return _Named(self._name, self.size, self.warnings, self._content and self._content.narrowed(use))
 

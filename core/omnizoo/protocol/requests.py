@@ -29,7 +29,7 @@ _SAMPLING = (
     *("repetition_penalty", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logit_bias"),
     *("include_stop_str_in_output", "allowed_token_ids", "bad_words", "prompt_logprobs", "skip_special_tokens"),
     *("spaces_between_special_tokens", "response_format", "no_repeat_ngram_size", "thinking_token_budget"),
-    "prediction",
+    *("prediction", "repetition_detection"),
 )
 _GUIDED = ("json", "regex", "choice", "grammar")
 # They describe the request to its provider, or ask for speed, and change no answer.

@@ -10,6 +10,7 @@ from omnizoo.outputs import CompletionOutput, FinishReason, Logprobs, LoRAReques
 from omnizoo.plugin import LogitRule
 from omnizoo.sampling.detokenizer import Detokenizer
 from omnizoo.sampling.reasoning import Thoughts
+from omnizoo.sampling.repetition import LoopDetector
 from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import DefaultLimit, SamplingParams
 
@@ -30,6 +31,7 @@ class Completion:
         room: int,
         thoughts: Thoughts | None = None,
         rule: LogitRule | None = None,
+        loops: LoopDetector | None = None,
     ) -> None:
         """`hidden_stops` has the skipped tokens that stop strings name. The context still has `room` tokens."""
         self.index = index
@@ -47,6 +49,7 @@ class Completion:
         self.num_accepted_tokens = self.num_rejected_tokens = 0
         self._detokenizer = detokenizer
         self._thoughts = thoughts
+        self._loops = loops
         self._room = room
         self._text = ""
         self._indent: str | None = ""
@@ -118,6 +121,14 @@ class Completion:
             self.finish("stop")
         elif self.constraint and self.constraint.complete and not self.is_thinking:
             self.finish("stop")
+        elif self._loops and (loop := self._loops.add(token)) and len(self.token_ids) >= params.min_tokens:
+            self.warning = (
+                f"The answer was ended after {len(self.token_ids)} tokens, since it was looping: the same {loop[0]} "
+                f"token(s) came {loop[1]} times in a row. If that is intended, set repetition_detection to false."
+            )
+            self._stop_reason = "repetition_detected"
+            self.finish("length")
+            return
         elif len(self.token_ids) == params.max_tokens:
             if isinstance(params.max_tokens, DefaultLimit):
                 self.warning = f"The answer was cut at the default of {params.max_tokens} tokens. Raise max_tokens."

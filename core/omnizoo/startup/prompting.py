@@ -8,9 +8,11 @@ from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
 from omnizoo.log import logger
 from omnizoo.prompt.builder import PromptBuilder
 from omnizoo.prompt.tokenizer import PromptTokenizer
-from omnizoo.sampling_params import SamplingParams
+from omnizoo.sampling_params import DefaultLimit, SamplingParams
 from omnizoo.startup.config import EngineConfig
 from omnizoo.types import CheckpointError, InputError
+
+_TOKENS_OF_A_PAGE = DefaultLimit(8192)
 
 
 def prompt_builder(config: EngineConfig) -> PromptBuilder:
@@ -41,8 +43,9 @@ def default_params(config: EngineConfig) -> SamplingParams:
             "transformers'. SamplingParams has min_tokens, stop, bad_words and logit_bias.",
             ", ".join(keys),
         )
+    limit = {"max_tokens": _TOKENS_OF_A_PAGE} if config.family.document else {}
     try:
-        return SamplingParams(**{**generation.sampling_defaults(saved), **config.family.sampling})
+        return SamplingParams(**{**limit, **generation.sampling_defaults(saved), **config.family.sampling})
     except InputError as error:
         raise CheckpointError(f'generation_config.json: {error} Mend it, or pass generation_config="vllm".') from None
 

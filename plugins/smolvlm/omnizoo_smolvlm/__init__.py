@@ -17,6 +17,7 @@ from omnizoo.plugin import (
     hookimpl,
     require_values,
 )
+from omnizoo_smolvlm.doctags import ROOT, document_format
 from omnizoo_smolvlm.encoder import TileEncoder, TileSpec
 from omnizoo_smolvlm.gguf import gguf_mapping
 from omnizoo_smolvlm.images import TiledImages
@@ -41,7 +42,7 @@ _MARKUP = re.compile(r"<(\|.*\||image|fake_token_around_image|global-img|row_\d+
 class SmolFormat(PromptFormat):
     def answer_tokens(self, special: Collection[str]) -> list[str]:
         """A tokenizer that has DocTags belongs to a model that answers in them."""
-        return [token for token in special if not _MARKUP.fullmatch(token)] if "<doctag>" in special else []
+        return [token for token in special if not _MARKUP.fullmatch(token)] if ROOT in special else []
 
     def part(self, part: str | Item) -> dict[str, Any]:
         # The published template has no branch for video, and would drop it.
@@ -77,5 +78,6 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=modalities,
         prompt_format=SmolFormat(checkpoint),
         stop_tokens=("<end_of_utterance>",),
+        document=document_format(checkpoint),
         gguf=gguf_mapping(decoder),
     )

@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from PIL.Image import Image
 
 from omnizoo.media.blobs import Blob
 from omnizoo.media.decoders.appearance import as_seen, bytes_for_each_pixel, pixels_of, upright_size
+from omnizoo.media.page_selection import select_pages
 from omnizoo.media.settings import ImageSettings
 from omnizoo.types import ImageSize, InputError
 
@@ -29,6 +30,7 @@ _TIFF_PREVIEW_OR_MASK = 0b101
 _ROUTINE_BYTES, _ROUTINE_PIXELS, _ROUTINE_SCANS = 1 << 25, 1 << 26, 64
 _POINTS_PER_INCH = 72
 _HEIF_PIXEL_BYTES, _PDF_PIXEL_BYTES = 12, 12
+_MOST_CHARACTERS = 20_000
 
 
 class Page(NamedTuple):
@@ -42,15 +44,13 @@ class Page(NamedTuple):
 
 class Contents(NamedTuple):
     pages: list[Page]
-    warning: str | None = None
+    warnings: tuple[str | None, ...] = ()
+    is_document: bool = False
+    """Of a format that has pages, to which the setting `pages` has been applied."""
 
 
 def _page_of(image: Image, frame: int) -> Page:
     return Page(frame, upright_size(image), bytes_for_each_pixel(image))
-
-
-def _only_first_page(count: int) -> str | None:
-    return f"only the first of its {count} pages is used. A chat message takes them all." if count > 1 else None
 
 
 def only_first_frame(image: Image) -> str | None:
@@ -71,6 +71,10 @@ class ImageReader(ABC):
     @abstractmethod
     def picture(self, frame: int) -> Image: ...
 
+    def count_pages(self) -> int | None:
+        """None for a format that has no pages."""
+        return None
+
     def pixels(self, frame: int) -> NDArray[np.uint8]:
         """The picture in the form that leaves a worker most cheaply."""
         return pixels_of(self.picture(frame))
@@ -78,6 +82,16 @@ class ImageReader(ABC):
     def is_routine(self, size: ImageSize | None = None) -> bool:
         """Whether its header, or with `size` its pixels, can be read in this process: surely and soon."""
         return False
+
+    def _chosen(self, count: int, page_at: Callable[[int], Page], every_page: bool) -> Contents:
+        numbers, warning = select_pages(self.settings.pages, count)
+        finding = f"{len(numbers)} {'pages' if self.settings.pages is None else 'chosen pages'}"
+        if every_page:
+            self.blob.limits.require("max_items", len(numbers), f"it has {finding}", "Choose fewer with pages")
+        is_cut = len(numbers) > 1 and not every_page
+        cut = f"only the first of its {finding} is used. A chat message or load_pages takes them all."
+        pages = [page_at(number - 1) for number in (numbers[:1] if is_cut else numbers)]
+        return Contents(pages, (warning, cut if is_cut else None), is_document=True)
 
 
 def reader_for(blob: Blob, settings: ImageSettings) -> ImageReader:
@@ -88,7 +102,7 @@ def reader_for(blob: Blob, settings: ImageSettings) -> ImageReader:
         return _JpegOrPng(blob, settings)
     if any(brand in brands for brand in _HEIF_BRANDS) and b"avif" not in brands and b"avis" not in brands:
         return _Heif(blob, settings)
-    return (_Pdf if b"%PDF-" in start else _OtherPillow)(blob, settings)
+    return (Pdf if b"%PDF-" in start else _OtherPillow)(blob, settings)
 
 
 class _Pillow(ImageReader):
@@ -99,9 +113,13 @@ class _Pillow(ImageReader):
         with self._opened() as image:
             if image.format != "TIFF":
                 self.blob.limits.require_pixels(*image.size)
-                return Contents([_page_of(image, 0)], only_first_frame(image))
-            pages = self._tiff_pages(image, every_page)
-        return Contents(pages) if every_page else Contents(pages[:1], _only_first_page(len(pages)))
+                return Contents([_page_of(image, 0)], (only_first_frame(image),))
+            pages = self._tiff_pages(image)
+        return self._chosen(len(pages), pages.__getitem__, every_page)
+
+    def count_pages(self) -> int | None:
+        with self._opened() as image:
+            return len(self._tiff_pages(image)) if image.format == "TIFF" else None
 
     def picture(self, frame: int) -> Image:
         with self._opened() as image:
@@ -109,7 +127,7 @@ class _Pillow(ImageReader):
                 image.seek(frame)
             return as_seen(image, self.settings, consume=True)
 
-    def _tiff_pages(self, image: Any, every_page: bool) -> list[Page]:
+    def _tiff_pages(self, image: Any) -> list[Page]:
         first, pages = _page_of(image, 0), []
         for frame in itertools.count():
             try:
@@ -118,8 +136,6 @@ class _Pillow(ImageReader):
                 break
             if not image.tag_v2.get(Tag.NewSubfileType, 0) & _TIFF_PREVIEW_OR_MASK:
                 pages.append(_page_of(image, frame))
-            if every_page:
-                self.blob.limits.require("max_items", len(pages), f"it has {len(pages)} pages or more")
         return pages or [first]
 
 
@@ -174,7 +190,7 @@ class _Heif(ImageReader):
         file = self._opened()
         warning = f"only the main one of its {len(file)} pictures is used." if len(file) > 1 else None
         size = ImageSize(width=file.size[0], height=file.size[1])
-        return Contents([Page(file.primary_index, size, _HEIF_PIXEL_BYTES)], warning)
+        return Contents([Page(file.primary_index, size, _HEIF_PIXEL_BYTES)], (warning,))
 
     def picture(self, frame: int) -> Image:
         return as_seen(self._opened()[frame].to_pillow(), self.settings, is_upright=True, consume=True)
@@ -186,16 +202,22 @@ class _Heif(ImageReader):
             return pillow_heif.open_heif(file)
 
 
-class _Pdf(ImageReader):
+class Pdf(ImageReader):
     """pdfium is not thread-safe, and a worker has one thread."""
 
     def contents(self, every_page: bool) -> Contents:
         with self._opened() as document:
-            count = len(document)
-            if not every_page:
-                return Contents([self._page(document, 0)], _only_first_page(count))
-            self.blob.limits.require("max_items", count, f"it has {count} pages")
-            return Contents([self._page(document, frame) for frame in range(count)])
+            return self._chosen(len(document), partial(self._page, document), every_page)
+
+    def count_pages(self) -> int:
+        with self._opened() as document:
+            return len(document)
+
+    def text_layer(self, frame: int) -> str:
+        with self._opened() as document:
+            page = document[frame].get_textpage()
+            text: str = page.get_text_range(count=min(page.count_chars(), _MOST_CHARACTERS))
+        return text.replace("\ufffe", "")  # pdfium's mark for a hyphen that ends a line
 
     def picture(self, frame: int) -> Image:
         with self._opened() as document:

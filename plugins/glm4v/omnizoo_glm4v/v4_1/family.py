@@ -10,6 +10,7 @@ from omnizoo.plugin import (
     CheckpointError,
     DecoderNames,
     DecoderSpec,
+    DocumentFormat,
     Family,
     require_values,
     usual_aliases,
@@ -52,6 +53,8 @@ def family_of_v4_1(checkpoint: Checkpoint) -> Family | None:
         stop_tokens=(*_STOP_TOKENS, "</answer>") if is_first else _STOP_TOKENS,
         aliases=usual_aliases(_NAMES, PREFIX),
         unused_tensors=tuple(f"{_NAMES.layers}.{index}.*" for index in drafting),
+        # It writes Markdown itself, with tables in HTML and formulas in LaTeX.
+        document=DocumentFormat(prompt="Text Recognition:") if is_ocr else None,
     )
 
 

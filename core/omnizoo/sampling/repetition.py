@@ -1,0 +1,68 @@
+"""Noticing that an answer is looping: its last tokens are one pattern, again and again."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from omnizoo.plugin import DocumentFormat
+from omnizoo.prompt.tokenizer import PromptTokenizer
+from omnizoo.sampling_params import RepetitionDetectionParams, SamplingParams
+
+# Ending a true answer loses text, and letting a loop run on loses only time. So these lie well beyond real pages,
+# with their dot leaders, refrains, and tables of up to a hundred equal rows or columns.
+_USUAL = RepetitionDetectionParams(max_pattern_size=400, min_count=8)
+_FEWEST_TOKENS = 400
+_MIN_COUNT_IN_TABLES = 128
+
+
+class LoopDetector:
+    """Each token costs one pass over the pattern sizes, however long the answer is."""
+
+    def __init__(
+        self,
+        params: RepetitionDetectionParams,
+        fewest_tokens: int = 0,
+        is_table: Callable[[Sequence[int]], bool] = lambda _: False,
+    ) -> None:
+        self._is_table = is_table
+        self._sizes = sizes = np.arange(1, params.max_pattern_size + 1)
+        self._recent = np.full(len(sizes), -1)
+        """The latest token first."""
+        self._runs = np.zeros_like(sizes)
+        """For each size, how many tokens in a row have equalled the one that far back."""
+        needed = np.maximum(sizes * params.min_count, fewest_tokens) - sizes
+        self._usual = np.where(sizes < params.min_pattern_size, np.iinfo(sizes.dtype).max, needed)
+        self._needed = self._usual.copy()
+
+    def add(self, token: int) -> tuple[int, int] | None:
+        """The pattern's size and count, if the answer now ends in a loop."""
+        matches = self._recent == token
+        self._runs += 1
+        self._runs *= matches
+        np.copyto(self._needed, self._usual, where=~matches)
+        self._recent[1:], self._recent[0] = self._recent[:-1], token
+        for index in np.flatnonzero(self._runs >= self._needed):
+            size = int(self._sizes[index])
+            count = int(self._runs[index]) // size + 1
+            if count >= _MIN_COUNT_IN_TABLES or not self._is_table(self._recent[:size][::-1].tolist()):
+                return size, count
+            self._needed[index] = size * (_MIN_COUNT_IN_TABLES - 1)
+        return None
+
+
+def loop_detector(
+    params: SamplingParams, document: DocumentFormat | None, tokenizer: PromptTokenizer
+) -> LoopDetector | None:
+    wanted = params.repetition_detection
+    if isinstance(wanted, RepetitionDetectionParams):
+        return LoopDetector(wanted) if wanted.max_pattern_size else None
+    if wanted is None:  # whoever ignores the model's end wants every token, and a grammar may demand repeats
+        wanted = bool(document and not params.ignore_eos and not params.structure)
+    marks = (document or DocumentFormat).table_marks
+    return LoopDetector(_USUAL, _FEWEST_TOKENS, partial(_has_mark, tokenizer, marks)) if wanted else None
+
+
+def _has_mark(tokenizer: PromptTokenizer, marks: Sequence[str], pattern: Sequence[int]) -> bool:
+    text = tokenizer.decode([*pattern, *pattern], False)  # twice, since the pattern may begin inside a mark
+    return any(mark in text for mark in marks)

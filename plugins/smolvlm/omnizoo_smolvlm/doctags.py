@@ -1,0 +1,48 @@
+"""DocTags, the markup in which granite-docling and SmolDocling write a page down."""
+
+import re
+
+from omnizoo.plugin import Checkpoint, DocumentFormat, InputError
+
+ROOT = "<doctag>"
+_CELLS = ("<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<ched>", "<rhed>")
+# The tags that come in pairs. Locations, cells and classes stand alone.
+_PAIRED = re.compile(
+    r"<(/?)(title|section_header_level_\d|text|caption|footnote|page_header|page_footer|formula|code|picture|chart|otsl"
+    r"|(?:un)?ordered_list|list_item|inline|checkbox_(?:un)?selected|document_index|key_value_region)>"
+)
+
+
+def document_format(checkpoint: Checkpoint) -> DocumentFormat | None:
+    """Only the vocabulary tells such a model from Idefics3. Searching its file is much quicker than loading it."""
+    files = checkpoint.tokenizer_files
+    if not any(
+        files.can_open(name) and ROOT in files.text(name) for name in ("tokenizer_config.json", "tokenizer.json")
+    ):
+        return None
+    return DocumentFormat(prompt="Convert this page to docling.", to_markdown=to_markdown, table_marks=_CELLS)
+
+
+def to_markdown(answer: str) -> str:
+    try:
+        from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+    except ImportError as error:
+        raise InputError(
+            f"Turning DocTags into Markdown needs docling-core ({error}). "
+            "In a clone of omnizoo: pip install './plugins/smolvlm[markdown]'"
+        ) from None
+    if not _PAIRED.search(answer):  # docling-core would drop text that is in no element
+        return re.sub(r"</?doctag>|<loc_\d+>", "", answer).strip()
+    tags = DocTagsDocument.from_doctags_and_image_pairs([_closed(answer)], None)
+    return DoclingDocument.load_from_doctags(tags).export_to_markdown()
+
+
+def _closed(answer: str) -> str:
+    """docling-core empties an element that has no end, such as a long table in an answer that was cut."""
+    still_open: list[str] = []
+    for is_end, name in _PAIRED.findall(answer):
+        if not is_end:
+            still_open.append(name)
+        elif name in still_open:
+            del still_open[still_open.index(name) :]
+    return answer.removesuffix("</doctag>") + "".join(f"</{name}>" for name in reversed(still_open))
