@@ -36,6 +36,7 @@ _FREE_TO_CHANGE = {
     "request_memory_bytes",
     "session_idle_seconds",
     "session_memory_bytes",
+    "speculative_config",
     "stall_seconds",
     "state_memory_bytes",
     "tensor_parallel_size",
