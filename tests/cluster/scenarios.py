@@ -123,6 +123,16 @@ def serve():
     pieces = [json.loads(event[6:])["choices"][0]["delta"].get("content") or "" for event in events]
     assert "".join(pieces) == first["choices"][0]["message"]["content"] and done == "data: [DONE]"
 
+    previous = None
+    for _ in range(4):  # without media they are spread over the replicas, which share one store
+        turn = {"input": "Hello", "max_output_tokens": 2, "previous_response_id": previous and previous["id"]}
+        response = client.post("/v1/responses", json=turn).json()
+        assert not previous or response["usage"]["input_tokens"] > previous["usage"]["input_tokens"], response
+        assert client.get(f"/v1/responses/{response['id']}").json() == (previous := response)
+    turn = {"messages": later[1:], "max_tokens": 2, "stream": True}
+    assert "event: message_stop" in client.post("/v1/messages", json=turn).text
+    assert client.post("/v1/messages", json={}).json()["type"] == "error"
+
     endless = asking(image(0), stream=True, ignore_eos=True, max_tokens=29000)
     with client.stream("POST", chat, json=endless) as response:
         assert next(response.iter_lines()).startswith("data: ")

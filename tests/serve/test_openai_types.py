@@ -181,7 +181,7 @@ def test_the_bytes_of_logprobs_add_up_to_the_text(http):
     assert spelt.removeprefix(b" ").startswith("a😀é".encode())
 
 
-@pytest.mark.parametrize("path", ["/v1/files", "/v1/responses", "/v1/embeddings", "/chat/completions"])
+@pytest.mark.parametrize("path", ["/v1/files", "/v1/conversations", "/v1/embeddings", "/chat/completions"])
 def test_a_route_that_is_not_served_says_so_whatever_the_body(http, path):
     for response in (http.post(path, files={"file": b"%PDF"}), http.post(path, json={}), http.get(path)):
         assert (response.status_code, f"{path} is not served" in response.json()["error"]["message"]) == (404, True)

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies as the engine's records, and outputs as its response bodies. It knows no HTTP framework."""
+"""OpenAI's and Anthropic's requests as the engine's records, and outputs as their responses, without HTTP."""
 
 from omnizoo.protocol.errors import RequestError
 

@@ -33,6 +33,8 @@ class Body(BaseModel, strict=True, extra="allow"):
         if error["type"] in ("value_error", "extra_forbidden"):
             reason = error.get("ctx", {}).get("error", _NO_SUCH_SETTING)
             raise RequestError(f"{param}={value} is not supported: {reason}. Leave it out.", param)
+        if error["type"] == "missing":
+            raise RequestError(f"{param} is required.", param)
         demand = error["msg"].replace("Input should", "must")
         raise RequestError(f"{param or 'The body'} {demand}, not {value}.", param or None)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -24,12 +24,13 @@ def busy() -> RequestError:
 class Holding:
     """A wait on the event loop ends with 429 after `patience` seconds. So does one that could deadlock, at once."""
 
-    def __init__(self, quotas: RequestQuotas, patience: float) -> None:
+    def __init__(self, quotas: RequestQuotas, patience: float, make_room: Callable[[int], None] | None = None) -> None:
+        """`make_room` frees the memory for parsing from what is stored in it, as far as a claim needs."""
         self.num_waits = 0
         self._kept, self._parsing = quotas
-        self._patience = patience
+        self._patience, self._make_room = patience, make_room
         self._claims: list[Claim] = []
-        self._num_bytes = self._most_bytes = self._body_bytes = 0
+        self._num_bytes = self._most_bytes = self.body_bytes = 0
         self._is_closed = False
         self._lock = threading.Lock()
 
@@ -64,15 +65,18 @@ class Holding:
     def expect_body(self, num_bytes: int) -> None:
         """Refuse one that could never be parsed."""
         _share(self._parsing, int(_PASSING_COPIES * num_bytes))
-        self._body_bytes = num_bytes
+        self.body_bytes = num_bytes
 
     @asynccontextmanager
     async def parsing(self, copies: float = _PASSING_COPIES) -> AsyncIterator[None]:
         """Room for passing copies of the body. Wait for nothing within."""
-        if not self._body_bytes:
+        if not self.body_bytes:
             yield
             return
-        with self._parsing.claim(_share(self._parsing, int(copies * self._body_bytes))) as claim:
+        share = _share(self._parsing, int(copies * self.body_bytes))
+        if self._make_room:
+            self._make_room(share)
+        with self._parsing.claim(share) as claim:
             await self._granted(claim)
             yield
 
@@ -87,7 +91,7 @@ class Holding:
             self._is_closed = True
         for claim in reversed(self._claims):
             claim.release()
-        if max(self._most_bytes, (1 + _PASSING_COPIES) * self._body_bytes) > LARGE_BYTES:
+        if max(self._most_bytes, (1 + _PASSING_COPIES) * self.body_bytes) > LARGE_BYTES:
             threading.Thread(target=trim_heap).start()
 
     async def _granted(self, claim: Claim) -> None:

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from omnizoo.outputs import Metric, RequestOutput
-from omnizoo.serve.transcribing import Transcriptions
+from omnizoo.serve.request_log import Transcriptions
 from omnizoo.sessions.session import Outputs
 
 _LABELS = ("model_name", "engine")

@@ -14,12 +14,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.log import logger
+from omnizoo.protocol.anthropic_messages import error_body
 from omnizoo.protocol.errors import RequestError, error_response
 from omnizoo.quota import BusyError
 from omnizoo.serve.bodies import BodyReader
 from omnizoo.serve.holding import Holding
 from omnizoo.serve.settings import ServerSettings
-from omnizoo.startup.budgets import RequestQuotas
 
 WARNINGS_HEADER = "X-Omnizoo-Warnings"
 _MOST_HEADER_WARNINGS = 8
@@ -46,6 +46,16 @@ def explain(error: Exception, request_body: Any) -> tuple[int, dict[str, Any]]:
     return status, body
 
 
+def path_of(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
+
+
+def failure(error: Exception, scope: Scope) -> tuple[int, dict[str, Any]]:
+    """The status and the body, in the shape of the route's API."""
+    status, body = explain(error, scope.get("state", {}).get("body"))
+    return status, error_body(body["error"]) if "/v1/messages" in scope["path"] else body
+
+
 class ErrorMiddleware:
     """What the app raises before its response begins becomes the response."""
 
@@ -67,7 +77,7 @@ class ErrorMiddleware:
         except Exception as error:
             if started:
                 raise
-            status, body = explain(error, scope.get("state", {}).get("body"))
+            status, body = failure(error, scope)
             await json_response(body, status)(scope, receive, send)
 
 
@@ -78,22 +88,22 @@ class AdmissionMiddleware:
         self,
         app: ASGIApp,
         settings: ServerSettings,
-        quotas: RequestQuotas,
+        new_holding: Callable[[], Holding],
         is_open: Callable[[str], bool],
         body_readers: Mapping[str, BodyReader],
     ) -> None:
         self._app, self._settings, self._is_open, self._body_readers = app, settings, is_open, body_readers
         self._key_digests = [_digest(key.encode()) for key in settings.api_key or ()]
-        self._quotas, self._num_requests = quotas, 0
+        self._new_holding, self._num_requests = new_holding, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._connect if scope["type"] == "websocket" else self._admit)(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, is_post = Headers(scope=scope), scope["method"] == "POST"
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path = path_of(scope)
         if is_post or not self._is_open(path):
-            self._require_key(headers.get("authorization", ""))
+            self._require_key(headers.get("authorization", ""), headers.get("x-api-key", ""))
         if is_post and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             self._require_allowed(headers.get("origin"))
         if is_post and (read_body := self._body_readers.get(path)):
@@ -112,12 +122,14 @@ class AdmissionMiddleware:
         with self._place():
             await self._app(scope, receive, send)
 
-    def _require_key(self, authorization: str) -> None:
+    def _require_key(self, authorization: str, bare_key: str = "") -> None:
+        """Anthropic's clients send it bare."""
         scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip().encode("latin-1"))
-        matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
-        if matches and not (any(matches) and scheme.lower() == "bearer"):
-            raise RequestError("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.", None, 401)
+        given = [_digest(each.strip().encode("latin-1")) for each in (key * (scheme.lower() == "bearer"), bare_key)]
+        matches = [hmac.compare_digest(each, digest) for each in given for digest in self._key_digests]
+        if matches and not any(matches):
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            raise RequestError(message, None, 401)
 
     def _require_allowed(self, foreign_origin: str | None) -> None:
         """Any page that the user visits could otherwise post to a server on their own machine."""
@@ -137,7 +149,7 @@ class AdmissionMiddleware:
             self._num_requests -= 1
 
     async def _post(self, scope: Scope, receive: Receive, send: Send, read_body: BodyReader) -> None:
-        with self._place(), Holding(self._quotas, self._settings.max_body_seconds) as holding:
+        with self._place(), self._new_holding() as holding:
             request = Request(scope, receive)
             request.state.holding = holding
             request.state.body = await read_body(request, self._settings, holding)

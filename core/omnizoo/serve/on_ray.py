@@ -28,12 +28,13 @@ from omnizoo.cluster import Replicas
 from omnizoo.log import logger
 from omnizoo.prompt.messages import read_chat
 from omnizoo.protocol import RequestError
-from omnizoo.serve.app import add_guards
-from omnizoo.serve.middleware import explain, json_response
+from omnizoo.protocol.translation import Recalled
+from omnizoo.serve.app import TRANSLATED_ROUTES, add_guards
+from omnizoo.serve.middleware import json_response
 from omnizoo.serve.replica import Replica
 from omnizoo.serve.request_log import tally_of
 from omnizoo.serve.settings import ServerSettings
-from omnizoo.serve.streams import last_events
+from omnizoo.serve.streams import failure_events
 from omnizoo.startup.budgets import RequestQuotas
 from omnizoo.types import EngineError, InputError
 from omnizoo.work import off_loop
@@ -73,9 +74,9 @@ def replicated_app(settings: ServerSettings, replicas: Replicas) -> Iterator[Fas
         app.api_route("/health", methods=["GET", "HEAD"])(ingress.health)
         app.get("/ping")(ingress.health)
         app.get("/metrics")(ingress.metrics)
-        app.mount("", ingress.forward)
         given = replicas.args.request_memory_bytes
         add_guards(app, settings, RequestQuotas.of(given or _REQUEST_BYTES, is_strict=bool(given)))
+        app.mount("", ingress.forward)
         yield app
     finally:
         serve.delete(name)
@@ -96,11 +97,11 @@ class _Ingress:
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             raise RequestError("/v1/realtime is not served under --ray. Start a server without it.")
-        body = scope.get("state", {}).get("body")
-        session = await off_loop(_session, body)
+        state = {name: value for name, value in scope.get("state", {}).items() if name in ("body", "recalled")}
+        session = await off_loop(_session, scope["path"], state.get("body"), state.get("recalled", Recalled()))
         handle = self._handle.options(method_name="stream", stream=True, session_id=session)
         forwarded = {key: scope[key] for key in _FORWARDED if key in scope}
-        messages: Any = handle.remote(forwarded | {"headers": [], "state": {"body": body}})
+        messages: Any = handle.remote(forwarded | {"headers": [], "state": state})
         is_streaming = False
         try:
             async for message in messages:
@@ -112,7 +113,7 @@ class _Ingress:
             failure = RequestError("The replica that had this request stopped. Send it again.", None, 503)
             if not is_streaming:
                 raise failure from None
-            await send({"type": "http.response.body", "body": last_events([explain(failure, body)[1]])})
+            await send({"type": "http.response.body", "body": failure_events(failure, scope)})
         except BaseException:
             messages.cancel()
             raise
@@ -128,9 +129,11 @@ class _Ingress:
         return [reply[1] for reply in replies if isinstance(reply, tuple) and reply[0] == 200]
 
 
-def _session(body: Any) -> str:
+def _session(path: str, body: Any, recalled: Recalled) -> str:
     """The same for every turn of a conversation: its first image, video or sound. Empty leaves the choice to Ray."""
     try:
+        for kind in (kind for route, kind in TRANSLATED_ROUTES.items() if body and path.endswith(route)):
+            body = kind.read(body).translate(recalled, can_think=False)[0].body
         media = read_chat(body.get("messages")).media if isinstance(body, dict) else []
     except InputError:  # the replica will say so
         return ""

@@ -20,6 +20,7 @@ class ServerSettings(Checked):
     max_body_seconds: float = option(120.0, "To upload one request, and before that to wait for memory.", above=0)
     max_fetch_bytes: int = option(256 << 20, "Of all the URLs in one request.", minimum=1)
     max_fetch_seconds: float = option(30.0, "To download all the URLs in one request.", above=0)
+    max_stored_bytes: int = option(256 << 20, "Of what /v1/responses keeps in memory; 0 keeps nothing.", minimum=0)
     max_concurrent_requests: int = option(512, "Running or waiting; one more gets 429.", minimum=1)
     shutdown_timeout: int = option(300, "Seconds that requests get to finish after SIGTERM.", minimum=0)
     enable_force_include_usage: bool = option(False, "End every stream with its usage.")

@@ -13,12 +13,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.outputs import RequestOutput
 from omnizoo.protocol.errors import RequestError
+from omnizoo.protocol.openai_responses import error_event
 from omnizoo.protocol.responses import ResponseBuilder, is_large
-from omnizoo.serve.middleware import explain, json_response
+from omnizoo.serve.middleware import failure, json_response
+from omnizoo.serve.request_log import tally_of
 from omnizoo.work import current_work, off_loop
 
 News = list[tuple[int, RequestOutput]]
 """All that has come since the last look, each with its prompt's number."""
+
+_DONE = format_sse_event(data_str="[DONE]")
 
 
 async def merged(streams: Sequence[AsyncGenerator[RequestOutput, None]]) -> AsyncGenerator[News, None]:
@@ -59,24 +63,24 @@ async def merged(streams: Sequence[AsyncGenerator[RequestOutput, None]]) -> Asyn
 class EventStream(EventSourceResponse):
     """Unlike that of a route that yields, its status waits for the first events, so an earlier error gets its own."""
 
-    def __init__(self, events: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, events: AsyncGenerator[bytes, None], ending: bytes = _DONE) -> None:
         super().__init__((), headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self._events = events
+        self._events, self._ending = events, ending
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._events):
-            self.body_iterator = self._to_the_end(await anext(self._events), scope["state"]["body"])
+            self.body_iterator = self._to_the_end(await anext(self._events), scope)
             await self.stream_response(send)
 
-    async def _to_the_end(self, first: bytes, request_body: Any) -> AsyncIterator[bytes]:
+    async def _to_the_end(self, first: bytes, scope: Scope) -> AsyncIterator[bytes]:
         yield first
         try:
             async for events in self._events:
                 yield events
-            ending = []
+            ending = self._ending
         except Exception as error:
-            ending = [explain(error, request_body)[1]]
-        yield last_events(ending)
+            ending = failure_events(error, scope)
+        yield ending
 
 
 async def answer_events(
@@ -129,16 +133,25 @@ class ShutdownMiddleware:
             await self._app(scope, receive, noting_send)
         except asyncio.CancelledError:
             message = "The server shut down before this request was done (--shutdown-timeout). Send it again."
-            status, body = explain(RequestError(message, None, 503), None)
+            error = RequestError(message, None, 503)
             if not has_begun:
+                status, body = failure(error, scope)
                 await json_response(body, status)(scope, receive, send)
             elif is_open_stream:
-                await send({"type": "http.response.body", "body": last_events([body])})
+                await send({"type": "http.response.body", "body": failure_events(error, scope)})
 
 
 def as_events(bodies: Iterable[Any]) -> bytes:
     return b"".join(format_sse_event(data_str=json.dumps(body)) for body in bodies)
 
 
-def last_events(bodies: Sequence[Any]) -> bytes:
-    return as_events(bodies) + format_sse_event(data_str="[DONE]")
+def as_named_events(bodies: Iterable[Any]) -> bytes:
+    return b"".join(format_sse_event(data_str=json.dumps(body), event=body["type"]) for body in bodies)
+
+
+def failure_events(error: Exception, scope: Scope) -> bytes:
+    """The end of a stream that has failed, as the route's API has it."""
+    body = failure(error, scope)[1]
+    if scope["path"].endswith("/v1/responses"):
+        body = error_event(body["error"], tally_of(scope).num_events)
+    return as_named_events([body]) if "type" in body else as_events([body]) + _DONE

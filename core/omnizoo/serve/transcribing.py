@@ -10,10 +10,9 @@ from omnizoo.outputs import Abilities, Transcription
 from omnizoo.protocol.transcript_formats import TranscriptWriter
 from omnizoo.protocol.transcriptions import TranscriptionRequest, delta_event, done_event
 from omnizoo.serve.middleware import warnings_header
+from omnizoo.serve.request_log import Transcriptions
 from omnizoo.serve.streams import EventStream, as_events
 from omnizoo.work import off_loop
-
-Transcriptions = AsyncGenerator[Transcription, None]
 
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
