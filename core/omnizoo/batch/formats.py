@@ -32,7 +32,9 @@ def format_for(path: Path, columns: Sequence[str]) -> "Csv | Jsonl":
             return Csv(columns)
         case ".jsonl":
             return Jsonl()
-    raise InputError(f"The output's name must end in .jsonl or .csv, and {path.name!r} does not.")
+    raise InputError(
+        f"The output's name must end in .jsonl or .csv, and {path.name!r} does not. A folder needs --format md."
+    )
 
 
 class Jsonl:

@@ -67,10 +67,17 @@ def _batch_path(name: str) -> Path:
         raise InputError(f"Say what to ask about {name!r} with --prompt.")
     if not path.is_file():
         raise InputError(f"There is no file {name!r}. The input is JSONL or CSV (not a pipe), a folder or a glob.")
-    with open_lines(path) as lines:
-        if "".join(lines.read(1024).split()).startswith("[{"):
-            raise InputError(f"{name!r} is a JSON array. Write each entry on a line of its own, without [ and ].")
+    is_jsonl(path)
     return path
+
+
+def is_jsonl(path: Path) -> bool:
+    """Refuses a JSON array."""
+    with open_lines(path) as lines:
+        start = "".join(lines.read(1024).split())
+    if start.startswith("[{"):
+        raise InputError(f"{path} is a JSON array. Write each entry on a line of its own, without [ and ].")
+    return start.startswith("{") or path.suffix.lower() == ".jsonl"
 
 
 def _read_line(text: str, number: str) -> Job:
@@ -170,7 +177,7 @@ def _media_place(name: str) -> tuple[Path, str | None]:
         return path.resolve(), None
     if path.suffix.lower() == ".jsonl" and path.exists():
         raise InputError(
-            f"The requests in {name!r} hold their own prompts. Leave out --prompt. "
+            f"The requests in {name!r} hold their own prompts. Leave out --prompt, --per-page and --format. "
             'If it is meant as a manifest, give each line a "file".'
         )
     if path.exists():

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omnizoo.batch.inputs import kind_of
+from omnizoo.batch.inputs import is_jsonl, kind_of
 from omnizoo.batch.records import Job
 from omnizoo.batch.scratch import DiskDict, JobList
 from omnizoo.batch.text_files import is_undecodable, open_lines, open_sheet
@@ -40,10 +40,8 @@ def is_manifest(name: str) -> bool:
         return False
     if path.suffix.lower() in _WORKBOOKS:
         raise InputError(f"{name!r} is a workbook. Save its sheet as CSV.")
-    if path.suffix.lower() in _SHEETS:
-        return True
-    if not _is_json(path):
-        return _find_header(path) is not None
+    if not is_jsonl(path):
+        return path.suffix.lower() in _SHEETS or _find_header(path) is not None
     with closing(_json_rows(path)) as rows:
         first = next((row.cells for row in itertools.islice(rows, _MOST_OPENING_ROWS) if row.cells), {})
     return "file" in first and not ("custom_id" in first and isinstance(first.get("body"), dict))
@@ -58,7 +56,7 @@ class Manifest(JobList):
         """Those that pass through, in their order."""
         with closing(DiskDict()) as counts:
             for path in dict.fromkeys(Path(name).expanduser().absolute() for name in names):
-                for row in _json_rows(path) if _is_json(path) else _sheet_rows(path):
+                for row in _json_rows(path) if is_jsonl(path) else _sheet_rows(path):
                     job = _job(row, path.parent)
                     self.columns |= dict.fromkeys(job.columns)
                     repeats = int(counts.get(job.key) or 0)
@@ -93,12 +91,6 @@ def _heading(text: str) -> str:
     """Ours are known in any letter case, and the user's keep theirs."""
     text = text.replace("\ufeff", "").strip()
     return text.lower() if text.lower() in ("file", "prompt") else text
-
-
-def _is_json(path: Path) -> bool:
-    with open_lines(path) as lines:
-        start = "".join(lines.read(1024).split())
-    return path.suffix.lower() not in _SHEETS and start.startswith(("{", "[{"))
 
 
 def _json_rows(path: Path) -> Generator[_Row, None, None]:

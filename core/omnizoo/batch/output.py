@@ -1,12 +1,13 @@
 """The output file, which is also the only record of what is done."""
 
 import fcntl
+import itertools
 import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -43,6 +44,8 @@ def own_files(path: Path) -> tuple[Path, Path, Path]:
 class Output:
     """Enter it, `plan`, and then `write` a result for each of the `remaining` jobs. Until then nothing changes."""
 
+    where_errors_are = "The error column says why"
+
     def __init__(self, path: Path, columns: Columns, settings: dict[str, Any]) -> None:
         self._path, self._settings_path, self._partial_path = own_files(path)
         self._format = format_for(path, columns.names)
@@ -50,6 +53,8 @@ class Output:
         self._file: BinaryIO | None = None
         self._stack = ExitStack()
         self.progress = Progress()
+        self.notes: list[str] = []
+        """What the user should hear of a finished job, where no table shows it."""
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -77,8 +82,11 @@ class Output:
             if row.fingerprint:
                 self.progress.without_input += not row.failed
                 self._saved[row.fingerprint["key"]] = f"{'failed' if row.failed else 'ok'} {row.fingerprint['digest']}"
-        for job in jobs:
+        for job, following in itertools.pairwise(itertools.chain(jobs, [None])):
+            assert job is not None
             self.progress.total += 1
+            if job.page and not (following and following.page and following.page > job.page):
+                self._drop_pages_after(job)
             if saved := self._saved.get(job.key):
                 self._saved[job.key] = self._decide(job, saved, retry_failed, redo_changed)
 
@@ -140,6 +148,16 @@ class Output:
                 "Add --redo-changed to replace the rows of changed inputs, or name a new output."
             )
         return _REDO
+
+    def _drop_pages_after(self, last: Job) -> None:
+        """Of a document that has been replaced by a shorter one."""
+        for page in itertools.count((last.page or 0) + 1):
+            key = replace(last, page=page).key
+            outcome, _, digest = (self._saved.get(key) or "").partition(" ")
+            if not digest or last.digest() in (digest, None):
+                return
+            self._saved[key] = _REDO
+            self.progress.without_input -= outcome == "ok"
 
     def _stays(self, row: SavedRow) -> bool:
         if row.fingerprint is None:

@@ -44,6 +44,17 @@ class BatchRunner:
                 f"{front.config.args.model} only transcribes. Give it a folder of recordings, without --prompt; "
                 "names and rare words go in --initial-prompt."
             )
+        self._prompt, self._to_markdown = question and question.prompt, None
+        if question and (document := front.config.family.document):
+            self._prompt = document.prompt if self._prompt is None else self._prompt
+            if question.markdown:
+                self._to_markdown = document.to_markdown
+                document.to_markdown("")  # raises if it needs a package
+        if question and self._prompt is None and not question.row_prompts:
+            raise InputError(
+                f"{front.config.args.model} has no prompt of its own for reading documents. Say what to ask about "
+                'each page, as in --prompt "Write this page as Markdown."'
+            )
         self._model, self._tokenizer = front.config.args.model, front.builder.tokenizer
         include_reasoning = sampling.pop("include_reasoning", False)
         if question and question.schema is not None:
@@ -105,6 +116,8 @@ class BatchRunner:
             if unanswered := [warning for output in outputs for warning in output.warnings if NO_ANSWER in warning]:
                 raise InputError(unanswered[0])
             values = [_value(request, answer, self._tokenizer) for answer in answers]
+            if self._to_markdown:
+                values = [await off_loop(self._to_markdown, value) for value in values]
         except InputError as error:  # its row keeps the counts and the thoughts
             return self._failed(job, result, error)
         if self._question and self._question.confidence:
@@ -123,11 +136,12 @@ class BatchRunner:
     def _parse(self, job: Job) -> ParsedRequest:
         if self._question is None:
             return (ChatCompletionRequest if job.url == _CHAT else CompletionRequest).read(job.body).parse(self._policy)
-        system, prompt = self._question.system, job.prompt or self._question.prompt
+        system, prompt = self._question.system, job.prompt or self._prompt
         if prompt is None:
             raise InputError("Its row has no prompt. Write one there, or give --prompt for all such rows.")
         messages: list[Any] = [] if system is None else [{"role": "system", "content": system}]
-        messages.append({"role": "user", "content": [{"type": job.kind, "path": job.path}, prompt]})
+        part = {"type": job.kind, "path": job.path} | ({"pages": job.page} if job.page else {})
+        messages.append({"role": "user", "content": [part, prompt]})
         limit = self._policy.defaults.max_tokens  # unlike a client's chat, this one keeps the default
         body = {"messages": messages, "max_tokens": limit, "logprobs": bool(self._question.confidence)}
         return ChatCompletionRequest.read(body).parse(self._policy)
@@ -137,7 +151,7 @@ class BatchRunner:
         found = []
         if model not in (None, self._model):
             found.append(f"The request names the model {model!r}, and was answered by {self._model!r}.")
-        is_cut = any(answer.finish_reason == "length" for answer in answers)
+        is_cut = any(answer.finish_reason == "length" and not answer.stop_reason for answer in answers)
         if is_cut and not any("max_tokens" in warning for warning in given):
             found.append("The token limit cut the answer short.")
         return found
@@ -174,6 +188,8 @@ def _value(request: ParsedRequest, answer: CompletionOutput, tokenizer: PromptTo
     if answer.finish_reason == "length" and (is_json or must_call):
         # Half a call is no part of `text`.
         text = answer.text or tokenizer.decode(answer.token_ids[answer.num_reasoning_tokens :], False)
+        if answer.stop_reason:
+            raise InputError(f"The JSON was ended after {len(answer.token_ids)} tokens, as it was looping: {text}")
         raise InputError(
             f"The token limit cut the JSON short after {len(answer.token_ids)} tokens. "
             f"Raise max_tokens, or max_model_len if the context is full. It had come to: {text}"

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from omnizoo.batch.output import Output
 
 _HEARD: tuple[Kind, ...] = ("video", "audio")
+_SEEN: tuple[Kind, ...] = ("image",)
 _SOME_ROWS_FAILED = 3
+_MOST_NOTES_SHOWN = 20
 _INPUT_HELP = "A folder, a file, a glob in quotes, a CSV or JSONL manifest, or a JSONL file of requests. Repeatable."
 
 
@@ -29,7 +31,9 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s MODEL -i INPUT -o OUTPUT [--prompt TEXT] [--schema FILE] [options]"
     add = parser.add_argument
     add("-i", "--input", "--input-file", action="append", required=True, help=_INPUT_HELP)
-    add("-o", "--output", "--output-file", required=True, help="A .jsonl or .csv file.")
+    add("-o", "--output", "--output-file", required=True, help="A .jsonl or .csv file; with --format md, a folder.")
+    add("--format", choices=["md"], help="Convert each document, page by page, into a Markdown file.")
+    add("--per-page", action="store_true", help="Ask about each page of a PDF or TIFF alone, in a row of its own.")
     add("--prompt", metavar="TEXT", help="What to ask about each file. Without it, recordings are transcribed.")
     add("--system", "--system-prompt", metavar="TEXT", help="A system message to go before the prompt.")
     answer_flags.add(parser)
@@ -46,25 +50,35 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from omnizoo.batch.markdown import MarkdownFolder
     from omnizoo.batch.output import Output
     from omnizoo.batch.settings import describe_settings
 
-    sampling, (engine_args, adapter) = (
-        answer_flags.read_sampling_changes(arguments),
-        answer_flags.read_engine(arguments),
-    )
-    sampling |= {"include_reasoning": True} if arguments.include_reasoning else {}
+    engine_args, adapter = answer_flags.read_engine(arguments)
     cluster.check_flags(arguments.ray, arguments.replicas)
-    path, manifest = Path(arguments.output).expanduser(), _read_manifest(arguments.input)
+    sampling = answer_flags.read_sampling_changes(arguments)
+    sampling |= {"include_reasoning": True} if arguments.include_reasoning else {}
+    if arguments.format and (arguments.confidence or sampling.keys() & {"structured_outputs", "include_reasoning"}):
+        raise InputError(
+            "Markdown has no place for a schema, a choice, a pattern, confidence or thoughts. "
+            "Use --per-page and a table instead of --format md."
+        )
     schema = sampling.pop("structured_outputs").json if arguments.schema is not None else None
+    path, manifest = Path(arguments.output).expanduser(), _read_manifest(arguments.input)
     assignment = _read_assignment(arguments, schema, manifest)
     if isinstance(assignment, Listening) and (idle := sampling.keys() - {"temperature"}):
         flag = flag_for("regex" if arguments.regex else "choice" if arguments.choice else min(idle))
         raise InputError(f"{flag} does not apply to transcribing. Leave it out, or ask with --prompt.")
     sampling |= {"adapter": adapter} if adapter else {}
-    jobs = manifest or _list_jobs(arguments.input, assignment, path)
     columns = Columns(assignment, arguments.include_reasoning, manifest.columns if manifest else ())
-    with Output(path, columns, describe_settings(engine_args, sampling, assignment)) as output:
+    settings = describe_settings(engine_args, sampling, assignment)
+    output = (MarkdownFolder if arguments.format else Output)(path, columns, settings)
+    jobs = manifest or _list_jobs(arguments.input, assignment, path)
+    if isinstance(assignment, Question) and assignment.per_page:
+        from omnizoo.batch.pages import by_page
+
+        jobs = by_page(jobs, engine_args, takes_clips=not assignment.markdown)
+    with output:
         output.plan(jobs, retry_failed=arguments.retry_failed, redo_changed=arguments.redo_changed)
         if not output.progress.total:
             raise InputError(f"There is nothing to answer in {' and '.join(map(repr, arguments.input))}.")
@@ -122,8 +136,10 @@ def _read_assignment(
         schema=schema,
         row_prompts=(manifest is not None and "prompt" in manifest.columns) or None,
         confidence=arguments.confidence or None,
+        per_page=arguments.per_page or arguments.format == "md" or None,
+        markdown=arguments.format == "md" or None,
     )
-    asks = question.prompt is not None or question.row_prompts
+    asks = question.prompt is not None or question.row_prompts or question.per_page
     if not asks and question != Question():
         raise InputError(
             "--schema, --system and --confidence go with --prompt, or with a manifest's prompts. "
@@ -146,7 +162,8 @@ def _list_jobs(names: list[str], assignment: Assignment, output: Path) -> Iterab
 
     if assignment is None:
         return BatchFile(*names)
-    files = MediaFiles(names, own_files(output), _HEARD if isinstance(assignment, Listening) else KINDS)
+    kinds = _HEARD if isinstance(assignment, Listening) else _SEEN if assignment.markdown else KINDS
+    files = MediaFiles(names, own_files(output), kinds)
     if skipped := files.describe_skipped():
         console.note(skipped)
     return files
@@ -170,6 +187,10 @@ def _report(output: "Output", path: Path) -> int:
     progress = output.progress
     if progress.without_input:
         console.note(f"Rows that were kept though their inputs have gone: {progress.without_input:,}.")
-    advice = " The error column says why; --retry-failed redoes them." if progress.failed else ""
+    for note in output.notes[:_MOST_NOTES_SHOWN]:
+        console.note(f"warning: {note}")
+    if (more := len(output.notes) - _MOST_NOTES_SHOWN) > 0:
+        console.note(f"warning: and {more:,} more.")
+    advice = f" {output.where_errors_are}; --retry-failed redoes them." if progress.failed else ""
     console.note(f"{path}: {progress.answered:,} answered, {progress.failed:,} failed.{advice}")
     return _SOME_ROWS_FAILED if progress.failed else 0
