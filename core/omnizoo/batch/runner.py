@@ -23,7 +23,8 @@ from omnizoo.types import EngineError, InputError
 from omnizoo.work import off_loop
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_THINKING_LIMIT = DefaultLimit(32_768)
+_LONG_LIMIT = DefaultLimit(32_768)
+"""For thoughts, or for a whole page."""
 
 
 class BatchRunner:
@@ -59,9 +60,10 @@ class BatchRunner:
         include_reasoning = sampling.pop("include_reasoning", False)
         if question and question.schema is not None:
             sampling["structured_outputs"] = {"json": question.schema}
-        params = replace(front.default_params, **sampling)
-        if isinstance(params.max_tokens, DefaultLimit) and _may_think(front):
-            params = replace(params, max_tokens=_THINKING_LIMIT)
+        converts = question is not None and question.markdown
+        params = replace(front.default_params, **({"repetition_detection": True} if converts else {}) | sampling)
+        if isinstance(params.max_tokens, DefaultLimit) and (converts or _may_think(front)):
+            params = replace(params, max_tokens=_LONG_LIMIT)
         self._policy = Policy(params, include_reasoning=include_reasoning)
         if question and params.structure:  # one that cannot be enforced would fail every row
             from omnizoo.sampling.structured.compiler import Compiler

@@ -33,6 +33,7 @@ _FREE_TO_CHANGE = {
     "media_memory_bytes",
     "memory",
     "mm_processor_cache_gb",
+    "prediction",
     "request_memory_bytes",
     "session_idle_seconds",
     "session_memory_bytes",
