@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         "weights_at_hand": not config.blueprint.is_dummy,
         "rotary": {"style": rotary.style, "axes": rotary.num_axes, "channels": 2 * len(rotary.inverse_frequencies)},
         "sliding_window": sizing.cache.window,
+        "drafting_head": config.blueprint.architecture.drafting_head is not None,
         "whole_span": {"planned": sizing.planned_span, "most": sizing.max_span} if sizing.planned_span else None,
         "options": describe_options(config),
         "worst_case": {
@@ -107,6 +108,8 @@ def _lines(report: dict[str, Any], plan: str) -> Iterator[str]:
         yield "Rotary: {style}, {channels} channels of a head, position axes: {axes}".format(**report["rotary"])
     if report["sliding_window"]:
         yield f"Sliding window: {report['sliding_window']:,} tokens"
+    if report["drafting_head"]:
+        yield "Drafting head: loaded, and counted in the weights and the KV cache"
     if span := report["whole_span"]:
         yield "Spans that see ahead: {planned:,} tokens in one step, and memory allows {most:,}".format(**span)
     yield "\nOptions (mm_processor_kwargs)"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.engine.cross_slots import CrossSlots
+from omnizoo.engine.drafting_head import HeadProposer, MediaRows
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.graphs import Graphs
 from omnizoo.engine.scheduler import Chunk
@@ -20,7 +21,6 @@ from omnizoo.startup.config import EngineConfig, graph_sizes
 class Runner:
     def __init__(self, config: EngineConfig, model: Model, media: EncoderCache, cross: CrossSlots | None) -> None:
         self._decoder, self._device, self._media, self._cross = model.decoder, model.kernels.device, media, cross
-        self._num_axes = config.family.decoder.rotary.num_axes
         plan = config.plan
         num_pages, num_window_pages = plan.kv_cache_tokens // PAGE_SIZE, plan.window_cache_tokens // PAGE_SIZE
         cross_width = config.sizing.cross.num_pages
@@ -31,6 +31,7 @@ class Runner:
             num_window_pages,
             plan.cross_cache_items * cross_width,
         )
+        self.head = HeadProposer(config, model, self._cache) if config.blueprint.architecture.drafting_head else None
         sizes = graph_sizes(config, model.kernels)
         with torch.inference_mode():
             self._graphs = Graphs(model, self._cache, sizes, plan, cross_width) if sizes else None
@@ -45,26 +46,28 @@ class Runner:
             return None, *self._graphs.replay(batch, others)
         placed = upload({**batch.arrays, **others}, self._device)
         arrays = {name: placed.pop(name) for name in batch.arrays}
-        return *self._decoder(replace(batch, arrays=arrays), self._cache), placed
+        hidden, logits = self._decoder(replace(batch, arrays=arrays, wants_all_hidden=bool(self.head)), self._cache)
+        if self.head and hidden is not None:
+            rows = map(slice, starts := batch.arrays["query_starts"].tolist(), starts[1:])
+            following = (self._media_rows(chunk.sequence, chunk.start + 1, chunk.outputs.stop + 1) for chunk in chunks)
+            self.head.take({c.sequence: (hidden[r], m) for c, r, m in zip(chunks, rows, following, strict=True)})
+            hidden = hidden if len(hidden) == len(logits) else hidden[arrays["output_rows"]]
+        return hidden, logits, placed
 
     def _feed(self, chunk: Chunk) -> Feed:
         sequence, start, stop, outputs, draft = chunk
-        prompt, length = sequence.request.prompt, sequence.prompt_length
-        positions: list[int] = prompt.positions[start:stop].ravel().tolist() if start < length else []
-        shift = prompt.next_position - length
-        positions += [i + shift for i in range(max(start, length), stop + len(draft)) for _ in range(self._num_axes)]
         return Feed(
             modules=sequence.request.variant.decoder,
             start=start,
             token_ids=[*sequence.token_ids[start:stop], *draft],
-            positions=positions,
+            positions=sequence.positions(start, stop + len(draft)),
             long_rotary=sequence.long_rotary,
             pages=sequence.pages,
             num_outputs=chunk.num_outputs,
-            media_rows=self._media_rows(chunk) if start < length else (),
+            media_rows=self._media_rows(sequence, start, stop),
             state_source=sequence.slot,
             state_targets=[(count - 1 - start, slot) for count, slot in sequence.new_slots.items()],
-            whole_spans=_whole_spans(chunk) if start < length else (),
+            whole_spans=_whole_spans(chunk) if start < sequence.prompt_length else (),
             num_seen_only=stop - outputs.stop,
             window_pages=sequence.window_pages,
             first_window_page=sequence.first_window_page,
@@ -77,13 +80,12 @@ class Runner:
         rows = None if self._cross.is_filled(sequence) else self._media.rows(sequence, item)
         return CrossFeed(self._cross.pages_of(sequence), item.layout.num_rows, rows)
 
-    def _media_rows(self, chunk: Chunk) -> list[tuple[int, Tensor]]:
+    def _media_rows(self, sequence: Sequence, start: int, stop: int) -> MediaRows:
         found = []
-        for span in chunk.sequence.spans_within(chunk.start, chunk.stop):
-            start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
-            first = span.first_row + start - span.start
-            rows = self._media.rows(chunk.sequence, span.item)[first : first + stop - start]
-            found.append((start - chunk.start, rows))
+        for span in sequence.spans_within(start, stop) if start < sequence.prompt_length else ():
+            begin, end = max(span.start, start), min(span.stop, stop)
+            first = span.first_row + begin - span.start
+            found.append((begin - start, self._media.rows(sequence, span.item)[first : first + end - begin]))
         return found
 
 

@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import torch
 
 from omnizoo.blocks.adapters import Modules
+from omnizoo.blocks.attention import Attention
 from omnizoo.blocks.block import CrossKeysAndValues, DecoderBlock, KeysAndValues, Recurrent, State
+from omnizoo.blocks.drafting import DraftAttention, DraftEmbedding
 from omnizoo.blocks.embedding import DeepStack, Embedding
 from omnizoo.blocks.head import Head
 from omnizoo.blocks.module import PluginModule
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
-from omnizoo.plugin import DecoderSpec, Family
+from omnizoo.plugin import DecoderSpec, DraftingHead, Family
 from omnizoo.plugin.decoder import norm_of
+from omnizoo.types import CheckpointError
 
 
 class DecoderModules(list[Modules]):
@@ -27,6 +30,8 @@ class Architecture:
     spec: DecoderSpec
     blocks: Sequence[tuple[str, DecoderBlock[Any]]]
     """Each with the prefix of its tensors' names."""
+    drafting_head: "Architecture | None" = None
+    """A decoder of one layer, with this one's embedding, head and page numbers."""
 
     @classmethod
     def of(cls, family: Family) -> Self:
@@ -51,6 +56,22 @@ class Architecture:
         norm = norm_of(spec, names.final_norm)
         return cls(spec, [*blocks, ("", Head(norm=norm, name=names.head, vocab_size=spec.vocab_size))])
 
+    def with_drafting_head(self, head: DraftingHead) -> Self:
+        spec, (_, last), (attention, *others) = self.spec, self.blocks[-1], head.layer
+        if not isinstance(last, Head):
+            raise CheckpointError("A family with a decoder_module cannot have a drafting_head.")
+        embedding = DraftEmbedding(
+            name=spec.names.embedding,
+            vocab_size=spec.vocab_size,
+            scale=spec.embedding_scale,
+            embedding_norm=norm_of(spec, head.embedding_norm),
+            hidden_norm=norm_of(spec, head.hidden_norm),
+            projection=head.projection,
+        )
+        layer = [(head.layer_name, block) for block in (DraftAttention.of(cast(Attention, attention)), *others)]
+        blocks = [("", embedding), *layer, ("", replace(last, norm=norm_of(spec, head.final_norm)))]
+        return replace(self, drafting_head=Architecture(spec, blocks))
+
     def load(self, source: WeightSource) -> DecoderModules:
         return DecoderModules(
             block.load(Weights(source, prefix), self.spec.hidden_size) for prefix, block in self.blocks
@@ -62,8 +83,9 @@ class Architecture:
 
     @property
     def values_per_token(self) -> int:
-        """In the layers that see the whole sequence."""
-        return sum(state.values_per_token for state in self._paged if not state.window)
+        """In the layers that see the whole sequence, the drafting head's among them."""
+        drafting = self.drafting_head.values_per_token if self.drafting_head else 0
+        return drafting + sum(state.values_per_token for state in self._paged if not state.window)
 
     @property
     def window_values_per_token(self) -> int:
@@ -111,4 +133,7 @@ class Architecture:
         by_layer: Counter[str] = Counter()
         for prefix, block in self.blocks:
             by_layer[prefix] += block.working_values(native) + block.stream_copies * self.spec.hidden_size
-        return 3 * self.spec.hidden_size + self.spec.feature_size + max(by_layer.values())
+        own = 3 * self.spec.hidden_size + self.spec.feature_size + max(by_layer.values())
+        if head := self.drafting_head:  # it runs between steps, on hidden states that are kept, copied and joined
+            return 3 * self.spec.hidden_size + max(own, head.working_values(native))
+        return own

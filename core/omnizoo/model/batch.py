@@ -1,7 +1,7 @@
 """A step's inputs as one record, and its one builder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -72,6 +72,10 @@ class Batch:
     """For each group."""
     media_rows: Sequence[tuple[int, Tensor]] = ()
     cross_fills: Sequence[CrossFill] = ()
+    carried: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the step begins with as its `carried`."""
+    wants_all_hidden: bool = False
+    """The hidden states of every token, not only of the output rows."""
 
 
 def build_batch(feeds: Sequence[Feed]) -> Batch:

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnizoo.blocks.adapters import Modules
+from omnizoo.blocks.adapters import Modules, mixed
 from omnizoo.blocks.block import CrossKeysAndValues, DecoderBlock, KeysAndValues, Recurrent, Step
 from omnizoo.blocks.cross_attention import CrossAttention
 from omnizoo.blocks.head import Output
 from omnizoo.kernels import Cache, Kernels, PagedBatch
-from omnizoo.kernels.fusing import FusedAttention, fuse
+from omnizoo.kernels.fusing import FusedAttention, Projection, fuse
+from omnizoo.kernels.interface import FusedStep
 from omnizoo.model.architecture import Architecture, DecoderModules
 from omnizoo.model.batch import Batch, CrossFill
 from omnizoo.model.rotations import Rotations
@@ -34,7 +36,7 @@ class Decoder:
         layers = (*self._spec.expand_layers(), blocks)  # a decoder module is one block for all of its spec's
         self._shares_keys = any(block.borrows_from is not None for layer in layers for block in layer)
         fused = [self._record(b, own) for b, own in zip(blocks[1:], base[1:], strict=True) if b.acts_without_media]
-        self._fused = fuse(kernels, fused[:-1], fused[-1]) if all(fused) else None
+        self._records, self._fused = fused, fuse(kernels, fused[:-1], fused[-1]) if all(fused) else None
         self._fuses_media = all(block.acts_without_media for block in blocks)
         self._prefixes = [prefix for prefix, _ in architecture.blocks]
         self.observer: Callable[[str, Tensor], None] | None = None
@@ -71,8 +73,37 @@ class Decoder:
         """For the batch's output rows, with the logits in float32. Running a batch again leaves the same in `cache`."""
         for fill in batch.cross_fills:
             self._fill(fill, cache)
+        step = self._step(batch)
+        needs_more = batch.wants_all_hidden and len(step.output_rows) < len(step.token_ids)
+        x: Any = self._blocks[0].run([own[0] for own in batch.modules], step.token_ids, step, ())
+        is_base = all(own is self._base for own in batch.modules)
+        if self._fused and is_base and not self.observer and (self._fuses_media or not step.media_rows):
+            rotations = list(step.rotations.values())
+            if needs_more:
+                rows = torch.arange(len(x), dtype=torch.int32, device=x.device)
+                hidden, _ = self._fused_without_logits(x, rotations, step.batch, cache, rows)
+                logits = self._base[-1]["output"](hidden[step.output_rows])
+            else:
+                hidden, logits = self._fused(x, rotations, step.batch, cache, step.output_rows)
+        else:
+            for index, block in enumerate(self._blocks[1:], 1):
+                if self.observer:
+                    self.observer(self._prefixes[index - 1], x)
+                stream = x
+                x = block.run([own[index] for own in batch.modules], x, step, cache[self._own_states[index]])
+            hidden, logits = x
+            if needs_more:
+                hidden = mixed([own[-1] for own in batch.modules], [own.tokens for own in batch.groups])["norm"](stream)
+        logits = logits if logits.dtype is torch.float32 else logits.float()
+        if self._spec.logit_scale != 1:
+            logits.mul_(self._spec.logit_scale)
+        if cap := self._spec.logit_soft_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        return hidden, logits
+
+    def _step(self, batch: Batch) -> Step:
         arrays = batch.arrays
-        step = Step(
+        return Step(
             kernels=self._kernels,
             token_ids=arrays["token_ids"],
             positions=arrays["positions"],
@@ -82,23 +113,17 @@ class Decoder:
             media_rows=batch.media_rows,
             output_rows=arrays["output_rows"],
             groups=batch.groups,
+            carried=dict(batch.carried),
         )
-        x: Any = self._blocks[0].run([own[0] for own in batch.modules], arrays["token_ids"], step, ())
-        is_base = all(own is self._base for own in batch.modules)
-        if self._fused and is_base and not self.observer and (self._fuses_media or not step.media_rows):
-            x = self._fused(x, list(step.rotations.values()), step.batch, cache, step.output_rows)
-        else:
-            for index, block in enumerate(self._blocks[1:], 1):
-                if self.observer:
-                    self.observer(self._prefixes[index - 1], x)
-                x = block.run([own[index] for own in batch.modules], x, step, cache[self._own_states[index]])
-        hidden, logits = x
-        logits = logits if logits.dtype is torch.float32 else logits.float()
-        if self._spec.logit_scale != 1:
-            logits.mul_(self._spec.logit_scale)
-        if cap := self._spec.logit_soft_cap:
-            logits.div_(cap).tanh_().mul_(cap)
-        return hidden, logits
+
+    @cached_property
+    def _fused_without_logits(self) -> FusedStep:
+        """A fused step gives hidden states only beside their logits, so this one has a vocabulary of one."""
+        *blocks, head = self._records
+        nothing = self._kernels.pack(torch.zeros(1, self._spec.hidden_size, dtype=self._kernels.dtype))
+        fused = fuse(self._kernels, blocks, replace(head, output=Projection(matrix=nothing)))
+        assert fused
+        return fused
 
     def _fill(self, fill: CrossFill, cache: Cache) -> None:
         kernels, first = self._kernels, fill.first_slot

@@ -14,8 +14,9 @@ from omnizoo.checkpoint import Files, TensorFiles
 from omnizoo.kernels import Kernels, Quantization
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import WeightSource
-from omnizoo.model.architecture import DecoderModules
+from omnizoo.model.architecture import Architecture, DecoderModules
 from omnizoo.model.decoder import Decoder
+from omnizoo.model.drafting import DraftingDecoder
 from omnizoo.model.loading.adapter import AdaptedWeights
 from omnizoo.model.loading.adapter_files import passed_over, tensor_paths
 from omnizoo.model.loading.blueprint import Blueprint
@@ -64,8 +65,13 @@ class Model:
         weights = Weights(self._store)
         built = {factory: factory(weights) for factory in dict.fromkeys(self._factories.values())}
         encoders = {kind: built[factory] for kind, factory in self._factories.items()}
-        self.base = Variant(decoder=self._decoder_modules(self._store), encoders=encoders)
-        self.decoder = Decoder(self._store.shard.decoder, self.base.decoder, kernels)
+        architecture = self._store.shard.decoder
+        self.base = Variant(decoder=(modules := self._load(architecture, self._store)), encoders=encoders)
+        self.decoder: Decoder = (
+            DraftingDecoder(architecture, modules, self._load(architecture.drafting_head, self._store), kernels)
+            if architecture.drafting_head
+            else Decoder(architecture, modules, kernels)
+        )
         self._tensors.close()
         loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
         self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
@@ -131,8 +137,8 @@ class Model:
             )
         return claim
 
-    def _decoder_modules(self, source: WeightSource) -> DecoderModules:
-        return self._store.shard.decoder.load(source)
+    def _load(self, architecture: Architecture, source: WeightSource) -> DecoderModules:
+        return architecture.load(source)
 
     def _build(self, adapter: AdaptedWeights) -> Variant:
         weights = Weights(adapter)
@@ -142,7 +148,7 @@ class Model:
             encoder = factory(weights)
             if adapter.num_reads > reads_before:
                 changed |= {kind: encoder for kind, own in self._factories.items() if own == factory}
-        decoder = self._decoder_modules(adapter)
+        decoder = self._load(self._store.shard.decoder, adapter)
         adapter.check_all_applied(self._idle_modules, self.family.unused_tensors)
         return Variant(
             decoder=decoder,

@@ -174,6 +174,7 @@ class ParallelModel(RankModel):
             checkpoint=blueprint.checkpoint,
             plugin=args.plugin,
             dummy=blueprint.is_dummy,
+            drafts=blueprint.architecture.drafting_head is not None,
             kinds=kinds,
             kernels=args.kernels,
             precision=precision,

@@ -31,6 +31,7 @@ class Recipe:
     """With `hf_overrides` applied."""
     plugin: str | None
     dummy: bool
+    drafts: bool
     kinds: tuple[Kind, ...]
     kernels: str
     precision: Precision

@@ -11,7 +11,7 @@ from torch import Tensor
 from omnizoo.blocks.block import share_of
 from omnizoo.kernels import Activation, Kernels, Matrix, Quantization
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec, WeightSource
-from omnizoo.model.architecture import DecoderModules
+from omnizoo.model.architecture import Architecture, DecoderModules
 from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.model.loading.shard import Shard
 from omnizoo.model.model import Model
@@ -110,5 +110,5 @@ class RankModel(Model):
         self._rank_kernels = kernels
         super().__init__(blueprint, kinds, cast(Kernels, kernels), matrix_dtype, quantization, shard)
 
-    def _decoder_modules(self, source: WeightSource) -> DecoderModules:
-        return super()._decoder_modules(_MarkedWeights(source, self._store.shard, self._rank_kernels))
+    def _load(self, architecture: Architecture, source: WeightSource) -> DecoderModules:
+        return super()._load(architecture, _MarkedWeights(source, self._store.shard, self._rank_kernels))

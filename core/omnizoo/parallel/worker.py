@@ -61,7 +61,7 @@ class Worker:
                 f"The workers of tensor_parallel_size cannot import the registered plugin {', '.join(absent)}. "
                 "Define it at the top level of a module other than the main script, or install it."
             ) from None
-        blueprint = Blueprint(family, recipe.checkpoint, dummy=recipe.dummy)
+        blueprint = Blueprint(family, recipe.checkpoint, dummy=recipe.dummy, drafts=recipe.drafts)
         shard = blueprint.shard(self._rank, recipe.size)
         self._collectives = Collectives(self._folder, self._rank, recipe.size, self._device)
         kernels = RankKernels(own, shard, self._collectives)

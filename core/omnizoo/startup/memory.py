@@ -355,6 +355,8 @@ class _Planner:
         if self.media:
             remedies.append("declare smaller sizes or a count of 0 in limit_mm_per_prompt")
             remedies.append("lower mm_processor_kwargs or mm_processor_cache_gb")
+        if self.blueprint.architecture.drafting_head:
+            remedies.append('leave the drafting head out with speculative_config={"method": "ngram"}')
         remedies.append("lower max_num_batched_tokens or max_num_seqs")
         return InputError(
             f"With max_model_len={least.max_model_len} the engine needs {_amount(needed)} ({parts}), but has "

@@ -7,10 +7,12 @@ from typing import Any
 from omnizoo.layers import RotaryTowerSpec
 from omnizoo.plugin import (
     AnyModality,
+    Attention,
     Checkpoint,
     CheckpointError,
     DecoderNames,
     DecoderSpec,
+    DraftingHead,
     Family,
     GridImages,
     GridVideos,
@@ -70,6 +72,7 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         unused_tensors=("mtp.*",) if sees else ("mtp.*", "model.visual.*"),
         sampling={} if generation.keys() & {"do_sample", *_SAMPLING} else _SAMPLING,
         gguf=gguf_mapping(decoder, text.get("mtp_num_hidden_layers") or 1),
+        drafting_head=_drafting_head(text, decoder),
     )
 
 
@@ -92,4 +95,18 @@ def _decoder(text: Mapping[str, Any], *, tied: bool) -> DecoderSpec:
     names = DecoderNames.under("model.language_model", head="lm_head")
     return DecoderSpec.from_config(
         text, hybrid=True, qk_norm=True, norm_offset=1.0, output_gate=True, tied=tied, names=names
+    )
+
+
+def _drafting_head(text: Mapping[str, Any], decoder: DecoderSpec) -> DraftingHead | None:
+    """Its one layer is like the decoder's layers of attention."""
+    if text.get("mtp_num_hidden_layers") != 1 or text.get("mtp_use_dedicated_embeddings"):
+        return None
+    return DraftingHead(
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        projection="mtp.fc",
+        layer=next(layer for layer in reversed(decoder.expand_layers()) if isinstance(layer[0], Attention)),
+        layer_name="mtp.layers.0",
+        final_norm="mtp.norm",
     )

@@ -115,5 +115,5 @@ def test_the_27b_starts_from_its_settings_with_its_parameters(tmp_path, capsys):
     assert main(["inspect", str(tmp_path), "--memory", "140GiB", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["max_model_len"] == 262144
-    # In 16 bits, without the drafting head.
+    assert report["drafting_head"]
     assert report["weight_bytes"] == pytest.approx(2 * 27_781_427_952, rel=0.02)

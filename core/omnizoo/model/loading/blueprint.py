@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 import torch
 
+from omnizoo.blocks.experts import Experts
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.checkpoint.schemes import method_of
 from omnizoo.kernels import Matrix, WeightScheme, packed_bytes
@@ -23,7 +24,8 @@ from omnizoo.types import Kind
 class Blueprint:
     """Found by building the family on zeros, and checked against the checkpoint."""
 
-    def __init__(self, family: Family, checkpoint: Checkpoint, *, dummy: bool) -> None:
+    def __init__(self, family: Family, checkpoint: Checkpoint, *, dummy: bool, drafts: bool = False) -> None:
+        """With `drafts` it includes the drafting head, if the checkpoint has one."""
         self.family = family
         self.checkpoint = checkpoint
         self.is_dummy = dummy
@@ -31,8 +33,9 @@ class Blueprint:
         stored = None if dummy else StoredTensors(checkpoint.tensors, family.aliases)
         head, embedding = f"{family.decoder.names.head}.weight", f"{family.decoder.names.embedding}.weight"
         self.ties = {head: embedding} if family.decoder.tied and not (stored and stored.has(head)) else {}
-        self.decoder = MetaWeights(self.ties)
-        self.architecture.load(self.decoder)
+        if drafts and (own := family.drafting_head) and (not stored or stored.has(f"{own.projection}.weight")):
+            self.architecture = self.architecture.with_drafting_head(own)
+        self.decoder = self._list(self.architecture, self.architecture.drafting_head)
         self._listed = self.architecture.blocks, self.decoder
         self.encoders: dict[Kind, MetaWeights] = {}
         for modality in family.modalities:
@@ -63,6 +66,21 @@ class Blueprint:
             vectors.difference_update(name for name, _ in spec.shapes)
             total += self._matrix_bytes(spec, matrix, formats, shard)
         return total + sum(math.prod(shapes[name]) for name in vectors) * vector_dtype.itemsize
+
+    def drafting_cost(self, formats: Formats) -> float:
+        """The weights that a drafted token reads, as a share of those that a decoded one does."""
+        decoder, head, shard = self.architecture, self.architecture.drafting_head, self.shard()
+        assert head
+        blocks, embedding = (*decoder.blocks, *head.blocks), f"{decoder.spec.names.embedding}.weight"
+        taken = {f"{at}.{own.name}": own.num_taken / own.num_experts for at, own in blocks if isinstance(own, Experts)}
+        sizes = {
+            spec: self._matrix_bytes(spec, matrix, formats, shard) * taken.get(name.partition(".experts.")[0], 1)
+            for spec, matrix in self.decoder.matrices.items()
+            if (name := spec.shapes[0][0]) != embedding or self.ties
+        }
+        drafting = sum(sizes.get(spec, 0) for spec in self._list(head).matrices)
+        shared = sum(sizes[spec] for spec in self._list(Architecture(head.spec, head.blocks[-1:])).matrices)
+        return drafting / (sum(sizes.values()) - drafting + shared)
 
     def _matrix_bytes(self, spec: MatrixSpec, matrix: Matrix, formats: Formats, shard: Shard) -> int:
         names, inputs = [name for name, _ in spec.shapes], matrix.num_inputs
@@ -96,9 +114,14 @@ class Blueprint:
     def _tensors_of(self, shard: Shard) -> MetaWeights:
         """Ranks mostly have the same shapes, and listing a large mixture's takes a second."""
         if self._listed[0] != shard.decoder.blocks:
-            shard.decoder.load(decoder := MetaWeights(self.ties))
-            self._listed = shard.decoder.blocks, decoder
+            self._listed = shard.decoder.blocks, self._list(shard.decoder, shard.decoder.drafting_head)
         return self._listed[1]
+
+    def _list(self, *parts: Architecture | None) -> MetaWeights:
+        listed = MetaWeights(self.ties)
+        for part in filter(None, parts):
+            part.load(listed)
+        return listed
 
 
 def stored_dtype(checkpoint: Checkpoint) -> torch.dtype:

@@ -38,15 +38,7 @@ class Shard:
         if size == 1:
             return
         _check_size(whole, size)
-        blocks = []
-        for prefix, block in whole.blocks:
-            own, cuts = block.shard(rank, size)
-            blocks.append((prefix, own))
-            for module, cut in cuts.items():
-                self._cuts[f"{prefix}.{module}"] = cut
-                if cut.axis and not isinstance(cut, UnsummedCut):
-                    self.summed.add(f"{prefix}.{module}.weight")
-        self.decoder = Architecture(spec, blocks)
+        self.decoder = self._part_of(whole)
         if shared := sorted(filter(self._cut_of, encoder_tensors)):
             raise InputError(f"An encoder needs the whole of {shared[0]}, so tensor_parallel_size must be 1.")
         tables = {f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"}
@@ -77,6 +69,17 @@ class Shard:
         cut_groups = -(-whole // scheme.group_size) if scheme.has_order else 2 * len(runs) * own.has_order
         return own.packed_bytes(outputs, inputs + cut_groups * (MIN_GROUP - 1))
 
+    def _part_of(self, whole: Architecture) -> Architecture:
+        blocks = []
+        for prefix, block in whole.blocks:
+            own, cuts = block.shard(self.rank, self.size)
+            blocks.append((prefix, own))
+            for module, cut in cuts.items():
+                self._cuts[f"{prefix}.{module}"] = cut
+                if cut.axis and not isinstance(cut, UnsummedCut):
+                    self.summed.add(f"{prefix}.{module}.weight")
+        return Architecture(whole.spec, blocks, whole.drafting_head and self._part_of(whole.drafting_head))
+
     def _cut_of(self, name: str) -> Cut | None:
         for axis, tensors in enumerate(_TENSORS_BY_AXIS):
             for tensor in tensors:
@@ -92,7 +95,7 @@ def _runs(cut: Cut) -> list[range]:
 
 
 def _check_size(decoder: Architecture, size: int) -> None:
-    blocks = [block for _, block in decoder.blocks]
+    blocks = [block for part in (decoder, decoder.drafting_head) if part for _, block in part.blocks]
 
     def obstacle(size: int) -> str | None:
         found = next(filter(None, (block.indivisible(size) for block in blocks)), None)
