@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter, defaultdict
-from itertools import accumulate, takewhile
-from operator import mul
+from dataclasses import dataclass, field
+from operator import eq
+from typing import NamedTuple
 
 from torch import Tensor
 
 from omnizoo.blocks.experts import Experts
-from omnizoo.engine.lookup import Lookup
+from omnizoo.engine.lookup import ExpectedLookup, PastLookup
 from omnizoo.engine.proposer import Draft, ForcedTokens, Proposer
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
@@ -19,6 +20,8 @@ _ROW_COST = 0.3
 """Of one more row, as a share of reading weights of one byte each. About twice what a CPU with AVX-512 takes."""
 _EXPERT_ROW_COST = 0.4
 """A row also reads experts that no other row does."""
+_MOST_LOSS = 0.02
+"""The share of a sequence's time that wrong lookups may take, beyond one step."""
 _PROBING_SHARE = 0.01
 """Of the time, spent on learning whether a model's drafts have begun to pay."""
 _FIRST_WEIGHT, _LAST_WEIGHT = 4, 24
@@ -43,16 +46,27 @@ class _Odds:
             if token != right:
                 return
 
-    def survival(self, chances: list[float]) -> list[float]:
-        """The chance that each token is accepted."""
-        return list(accumulate((self[stated] for stated in chances), mul))
+
+@dataclass
+class _Record:
+    """How one sequence's drafts have fared."""
+
+    odds: defaultdict[Proposer, _Odds] = field(default_factory=lambda: defaultdict(_Odds))
+    credit: float = 1.0
+    """The time that drafts have saved it, in tokens, and what they may lose. Only so much is put at stake."""
+
+
+class _Offer(NamedTuple):
+    gain: float = 0.0
+    """The time that these tokens are expected to save, in tokens."""
+    tokens: tuple[int, ...] = ()
 
 
 class Drafter:
     """A step of `rows` rows is taken to cost `1 + row_cost * rows`.
 
-    A drafted token is fed if its chance of being accepted is above the share of that cost which is spent on rows. So
-    a sequence that runs alone takes long odds, and a full batch only what is all but certain.
+    The share of that which is spent on rows is the price of a drafted token, which is fed if its chance of being
+    accepted is higher. So a sequence that runs alone takes long odds, and a full batch only what is all but certain.
     """
 
     def __init__(self, config: EngineConfig, scheduler: Scheduler, longest: int, head: Proposer | None) -> None:
@@ -60,11 +74,12 @@ class Drafter:
         self._scheduler, self._longest, self._head = scheduler, longest, head
         self._vocab_size, self._row_cost = config.family.decoder.vocab_size, _row_cost(config)
         self._most_rows, self._most_outputs = config.args.max_num_batched_tokens, logit_rows(config.args)
-        self._free: list[Proposer] = [ForcedTokens(), Lookup()]
-        self._proposers = [*self._free, head] if head else self._free
-        self._odds: defaultdict[Sequence, defaultdict[Proposer, _Odds]] = defaultdict(lambda: defaultdict(_Odds))
+        self._proposers = [ForcedTokens(), ExpectedLookup(), PastLookup(), *([head] if head else [])]
+        self._records: defaultdict[Sequence, _Record] = defaultdict(_Record)
         self._head_odds, self._head_chance, self._probing_budget = _Odds(), 0.7, 0.0
+        self._price = 0.0
         self._proposed: list[tuple[Sequence, int, Draft, _Odds]] = []
+        """In this step, each with the place of its first token."""
 
     def add_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """To those that decode, from the rows that the step has left."""
@@ -73,49 +88,56 @@ class Drafter:
         spare = min(self._most_rows - num_rows, self._most_outputs - sum(len(chunk.outputs) for chunk in chunks))
         share = min(self._longest, spare // max(len(decoding), 1))
         wanted = {sequence: count for sequence in decoding if (count := min(share, sequence.longest_draft)) > 0}
-        least_chance = 1 - 1 / (1 + self._row_cost * num_rows)
-        best: dict[Sequence, tuple[float, list[int]]] = {}
-        self._proposed = []
+        self._price, self._proposed = 1 - 1 / (1 + self._row_cost * num_rows), []
+        best = dict.fromkeys(wanted, _Offer())
         for proposer in self._proposers if wanted else ():
-            is_head = proposer is self._head
-            asked = self._worth_asking(proposer, wanted, best, num_rows) if is_head else wanted
+            asked = self._worth_asking(proposer, wanted, best, num_rows) if proposer is self._head else wanted
             for sequence, draft in proposer.propose(asked).items() if asked else ():
-                odds = self._head_odds if is_head else self._odds[sequence][proposer]
-                self._proposed.append((sequence, len(sequence.token_ids), draft, odds))
-                gains = [chance - least_chance for chance in odds.survival(draft.chances) if chance > least_chance]
-                if (gain := sum(gains)) > best.get(sequence, (0, []))[0]:
-                    best[sequence] = gain, list(takewhile(self._vocab_size.__gt__, draft.tokens[: len(gains)]))
-        return [self._scheduler.with_draft(c, best[c.sequence][1]) if c.sequence in best else c for c in chunks]
+                best[sequence] = max(best[sequence], self._offer(proposer, sequence, draft))
+        drafts = {sequence: offer.tokens for sequence, offer in best.items() if offer.tokens}
+        return [self._scheduler.with_draft(c, drafts[c.sequence]) if c.sequence in drafts else c for c in chunks]
 
     def follow(self, chunks: list[Chunk], hidden: Tensor | None) -> None:
         """After a step's commit."""
-        for chunk in chunks:
-            if chunk.draft:
-                completion, sampled = chunk.sequence.completion, chunk.sequence.token_ids[chunk.stop :]
-                num_accepted = sum(guess == token for guess, token in zip(chunk.draft, sampled, strict=False))
-                completion.num_accepted_tokens += num_accepted
-                completion.num_rejected_tokens += len(chunk.draft) - num_accepted
-                self.counts.update(drafts=1, draft_tokens=len(chunk.draft), accepted_tokens=num_accepted)
+        for sequence, _, stop, outputs, tokens in chunks:
+            num_accepted = sum(map(eq, tokens, sequence.token_ids[stop:]))
+            self._records[sequence].credit += num_accepted - self._price * len(tokens) + _MOST_LOSS * bool(outputs)
+            if tokens:
+                sequence.completion.num_accepted_tokens += num_accepted
+                sequence.completion.num_rejected_tokens += len(tokens) - num_accepted
+                self.counts.update(drafts=1, draft_tokens=len(tokens), accepted_tokens=num_accepted)
         for sequence, start, draft, odds in self._proposed:
-            odds.learn(draft, sequence.token_ids[start:])
-            if odds is self._head_odds and draft.tokens and len(sequence.token_ids) > start:
-                is_right = draft.tokens[0] == sequence.token_ids[start]
-                self._head_chance += (is_right - self._head_chance) / _LAST_WEIGHT
+            odds.learn(draft, sampled := sequence.token_ids[start:])
+            if odds is self._head_odds and draft.tokens and sampled:
+                self._head_chance += ((draft.tokens[0] == sampled[0]) - self._head_chance) / _LAST_WEIGHT
         self._proposed = []
         for proposer in self._proposers:
             proposer.follow(chunks, hidden)
 
     def forget(self, sequence: Sequence) -> None:
-        self._odds.pop(sequence, None)
+        self._records.pop(sequence, None)
         for proposer in self._proposers:
             proposer.forget(sequence)
 
+    def _offer(self, proposer: Proposer, sequence: Sequence, draft: Draft) -> _Offer:
+        """As much of the draft as is worth its price. A tokenizer may have ids that the model lacks."""
+        record, is_head, price = self._records[sequence], proposer is self._head, self._price
+        odds = self._head_odds if is_head else record.odds[proposer]
+        self._proposed.append((sequence, len(sequence.token_ids), draft, odds))
+        count, chance, gain = 0, 1.0, 0.0
+        for token, stated in zip(*draft, strict=True):
+            chance *= odds[stated]
+            if chance <= price or token >= self._vocab_size or (not is_head and (count + 1) * price > record.credit):
+                break
+            count, gain = count + 1, gain + chance - price
+        return _Offer(gain, tuple(draft.tokens[:count]))
+
     def _worth_asking(
-        self, head: Proposer, wanted: dict[Sequence, int], best: dict[Sequence, tuple[float, list[int]]], num_rows: int
+        self, head: Proposer, wanted: dict[Sequence, int], best: dict[Sequence, _Offer], num_rows: int
     ) -> dict[Sequence, int]:
         """The sequences that have no good draft yet, each with the length that promises the most tokens a second."""
         chance = self._head_chance
-        lacking = [sequence for sequence in wanted if best.get(sequence, (0, []))[0] < chance / 2]
+        lacking = [sequence for sequence in wanted if best[sequence].gain < chance / 2]
         if not lacking:
             return {}
 

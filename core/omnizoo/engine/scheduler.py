@@ -157,12 +157,12 @@ class Scheduler:
             num_pages = min(num_pages, first + len(pages))
         return min(count, num_pages * PAGE_SIZE - length)
 
-    def with_draft(self, chunk: Chunk, tokens: list[int]) -> Chunk:
+    def with_draft(self, chunk: Chunk, tokens: tuple[int, ...]) -> Chunk:
         """As much of the draft as there is room for."""
         count = self.lend_pages(chunk.sequence, len(tokens))
         if self._states:
             count = self._states.lend(chunk.sequence, count)
-        return chunk._replace(draft=tuple(tokens[:count]))
+        return chunk._replace(draft=tokens[:count])
 
     def take_back(self, chunk: Chunk) -> None:
         """What was lent for its draft, and holds no accepted token. So a draft never keeps anybody out."""
