@@ -8,8 +8,8 @@ import pypdfium2
 import pytest
 from PIL import Image
 
-from omnizoo.media import load_image
-from omnizoo.media.images import open_images
+from omnizoo.media import load_image, load_pages
+from omnizoo.media.images import open_images, page_numbers
 from omnizoo.media.settings import MediaSettings
 from omnizoo.types import InputError
 
@@ -80,3 +80,55 @@ def test_a_damaged_pdf_costs_only_itself():
     with pytest.raises(InputError, match="whole"):
         pages_of(document("PDF")[:200])
     assert len(pages_of(document("PDF"))) == 3
+
+
+def numbers_of(pictures):
+    """Each page has one strong colour."""
+    return [int(np.argmax(picture.getpixel((5, 5)))) + 1 for picture in pictures]
+
+
+@pytest.mark.parametrize("format", ["PDF", "TIFF"])
+@pytest.mark.parametrize(
+    ("pages", "wanted"), [(None, [1, 2, 3]), (2, [2]), ("2-", [2, 3]), (" 3, 1 - 2", [3, 1, 2]), ("1-2,2,1", [1, 2])]
+)
+def test_pages_are_chosen_as_in_a_print_dialog(format, pages, wanted):
+    assert numbers_of(load_pages(document(format), pages)) == wanted
+    settings = MediaSettings.of_engine({"image": {"pages": pages}}, {"max_items": 1})
+    assert page_numbers(document(format), settings) == wanted
+
+
+@pytest.mark.parametrize("pages", ["", "0", "3-2", "-2", "1,,2", "1 2", "two", "1.5", -1, True, [1], "1," * 2000 + "1"])
+def test_a_choice_that_cannot_be_read(pages):
+    with pytest.raises(InputError, match=r"^pages (must be|lists)"):
+        load_pages(document("PDF"), pages)
+
+
+def test_pages_past_the_end():
+    with pytest.warns(UserWarning, match="it has 3 pages, and pages is '2-999999999'"):
+        assert numbers_of(load_pages(document("PDF"), "2-999999999")) == [2, 3]
+    with pytest.raises(InputError, match="it has 3 pages, and pages is '4-'"):
+        load_pages(document("PDF"), "4-")
+
+
+@pytest.mark.parametrize("format", ["PDF", "TIFF"])
+def test_only_chosen_pages_count_and_each_keeps_its_digest(format):
+    [page] = pages_of(document(format), {"max_items": 1}, pages="2")
+    assert page.load().size == PAGES[1][0]
+    whole = document(format)  # a PDF has the time of its making
+    assert pages_of(whole, pages=2)[0].digest() == pages_of(whole)[1].digest()
+    [first] = open_images(whole, MediaSettings(), every_page=False, pages="2-3")
+    assert numbers_of([first.load()]) == [2] and "first of its 2 chosen pages" in first.warnings[0]
+
+
+def test_a_plain_picture_is_one_page_which_the_setting_for_documents_leaves_alone():
+    picture, file = Image.new("RGB", (8, 8)), io.BytesIO()
+    picture.save(file, "PNG")
+    assert page_numbers(file, MediaSettings.of_engine({"image": {"pages": 2}}, None)) == [1]
+    for source in (picture, file):
+        assert len(pages_of(source, pages=2)) == len(load_pages(source, 1)) == 1
+        with pytest.raises(InputError, match="it has 1 page,"):
+            load_pages(source, 2)
+
+
+def test_load_pages_at_another_resolution():
+    assert [page.size for page in load_pages(document("PDF"), "1-2", dpi=288)] == [(120, 80), (60, 100)]

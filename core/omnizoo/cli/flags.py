@@ -123,9 +123,9 @@ def _how_to_read(hint: Any) -> dict[str, Any]:
         if arguments_by_type[list] == (str,):
             return {"action": "append", "metavar": "TEXT"}
         return {"action": "extend", "type": values.read_list, "metavar": "N,N"}
-    if dict in arguments_by_type:
+    if dict in arguments_by_type and bool not in arguments_by_type:
         return {"action": Merge, "type": values.read_dict, "metavar": "JSON"}
-    if Any in arguments_by_type:
+    if Any in arguments_by_type or dict in arguments_by_type:
         return {"action": Merge, "type": values.read_value, "metavar": "JSON"}
     if Literal in arguments_by_type:
         return {"metavar": "{" + ",".join(arguments_by_type[Literal]) + "}"}

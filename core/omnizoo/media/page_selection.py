@@ -7,6 +7,7 @@ from omnizoo.fields import shown
 from omnizoo.types import InputError
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:([-\u2013])\s*(?:([0-9]{1,9})\s*)?)?")
+_MOST_RANGES = 1000
 
 
 class Selection(NamedTuple):
@@ -17,6 +18,8 @@ class Selection(NamedTuple):
 
 def read_ranges(pages: int | str) -> list[tuple[int, int | None]]:
     """The first and last page of each range. None stands for the document's end."""
+    if str(pages).count(",") >= _MOST_RANGES:
+        raise InputError(f'pages lists more than {_MOST_RANGES} ranges. Join neighbours, as in "2-5".')
     ranges = []
     for text in str(pages).split(","):
         match = _RANGE.fullmatch(text)

@@ -5,7 +5,10 @@ import re
 from omnizoo.plugin import Checkpoint, DocumentFormat, InputError
 
 ROOT = "<doctag>"
-_CELLS = ("<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<ched>", "<rhed>")
+_CELLS = ("<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<ched>", "<rhed>", "<srow>")
+_CELL = re.compile("|".join(_CELLS))
+_GRID = re.compile(rf"(?:{_CELL.pattern}).*?(?=<caption>|<footnote>|</otsl>|</chart>|</picture>|\Z)", re.DOTALL)
+_LACKS_TEXT = re.compile(rf"<(?:fcel|ched|rhed|srow)>\s*(?={_CELL.pattern}|<nl>)")
 # The tags that come in pairs. Locations, cells and classes stand alone.
 _PAIRED = re.compile(
     r"<(/?)(title|section_header_level_\d|text|caption|footnote|page_header|page_footer|formula|code|picture|chart|otsl"
@@ -33,8 +36,13 @@ def to_markdown(answer: str) -> str:
         ) from None
     if not _PAIRED.search(answer):  # docling-core would drop text that is in no element
         return re.sub(r"</?doctag>|<loc_\d+>", "", answer).strip()
-    tags = DocTagsDocument.from_doctags_and_image_pairs([_closed(answer)], None)
-    return DoclingDocument.load_from_doctags(tags).export_to_markdown()
+    tags = DocTagsDocument.from_doctags_and_image_pairs([_GRID.sub(_rectangular, _closed(answer))], None)
+    try:
+        return DoclingDocument.load_from_doctags(tags).export_to_markdown()
+    except Exception as error:  # it has no error of its own
+        raise InputError(
+            f"The answer's DocTags are malformed ({type(error).__name__}: {error}). Try the page at another dpi."
+        ) from None
 
 
 def _closed(answer: str) -> str:
@@ -46,3 +54,10 @@ def _closed(answer: str) -> str:
         elif name in still_open:
             del still_open[still_open.index(name) :]
     return answer.removesuffix("</doctag>") + "".join(f"</{name}>" for name in reversed(still_open))
+
+
+def _rectangular(grid: re.Match[str]) -> str:
+    """docling-core fails on a short row below a merged cell, and takes the next tag for the text of an empty cell."""
+    rows = [(row, count) for row in grid[0].split("<nl>") if (count := len(_CELL.findall(row)))]
+    width = max(count for _, count in rows)
+    return _LACKS_TEXT.sub("<ecel>", "".join(row + "<ecel>" * (width - count) + "<nl>" for row, count in rows))
