@@ -73,7 +73,7 @@ def measure(folder: str, name: str, size: int) -> tuple[float, float]:
     from omnizoo import LLM, SamplingParams
 
     torch.set_num_threads(1)
-    with LLM(folder, load_format="dummy", device="cpu", **_OPTIONS) as llm:
+    with LLM(folder, load_format="dummy", device="cpu", speculative_config=False, **_OPTIONS) as llm:
         # Pages are decoded in workers, whose CPU time is not this process's.
         ask, clock = (llm.chat, time.perf_counter) if name == "pages of a PDF" else (llm.generate, time.process_time)
         ask(job(name, 4)[0], SamplingParams(max_tokens=2), use_tqdm=False)

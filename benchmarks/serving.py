@@ -45,7 +45,7 @@ def conversations(seed: str, count: int) -> list[list[dict[str, Any]]]:
 @contextmanager
 def server(model: str, *flags: str) -> Iterator[tuple[int, int]]:
     """Its port and its process's id."""
-    command = [sys.executable, "-m", "omnizoo", "serve", model, "--port", "0", *flags]
+    command = [sys.executable, "-m", "omnizoo", "serve", model, "--port", "0", "--speculative-config=false", *flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not (found := re.search(r"at http://127.0.0.1:(\d+)\n", text := Path(log.name).read_text())):
@@ -109,7 +109,7 @@ def main() -> int:
     with server(arguments.model, "--mm-processor-kwargs", json.dumps(options)) as (port, _):
         asyncio.run(exchange(port, streamed(warm_up, sampling)))
         served, num_whole, num_refused, slowest = asyncio.run(storm(port, good, sampling))
-    llm = LLM(arguments.model, mm_processor_kwargs=options)
+    llm = LLM(arguments.model, mm_processor_kwargs=options, speculative_config=False)
     llm.chat(warm_up, SamplingParams(**sampling), use_tqdm=False)
     started = time.perf_counter()
     llm.chat(good, SamplingParams(**sampling), use_tqdm=False)
