@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from conformance import ROOT, build
-from serve.test_page import CHAT, CHROMIUM, OFFLINE, answer_with, enter, serving
+from serve.test_page import CHAT, CHROMIUM, OFFLINE, PICTURE, answer_with, ask_by_hand, enter, serving
 
 # Notes every track that the page opens and every piece of sound that it starts or stops.
 WATCH = """
@@ -110,6 +110,8 @@ def test_a_photo_is_what_the_camera_saw(page):
 def test_a_recording_is_attached(page):
     press(page, "Microphone")
     finish_recording(page)
+    page.get_by_label("Play recording-1").evaluate("player => player.play()")
+    expect(page.locator(".cost")).to_have_text(re.compile(r"^[1-9]\d* tokens"))
     part, file = sent_part(page)
     assert part["type"] == "audio_url"
     with av.open(file) as container:
@@ -175,6 +177,12 @@ def test_speech_plays_without_gaps_until_stopped_and_can_be_replayed(page):
     expect(page.get_by_role("button", name="Stop")).to_be_visible()
     assert page.evaluate("played.map(piece => piece.isStopped ?? false)") == [True, True, False, False]
 
+    ask_by_hand(page, "Again")
+    page.evaluate("delta => say(delta)", spoken([1, 2, 3], "Hel")["choices"][0]["delta"])
+    expect(page.locator(".answer .text").last).to_have_text("Hel")
+    press(page, "Stop")
+    press(page, "Replay the part that was spoken")
+
 
 def test_the_page_plays_the_speech_that_the_server_sends(page):
     chunks = []
@@ -193,4 +201,23 @@ def test_the_page_plays_the_speech_that_the_server_sends(page):
     sent = np.frombuffer(b"".join(base64.b64decode(piece.get("data", "")) for piece in pieces), "<i2")
     assert sent.any()
     np.testing.assert_array_equal(json.loads(page.evaluate(f"JSON.stringify({PLAYED})")), sent / 32768)
-    assert page.locator(".answer .text").text_content() == "".join(p.get("transcript", "") for p in pieces).lstrip()
+    expect(page.locator(".answer .text")).to_have_text("".join(piece.get("transcript", "") for piece in pieces))
+
+
+def test_a_clip_changes_what_a_photo_costs_and_the_count_holds_for_a_spoken_answer(page):
+    page.locator("#files").set_input_files(PICTURE)
+    photo = page.locator(".cost").first
+    expect(photo).to_have_text(COUNTED)
+    alone = photo.text_content()
+    press(page, "Camera")
+    page.get_by_role("button", name="Record clip").dblclick(delay=80)
+    finish_recording(page)
+    expect(page.locator(".cost")).to_have_text([COUNTED, COUNTED])
+    expect(photo).not_to_have_text(alone)
+    page.get_by_role("switch", name="Speak answers").check()
+    page.get_by_label("Message").fill("What is it?")
+    expect(page.locator("#total")).to_have_attribute("aria-busy", "false")
+    count, cost = page.locator("#total").text_content().split()[0], photo.text_content()
+    press(page, "Send")
+    expect(page.locator(".speed")).to_contain_text(f"{count} tokens in")
+    expect(page.locator("figcaption").first).to_have_text(f"large.png · {cost}")

@@ -259,7 +259,7 @@ def test_the_page_transcribes_files_and_saves_subtitles(page):
     page.get_by_label("response_format").select_option("vtt")
     video = encoded("mp4", "aac", spoken(), with_pictures=True)
     choose(page, **{"notes.txt": b"Hello", "huge.wav": bytes(5 * MIB), "talk.mp4": video})
-    expect(answers).to_contain_text(["known format", "--max-body-bytes", GREETING])
+    expect(answers).to_contain_text(["known format", "huge.wav is larger than the 4 MiB", GREETING])
     with page.expect_download() as download:
         page.get_by_role("link", name="Save talk.vtt").click()
     assert GREETING.fullmatch(cues(download.value.path().read_text(), "vtt")[0][2])

@@ -1,8 +1,12 @@
 // The server's routes. Paths are relative, so that the page also works under a proxy's prefix.
 
+import { noteFault, noteLife, offerRemedy, ServerFault } from "./connection.js";
 import { askForKey, storedKey } from "./key.js";
 
-async function request(path, body, signal) {
+const NO_KEY = "This server needs an API key.";
+
+/** Only what the user asked for may open the key's dialog, so a request made `unasked` does not. */
+async function request(path, body, signal, unasked = false) {
   const isForm = body instanceof FormData; // whose type the browser sets, with its boundary
   for (;;) {
     const key = storedKey();
@@ -14,25 +18,39 @@ async function request(path, body, signal) {
       },
       body: isForm ? body : body && JSON.stringify(body),
       signal,
-    }).catch(() => {
-      throw new Error("The server cannot be reached.");
+    }).catch((error) => {
+      throw signal?.aborted ? error : noteFault("gone");
     });
+    noteLife();
     if (response.ok) return response;
     if (response.status !== 401) {
-      const answer = await response.json().catch(() => null);
-      throw new Error(answer?.error?.message ?? `The server answered with status ${response.status}.`);
+      const message = (await response.json().catch(() => null))?.error?.message;
+      if (response.status > 500) throw noteFault(response.status === 503 ? "dead" : "gone");
+      throw new Error(message ?? `The server answered with status ${response.status}.`);
     }
-    if (key === storedKey() && !(await askForKey())) throw new Error("This server needs an API key.");
+    if (key === storedKey() && (unasked || !(await enterKey()))) {
+      offerRemedy({ text: NO_KEY, label: "Enter the key", action: enterKey });
+      throw new ServerFault(NO_KEY);
+    }
   }
 }
 
-export const getJson = async (path) => (await request(path)).json();
+async function enterKey() {
+  if (!(await askForKey())) return false;
+  offerRemedy(null);
+  dispatchEvent(new Event("key-given"));
+  return true;
+}
 
-/** Resolves to the prompt's `count` of tokens, and its `warnings`. */
-export const tokenize = async (body, signal) => (await request("tokenize", body, signal)).json();
+export const getJson = async (path, unasked) => (await request(path, null, null, unasked)).json();
+
+/** For a chat request: its `count` of tokens, what each of its `files` costs, and `warnings`. */
+export const countTokens = async (body) => (await request("page/count", body, null, true)).json();
+
+export const parseMarkdown = async (text) => (await request("page/markdown", { text }, null, true)).json();
 
 export async function* streamChat(body, signal) {
-  const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
+  const streamed = { ...body, stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
   yield* events(await request("v1/chat/completions", streamed, signal));
 }
 
@@ -53,6 +71,7 @@ async function* events(response) {
   for (;;) {
     const { done, value } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("The connection broke before the answer was complete.");
+    noteLife();
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {

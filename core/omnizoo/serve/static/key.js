@@ -1,11 +1,12 @@
 // The API key, asked for when the server wants one and kept for this tab.
 
 import { byId } from "./dom.js";
+import { remembered } from "./store.js";
 
-const NAME = "omnizoo-api-key";
+const key = remembered("sessionStorage", "omnizoo-api-key");
 let asking = null;
 
-export const storedKey = () => sessionStorage.getItem(NAME);
+export const storedKey = key.get;
 
 /** Resolves to whether a key was given. Requests that are refused together share one question. */
 export function askForKey() {
@@ -16,7 +17,7 @@ export function askForKey() {
     dialog.returnValue = "";
     dialog.onclose = () => {
       const given = dialog.returnValue === "given";
-      if (given) sessionStorage.setItem(NAME, input.value.trim());
+      if (given) key.set(input.value.trim());
       input.value = "";
       asking = null;
       resolve(given);

@@ -3,6 +3,7 @@
 import { byId, element } from "./dom.js";
 
 const readers = {};
+const inputs = new Map();
 
 export function showOptions(info, models) {
   const answer = {
@@ -36,6 +37,21 @@ function transcriptionOptions({ languages, translates, timestamps }) {
   };
 }
 
+/** What stands in the controls that were changed, as the store keeps it. */
+export function enteredOptions() {
+  const changed = [...inputs].filter(([, { read }]) => read() !== undefined);
+  return Object.fromEntries(changed.map(([key, { input }]) => [key, input[propertyOf(input)]]));
+}
+
+export function restoreOptions(entered) {
+  for (const [key, { input }] of inputs) {
+    if (key in entered) input[propertyOf(input)] = entered[key];
+    if (input.selectedIndex < 0) input.selectedIndex = 0; // an adapter that is no longer served
+  }
+}
+
+const propertyOf = (input) => (input.type === "checkbox" ? "checked" : "value");
+
 /** `prompt` and `answer` are fields of a request; `parts` has, for each kind of media, the keys of its parts. */
 export function chosenOptions() {
   const changed = (reads) =>
@@ -52,9 +68,13 @@ function section(owner, options) {
     const help = element("p", { className: "quiet", id: `help-${owner}-${name}` }, option.help ?? "");
     input.setAttribute("aria-describedby", help.id);
     readers[owner].push([name, read]);
+    inputs.set(`${owner}.${name}`, { input, read });
     return [element("label", { className: "control" }, name, input), help];
   });
-  return element("section", { ariaLabel: `${owner} options` }, element("h2", {}, owner), ...rows);
+  const heading = [element("h2", {}, owner)];
+  if (owner !== "answer" && owner !== "prompt")
+    heading.push(element("p", { className: "quiet" }, "For files not yet sent."));
+  return element("section", { ariaLabel: `${owner} options` }, ...heading, ...rows);
 }
 
 /** The input, and a function that gives its value if that was changed. The server has the last word on values. */
@@ -74,9 +94,17 @@ function control({ type, value, choices, minimum, above, maximum }) {
   if (type === "integer" || type === "number") {
     const step = type === "integer" ? 1 : "any";
     Object.assign(input, { type: "number", step, min: minimum ?? above ?? "", max: maximum ?? "" });
+    // The arrows would step from an empty field to its minimum, so the field holds its value, or has no arrows.
+    input.value = value ?? "";
+    input.onblur = () => input.validity.badInput || (input.value ||= value ?? "");
+    input.onkeydown = (event) => {
+      if (input.value || !["ArrowUp", "ArrowDown"].includes(event.key)) return;
+      if (value === null) event.preventDefault();
+      else input.value = value;
+    };
   }
   const parse = { integer: Number, number: Number, string: String, json: jsonOrText }[type];
-  return [input, () => (input.value === "" ? undefined : parse(input.value))];
+  return [input, () => (input.value === "" ? undefined : ifChanged(parse(input.value)))];
 }
 
 function jsonOrText(text) {

@@ -41,11 +41,6 @@ export class Player {
     this.onChange();
   }
 
-  replay(pieces) {
-    this.wake();
-    for (const piece of pieces) this.enqueue(piece);
-  }
-
   stop() {
     for (const source of this.#sources) source.stop();
     this.#sources.clear();

@@ -1,11 +1,12 @@
 // Light or dark: the system's choice, unless the user has made one here.
 
 import { byId } from "./dom.js";
+import { remembered } from "./store.js";
 
-const NAME = "omnizoo-theme";
+const theme = remembered("localStorage", "omnizoo-theme");
 
 export function setUpTheme() {
   const select = byId("theme");
-  document.documentElement.dataset.theme = select.value = localStorage.getItem(NAME) ?? "system";
-  select.onchange = () => localStorage.setItem(NAME, (document.documentElement.dataset.theme = select.value));
+  document.documentElement.dataset.theme = select.value = theme.get() ?? "system";
+  select.onchange = () => theme.set((document.documentElement.dataset.theme = select.value));
 }

@@ -1,45 +1,64 @@
 // With a model that only transcribes: each recording, and its text below it.
 
+import { explain } from "./advice.js";
 import { streamTranscription } from "./api.js";
-import { kindOf } from "./media.js";
-import { AnswerView, clearTranscript, showQuestion } from "./transcript.js";
+import { ServerFault } from "./connection.js";
+import { mebibytes } from "./dom.js";
+import { kindOf, makeItem, objectUrl, release } from "./media.js";
+import { AnswerView, clearTranscript, newAnswer, showQuestion } from "./transcript.js";
 
 export class Transcriber {
+  /** As a chat's. An answer also has the name to `saveAs`. */
+  turns = [];
   #running = new Set();
-  #urls = [];
-  #onBusy;
+  #items = [];
+  #onChange;
 
-  constructor(onBusy) {
-    this.#onBusy = onBusy;
+  /** `onChange` is told whether any transcription runs. */
+  constructor(onChange) {
+    this.#onChange = onChange;
+  }
+
+  restore(turn) {
+    this.#finish(turn, this.#add(turn), turn.answer.facts ?? ["Cut short when the page was left"]);
   }
 
   /** Several may run at once. A failure is shown in the place of its text. */
   async transcribe(file, fields, maxBytes) {
     const running = new AbortController();
-    this.#running.add(running);
-    this.#onBusy(true);
-    const item = { name: file.name, kind: kindOf(file) === "video" ? "video" : "audio", tokens: null };
-    showQuestion({ items: [{ ...item, previewUrl: this.#urlOf(file) }] });
-    const answer = new AnswerView();
-    let ending = "";
+    const item = { ...makeItem(file), kind: kindOf(file) === "video" ? "video" : "audio" };
+    const saveAs = `${file.name.replace(/\.[^.]*$/, "")}.${fields.response_format ?? "txt"}`;
+    const turn = { question: { text: "", items: [item] }, answer: { ...newAnswer(), saveAs } };
+    const view = this.#add(turn);
+    const reworded = (message) => explain(message.replace(/^audio( \d+)?: /, `audio 0 (${item.name}): `), [item]).text;
+    let facts = [];
     try {
-      // A browser would upload all of it before it read the server's refusal.
-      if (file.size > maxBytes) throw new Error(`It exceeds --max-body-bytes (${maxBytes}). Use omnizoo transcribe.`);
-      for await (const event of streamTranscription({ ...fields, file }, running.signal)) {
-        if (event.delta) answer.append(event.delta);
-        if (event.duration) answer.showProgress(event.seconds_done / event.duration);
-        for (const warning of event.warnings ?? []) answer.tell("warning", warning);
+      if (file.size > maxBytes) {
+        this.turns.pop(); // nor is it kept
+        // A browser would upload all of it before it read the server's refusal.
+        throw new Error(
+          `${file.name} is larger than the ${mebibytes(maxBytes)} that this server takes. Cut it into parts.`,
+        );
       }
-      if (!answer.text) ending = "No speech was found";
+      this.#onChange(this.#running.add(running).size > 0);
+      for await (const event of streamTranscription({ ...fields, file }, running.signal)) {
+        if (event.delta) view.append(event.delta);
+        if (event.duration) view.showProgress(event.seconds_done / event.duration);
+        for (const warning of event.warnings ?? []) view.tell("warning", reworded(warning));
+        this.#onChange(true);
+      }
+      if (!turn.answer.text) facts = ["No speech was found"];
     } catch (error) {
-      if (running.signal.aborted) ending = "Stopped";
-      else answer.tell("error", error.message);
+      if (running.signal.aborted) facts = ["Stopped"];
+      else
+        view.tell(
+          "error",
+          error instanceof ServerFault ? "The server did not take it. Give it again." : reworded(error.message),
+        );
     }
-    answer.finish(null, ending);
-    const name = `${file.name.replace(/\.[^.]*$/, "")}.${fields.response_format ?? "txt"}`;
-    if (answer.text) answer.offerFile(name, this.#urlOf(new Blob([answer.text], { type: "text/plain" })));
+    this.#finish(turn, view, facts);
     this.#running.delete(running);
-    this.#onBusy(this.#running.size > 0);
+    this.#onChange(this.#running.size > 0);
   }
 
   stop() {
@@ -48,12 +67,22 @@ export class Transcriber {
 
   clear() {
     this.stop();
-    for (const url of this.#urls.splice(0)) URL.revokeObjectURL(url);
+    this.#items.splice(0).forEach(release);
+    this.turns = [];
     clearTranscript();
   }
 
-  #urlOf(blob) {
-    this.#urls.push(URL.createObjectURL(blob));
-    return this.#urls.at(-1);
+  #add(turn) {
+    this.turns.push(turn);
+    this.#items.push(...turn.question.items);
+    showQuestion(turn.question);
+    return new AnswerView(turn.answer, { isMarkdown: false });
+  }
+
+  #finish({ answer: { text, saveAs } }, view, facts) {
+    view.finish(facts);
+    if (!text) return;
+    this.#items.push({ file: new Blob([text], { type: "text/plain" }) });
+    view.offerFile(saveAs, objectUrl(this.#items.at(-1)));
   }
 }
