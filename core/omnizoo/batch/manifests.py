@@ -68,7 +68,7 @@ def _job(row: _Row, folder: Path) -> Job:
     columns, fault = dict(row.cells), row.fault
     name, prompt = columns.pop("file", None), columns.get("prompt")
     if not isinstance(name, str) or not (name := name.strip()):
-        error = f"Line {row.line} {fault or 'names no file.'}"
+        error: str | None = f"Line {row.line} {fault or 'names no file.'}"
         return Job(source=f"(line {row.line})", path="", columns=columns, error=error)
     path = folder / os.path.expanduser(name)
     if not os.path.exists(path):  # as Windows spells it
@@ -98,13 +98,13 @@ def _json_rows(path: Path) -> Generator[_Row, None, None]:
         for number, line in enumerate(lines, 1):
             if not (line := line.removeprefix("\ufeff").strip()):
                 continue
-            cells = None
+            cells, fault = None, None
             with suppress(ValueError, RecursionError):
                 cells = json.loads(line)
             if is_undecodable(line):
                 fault = "is not Unicode text. Save the file as UTF-8."
-            else:
-                fault = None if isinstance(cells, dict) else "is not a JSON object. Write each row on one line."
+            elif not isinstance(cells, dict):
+                fault = "is not a JSON object. Write each row on one line."
             cells = cells if isinstance(cells, dict) else {}
             yield _Row(number, {_heading(key): value for key, value in cells.items()}, fault)
 

@@ -61,7 +61,9 @@ class BatchRunner:
         if question and question.schema is not None:
             sampling["structured_outputs"] = {"json": question.schema}
         converts = question is not None and question.markdown
-        params = replace(front.default_params, **({"repetition_detection": True} if converts else {}) | sampling)
+        if converts:
+            sampling.setdefault("repetition_detection", True)
+        params = replace(front.default_params, **sampling)
         if isinstance(params.max_tokens, DefaultLimit) and (converts or _may_think(front)):
             params = replace(params, max_tokens=_LONG_LIMIT)
         self._policy = Policy(params, include_reasoning=include_reasoning)
