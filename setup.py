@@ -60,7 +60,7 @@ def with_openmp(extension: Extension) -> Extension:
 class BuildKernels(build_ext):
     def initialize_options(self) -> None:
         super().initialize_options()
-        self.parallel = True
+        self.parallel = (os.cpu_count() or 1) + 1  # so that on few cores the last library does not compile alone
 
     def get_ext_filename(self, fullname: str) -> str:
         # These are plain libraries for ctypes. The extra dot keeps tools from taking them for Python modules.
@@ -79,7 +79,10 @@ class BuildKernels(build_ext):
         return build_ext.build_extension(builder, extension)
 
 
+# The Makefile compiles the kernels in a step of their own, and has pip skip them.
+wanted = {} if os.environ.get("OMNIZOO_SKIP_KERNELS") == "1" else instruction_sets(platform.machine().lower())
+
 setup(
-    ext_modules=[kernel_library(name, flags) for name, flags in instruction_sets(platform.machine().lower()).items()],
+    ext_modules=[kernel_library(name, flags) for name, flags in wanted.items()],
     cmdclass={"build_ext": BuildKernels},
 )
