@@ -169,7 +169,7 @@ def foreseeing(tmp_path_factory):
     return changed(tmp_path_factory.mktemp("foreseeing"), change)
 
 
-@pytest.mark.parametrize("quantization", [None, "int4", pytest.param("int8", marks=thorough)])
+@pytest.mark.parametrize("quantization", [None, *(pytest.param(own, marks=thorough) for own in ("int8", "int4"))])
 def test_answers_keep_their_bits_while_its_drafts_are_accepted(foreseeing, quantization, monkeypatch):
     monkeypatch.setattr(Blueprint, "drafting_cost", lambda *_: 0.05)  # as in a large model
     prompts = [DENSE.cases[name].prompt for name in ("one-image", "text-only")]

@@ -104,7 +104,8 @@ def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(oracle, batch, chun
 @pytest.mark.parametrize(("caching", "kernels"), [(True, "cpu"), (False, "cpu"), (True, "reference")])
 def test_preempted_requests_go_on_rightly(oracle, caching, kernels):
     prompts, params = [about(picture(seed, 64, 64), text="Well?") for seed in range(3)], greedy(40)
-    with HYBRID.llm(enable_prefix_caching=caching, kernels=kernels, **room(oracle, 7, 20), **SMALL) as llm:
+    sizes = {**room(oracle, 7, 20), "speculative_config": {"method": "mtp"}}  # the oracle's pages hold the head's keys
+    with HYBRID.llm(enable_prefix_caching=caching, kernels=kernels, **sizes, **SMALL) as llm:
         for got, prompt in zip(llm.generate(prompts, params, use_tqdm=False), prompts, strict=True):
             assert_same(got, ask(oracle, prompt, params))
         assert metrics(llm)["num_preemptions"] > 0

@@ -48,7 +48,7 @@ class DraftAttention(Attention):
     def of(cls, attention: Attention) -> Self:
         # With any rule but the default, a back end reads the cache in the order that `write_cache` has.
         rule = replace(attention.rule, scale=attention.rule.scale_for(attention.head_size))
-        return cls(**vars(attention) | {"rule": rule})
+        return cls(**vars(replace(attention, rule=rule)))
 
     def load(self, weights: Weights, hidden_size: int) -> Modules:
         modules, keys = super().load(weights, hidden_size), self.num_kv_heads * self.head_size

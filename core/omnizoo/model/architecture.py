@@ -69,8 +69,8 @@ class Architecture:
             projection=head.projection,
         )
         layer = [(head.layer_name, block) for block in (DraftAttention.of(cast(Attention, attention)), *others)]
-        blocks = [("", embedding), *layer, ("", replace(last, norm=norm_of(spec, head.final_norm)))]
-        return replace(self, drafting_head=Architecture(spec, blocks))
+        last = replace(last, norm=norm_of(spec, head.final_norm))
+        return replace(self, drafting_head=Architecture(spec, [("", embedding), *layer, ("", last)]))
 
     def load(self, source: WeightSource) -> DecoderModules:
         return DecoderModules(
