@@ -16,6 +16,7 @@ from omnizoo.engine.lookup import Lookup
 from omnizoo.engine.proposer import Draft
 from omnizoo.model.decoder import Decoder
 from omnizoo.plugin import register_plugin
+from prompt.test_pages import pdf_saying
 from sampling.scripted import HELLO, wanting
 
 from . import sliding
@@ -27,6 +28,7 @@ from .tiny_whisper import hearing, sound, write_whisper
 THOROUGH = os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1"
 OFF, ON = {"speculative_config": False}, {"speculative_config": True}
 ADAPTERS = [None, None, *(LoRARequest(name, 1, QWEN.model / "adapters" / name) for name in QWEN.adapters)]
+SCHEMA = {"properties": {"is_it_so": {"type": "boolean"}, "how_many": {"type": "integer"}}, "required": ["is_it_so"]}
 OPTIONS = [
     {"temperature": 0.9},
     {"temperature": 1.2, "top_k": 5, "top_p": 0.8, "min_p": 0.01},
@@ -38,6 +40,7 @@ OPTIONS = [
     {"repetition_detection": {"max_pattern_size": 3, "min_count": 3}},
     {"n": 3, "temperature": 0.7},
     {"prompt_logprobs": 1},
+    {"structured_outputs": {"json": SCHEMA, "disable_any_whitespace": True}, "ignore_eos": False, "temperature": 1},
 ]
 
 
@@ -269,6 +272,20 @@ def test_other_sources_of_drafts(drafting, steps, prompt, answer, options):
     with wanting(answer, vocabulary="qwen2-vl"):
         (got,) = ask(drafting, prompt, SamplingParams(temperature=0, max_tokens=200, **options)).outputs
     assert got.text == answer and len(steps) < 0.55 * len(got.token_ids)
+
+
+def test_a_pages_own_text_is_drafted_from_and_never_seen(drafting, steps):
+    def convert(text_layer):
+        steps.clear()
+        page = {"type": "image", "image": pdf_saying(text_layer)}
+        with wanting(TEXT, vocabulary="qwen2-vl"):
+            (output,) = drafting.chat([{"role": "user", "content": [page]}], params, use_tqdm=False)
+        assert output.outputs[0].text == TEXT
+        return output.prompt_token_ids, len(steps)
+
+    params = SamplingParams(temperature=0, max_tokens=200)
+    (prompt, num_steps), (other_prompt, other_steps) = convert(TEXT.replace(", ", ",\n")), convert("Something else")
+    assert prompt == other_prompt and num_steps < other_steps / 2
 
 
 def test_a_stream_of_deltas_counts_each_drafted_token_once(masked, wordy):

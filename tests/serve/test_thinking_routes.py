@@ -42,6 +42,18 @@ def create(http):
     return openai.OpenAI(base_url="http://localhost/v1", api_key="none", http_client=http).chat.completions.create
 
 
+def test_usage_counts_what_was_drafted_from_a_prediction(create):
+    text = "Quick brown foxes jump, vexed by my lazy dog."
+    asked = ASK | {"prediction": {"type": "content", "content": text.replace("my", "the")}, "reasoning_effort": "none"}
+    with wanting(text):
+        reply = create(**asked)
+        *_, last = create(**asked, stream=True, stream_options={"include_usage": True})
+    details = reply.usage.completion_tokens_details
+    assert reply.choices[0].message.content == text and details == last.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens > reply.usage.completion_tokens / 2
+    assert details.rejected_prediction_tokens > 0
+
+
 def test_thoughts_come_apart_whole_and_streamed(create):
     with wanting(*"xyz", "</think>\n\nYes"):
         reply = create(**ASK)

@@ -43,6 +43,7 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     args = read_engine_args(arguments)
+    args.speculative_config = args.speculative_config or False  # answers to noise repeat themselves
     for name, (_, least, _) in _COUNTS.items():
         if getattr(arguments, name) < least:
             raise InputError(f"{flag_for(name)} must be at least {least}.")

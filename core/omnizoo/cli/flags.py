@@ -123,14 +123,14 @@ def _how_to_read(hint: Any) -> dict[str, Any]:
         if arguments_by_type[list] == (str,):
             return {"action": "append", "metavar": "TEXT"}
         return {"action": "extend", "type": values.read_list, "metavar": "N,N"}
-    if dict in arguments_by_type and bool not in arguments_by_type:
-        return {"action": Merge, "type": values.read_dict, "metavar": "JSON"}
-    if Any in arguments_by_type or dict in arguments_by_type:
-        return {"action": Merge, "type": values.read_value, "metavar": "JSON"}
     if Literal in arguments_by_type:
         return {"metavar": "{" + ",".join(arguments_by_type[Literal]) + "}"}
     if str in arguments_by_type:
         return {"metavar": "TEXT"}
+    if dict in arguments_by_type and bool not in arguments_by_type:
+        return {"action": Merge, "type": values.read_dict, "metavar": "JSON"}
+    if Any in arguments_by_type or dict in arguments_by_type:
+        return {"action": Merge, "type": values.read_value, "metavar": "JSON"}
     if bool in arguments_by_type:
         return {"action": argparse.BooleanOptionalAction}
     return {"type": values.read_value, "metavar": "N" if int in arguments_by_type else "X"}

@@ -129,6 +129,13 @@ def test_every_token_of_a_long_text_is_read(llm, monkeypatch, in_pieces, sentenc
     assert [token for token in read if token != config.text_eos_token_id] == wanted
 
 
+def test_drafts_do_not_change_the_sound(llm, brief):
+    plain = llm.chat(HELLO, words(8), modalities=BOTH)[0].outputs[0]
+    drafted = llm.chat(HELLO, words(8, prediction=plain.text), modalities=BOTH)[0].outputs[0]
+    assert drafted.text == plain.text and drafted.num_accepted_tokens > plain.num_accepted_tokens
+    np.testing.assert_allclose(drafted.audio.samples, plain.audio.samples, atol=1e-3)
+
+
 def test_a_stream_of_deltas_adds_up_to_the_whole_answer(llm, streaming, brief):
     async def run():
         params = words(8, output_kind=RequestOutputKind.DELTA, prompt_logprobs=0)
