@@ -9,6 +9,7 @@ _CELLS = ("<fcel>", "<ecel>", "<lcel>", "<ucel>", "<xcel>", "<ched>", "<rhed>", 
 _CELL = re.compile("|".join(_CELLS))
 _GRID = re.compile(rf"(?:{_CELL.pattern}).*?(?=<caption>|<footnote>|</otsl>|</chart>|</picture>|\Z)", re.DOTALL)
 _LACKS_TEXT = re.compile(rf"<(?:fcel|ched|rhed|srow)>\s*(?={_CELL.pattern}|<nl>)")
+_LIST_OR_LOOSE_ITEMS = re.compile(r"<(\w+_list)>.*?</\1>|(?P<loose>(?:<list_item>.*?</list_item>\s*)+)", re.DOTALL)
 # The tags that come in pairs. Locations, cells and classes stand alone.
 _PAIRED = re.compile(
     r"<(/?)(title|section_header_level_\d|text|caption|footnote|page_header|page_footer|formula|code|picture|chart|otsl"
@@ -34,9 +35,11 @@ def to_markdown(answer: str) -> str:
             f"Turning DocTags into Markdown needs docling-core ({error}). "
             "In a clone of omnizoo: pip install './plugins/smolvlm[markdown]'"
         ) from None
+    answer = re.sub(r"</doctag>$|<[/\w]*$", "", answer)  # the end, or a tag that was cut
     if not _PAIRED.search(answer):  # docling-core would drop text that is in no element
         return re.sub(r"</?doctag>|<loc_\d+>", "", answer).strip()
-    tags = DocTagsDocument.from_doctags_and_image_pairs([_GRID.sub(_rectangular, _closed(answer))], None)
+    mended = _LIST_OR_LOOSE_ITEMS.sub(_as_list, _GRID.sub(_rectangular, _closed(answer)))
+    tags = DocTagsDocument.from_doctags_and_image_pairs([mended], None)
     try:
         return DoclingDocument.load_from_doctags(tags).export_to_markdown()
     except Exception as error:  # it has no error of its own
@@ -53,7 +56,7 @@ def _closed(answer: str) -> str:
             still_open.append(name)
         elif name in still_open:
             del still_open[still_open.index(name) :]
-    return answer.removesuffix("</doctag>") + "".join(f"</{name}>" for name in reversed(still_open))
+    return answer + "".join(f"</{name}>" for name in reversed(still_open))
 
 
 def _rectangular(grid: re.Match[str]) -> str:
@@ -61,3 +64,8 @@ def _rectangular(grid: re.Match[str]) -> str:
     rows = [(row, count) for row in grid[0].split("<nl>") if (count := len(_CELL.findall(row)))]
     width = max(count for _, count in rows)
     return _LACKS_TEXT.sub("<ecel>", "".join(row + "<ecel>" * (width - count) + "<nl>" for row, count in rows))
+
+
+def _as_list(found: re.Match[str]) -> str:
+    """docling-core drops items that are in no list."""
+    return f"<unordered_list>{found[0]}</unordered_list>" if found["loose"] else found[0]

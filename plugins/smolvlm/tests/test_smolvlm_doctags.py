@@ -26,13 +26,14 @@ def test_a_page():
 
 
 def test_an_answer_that_was_cut_keeps_all_its_words_and_no_tag():
-    for end in re.finditer(r"(?=<)", PAGE):
+    for end in re.finditer(r"(?=<)|(?<=<..)", PAGE):
         answer = PAGE[: end.start()]
-        words = re.sub(r"<.*?>", " ", answer).split()
+        words = re.sub(r"<[^>]*>?", " ", answer).split()
         assert set(re.findall(r"\w+", to_markdown(answer))) == set(words), answer
 
 
-def test_an_answer_without_elements_is_kept():
+def test_text_outside_its_element_is_kept():
+    assert to_markdown(f"<doctag><list_item>{AT}one</list_item>\n<list_item>{AT}two") == "- one\n- two"
     assert to_markdown(f"{AT}E = mc^2") == "E = mc^2"
 
 
