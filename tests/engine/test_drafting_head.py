@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from conformance import BACK_ENDS, TOLERANCE, image, pack, published
 from conformance.families import embeddings_of
 from omnizoo import LLM, CheckpointError, EngineArgs, InputError, SamplingParams
+from omnizoo.engine.drafter import Drafter
 from omnizoo.engine.drafting_head import HeadProposer
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.loading.blueprint import Blueprint
@@ -41,7 +42,7 @@ def changed(folder, change):
 def ask(monkeypatch):
     """Has the head asked after every so many tokens, and by nobody else. Gives each context's tokens and logprobs."""
 
-    def start(every, count):
+    def start(every, count, looks_up=False):
         drafts, propose, follow, run = {}, HeadProposer.propose, HeadProposer.follow, HeadProposer._run
         scores = defaultdict(list)
 
@@ -62,6 +63,8 @@ def ask(monkeypatch):
         monkeypatch.setattr(HeadProposer, "_run", run_and_score)
         monkeypatch.setattr(HeadProposer, "follow", follow_and_ask)
         monkeypatch.setattr(HeadProposer, "propose", lambda self, wanted: {})
+        if not looks_up:  # an accepted draft would pass over tokens
+            monkeypatch.setattr(Drafter, "add_drafts", lambda self, chunks: chunks)
         return drafts
 
     return start
@@ -131,8 +134,8 @@ def oracle(context, count, picture):
     return tokens, logprobs
 
 
-def test_long_drafts_after_a_picture_a_prefix_hit_a_preemption_and_idle_steps(ask):
-    drafts, options = ask(every=23, count=3), {"min_pixels": 1024}
+def test_long_drafts_after_a_picture_a_prefix_hit_a_preemption_idle_steps_and_lookups(ask):
+    drafts, options = ask(every=11, count=3, looks_up=True), {"min_pixels": 1024}
     picture = image(DENSE.cases["one-image"].fields["media"]["image"][0]).resize((160, 128))
     prompts = [
         {"prompt": f"See <|vision_start|><|image_pad|><|vision_end|> and then say, in a few words, {what}."}
@@ -140,10 +143,11 @@ def test_long_drafts_after_a_picture_a_prefix_hit_a_preemption_and_idle_steps(as
         for what in ("what", "who is there", "why")
     ]
     page_bytes = configure(EngineArgs(str(DENSE.model), dtype="float32")).sizing.cache.token_bytes * PAGE_SIZE
-    sizes = {"kv_cache_memory_bytes": 9 * page_bytes, "max_model_len": 128, "max_num_batched_tokens": 19}
+    sizes = {"kv_cache_memory_bytes": 8 * page_bytes, "max_model_len": 128, "max_num_batched_tokens": 19}
     with DENSE.llm(speculative_config=MTP, **sizes) as llm:
         outputs = llm.generate(prompts[0], greedy(40)) + llm.generate(prompts[1:], greedy(50))
         assert metric(llm, "num_preemptions")
+        assert metric(llm, "num_draft_tokens") > metric(llm, "num_accepted_tokens") > 0
     assert all(output.num_cached_tokens for output in outputs[1:])
     assert len(drafts) >= 5 and any(len(tokens) == 3 for tokens, _ in drafts.values())
     embedded = embeddings_of(DENSE.model, "image", [picture], **options)
