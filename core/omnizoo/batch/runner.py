@@ -19,12 +19,12 @@ from omnizoo.protocol.requests import ChatCompletionRequest, CompletionRequest, 
 from omnizoo.protocol.responses import ResponseBuilder
 from omnizoo.sampling.completion import NO_ANSWER
 from omnizoo.sampling_params import DefaultLimit
+from omnizoo.startup.prompting import TOKENS_OF_A_PAGE
 from omnizoo.types import EngineError, InputError
 from omnizoo.work import off_loop
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_LONG_LIMIT = DefaultLimit(32_768)
-"""For thoughts, or for a whole page."""
+_THINKING_LIMIT = DefaultLimit(32_768)
 
 
 class BatchRunner:
@@ -64,8 +64,10 @@ class BatchRunner:
         if converts:
             sampling.setdefault("repetition_detection", True)
         params = replace(front.default_params, **sampling)
-        if isinstance(params.max_tokens, DefaultLimit) and (converts or _may_think(front)):
-            params = replace(params, max_tokens=_LONG_LIMIT)
+        if isinstance(params.max_tokens, DefaultLimit) and _may_think(front):
+            params = replace(params, max_tokens=_THINKING_LIMIT)
+        elif isinstance(params.max_tokens, DefaultLimit) and converts:
+            params = replace(params, max_tokens=TOKENS_OF_A_PAGE)
         self._policy = Policy(params, include_reasoning=include_reasoning)
         if question and params.structure:  # one that cannot be enforced would fail every row
             from omnizoo.sampling.structured.compiler import Compiler

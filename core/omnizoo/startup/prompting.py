@@ -12,7 +12,7 @@ from omnizoo.sampling_params import DefaultLimit, SamplingParams
 from omnizoo.startup.config import EngineConfig
 from omnizoo.types import CheckpointError, InputError
 
-_TOKENS_OF_A_PAGE = DefaultLimit(8192)
+TOKENS_OF_A_PAGE = DefaultLimit(8192)
 
 
 def prompt_builder(config: EngineConfig) -> PromptBuilder:
@@ -43,7 +43,7 @@ def default_params(config: EngineConfig) -> SamplingParams:
             "transformers'. SamplingParams has min_tokens, stop, bad_words and logit_bias.",
             ", ".join(keys),
         )
-    limit = {"max_tokens": _TOKENS_OF_A_PAGE} if config.family.document else {}
+    limit = {"max_tokens": TOKENS_OF_A_PAGE} if config.family.document else {}
     try:
         return SamplingParams(**{**limit, **generation.sampling_defaults(saved), **config.family.sampling})
     except InputError as error:
