@@ -287,10 +287,11 @@ def test_what_coding_agents_always_send(http):
     assert reply(http, MESSAGES, **claude)["warnings"] == []
 
 
-def test_a_namespace_comes_back_with_its_call(http):
+def test_a_required_call_goes_before_the_form_and_keeps_its_namespace(http):
     tools = [{"type": "namespace", "name": "sky", "description": "Above.", "tools": TOOLS[RESPONSES]}]
+    ask = {"tools": tools, "tool_choice": "required", "text": {"format": {"type": "json_object"}}}
     with wanting(CALL.replace("weather", "sky.weather")):
-        [call] = reply(http, RESPONSES, tools=tools, max_output_tokens=200)["output"]
+        [call] = reply(http, RESPONSES, max_output_tokens=200, **ask)["output"]
     assert (call["namespace"], call["name"]) == ("sky", "weather")
 
 

@@ -59,6 +59,7 @@ class _Source(Body):
 
 class _Image(_Block):
     source: Any
+    pages: Any = None  # as a part of a chat has
     transformations: Any = only({}, {"oversized_image": "downsize"}, because="the model's processor sizes images")
 
     def add_to(self, chat: Translation, place: str) -> None:
@@ -67,9 +68,12 @@ class _Image(_Block):
         if (given := getattr(source, key)) is None:
             raise RequestError(f"{where}.{key} is required.", f"{where}.{key}")
         if source.type in ("text", "content"):
+            if self.pages is not None:
+                raise RequestError(f"{place}.pages needs a file as the source.", f"{place}.pages")
             _add_blocks(chat, given, f"{where}.{key}", {"text": _Text, "image": _Image})
         else:  # a PDF counts as images
-            chat.add({"type": "image", "image": given if key == "url" else f"data:;base64,{given}"}, place)
+            url = given if key == "url" else f"data:;base64,{given}"
+            chat.add({"type": "image", "image": url, "pages": self.pages}, place)
 
 
 class _Document(_Image):
@@ -159,6 +163,8 @@ def _add_blocks(
 class _Message(Body):
     role: Literal["user", "assistant", "system"]
     content: Any
+    clear_at: Any = only("never", because="prompts are never cut")
+    output_config: Any = only({}, because="only the request has one")
 
 
 class _Tool(Body):
@@ -191,7 +197,7 @@ class ToolChoice(Body):
 class ThinkingOptions(Body):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str | None = Field(None, description="Unless it is omitted, thoughts come whole.")
 
 
 class OutputFormat(Body):
