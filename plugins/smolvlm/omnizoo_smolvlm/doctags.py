@@ -29,7 +29,7 @@ def document_format(checkpoint: Checkpoint) -> DocumentFormat | None:
 
 def to_markdown(answer: str) -> str:
     try:
-        from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+        from docling_core.types.doc import DoclingDocument, DocTagsDocument  # type: ignore[attr-defined]
     except ImportError as error:
         raise InputError(
             f"Turning DocTags into Markdown needs docling-core ({error}). "

@@ -38,7 +38,7 @@ def test_text_outside_its_element_is_kept():
 
 
 def test_a_missing_extra_is_named_before_there_is_an_answer(monkeypatch):
-    monkeypatch.setitem(sys.modules, "docling_core.types.doc.document", None)
+    monkeypatch.setitem(sys.modules, "docling_core.types.doc", None)
     with pytest.raises(InputError, match=r"pip install './plugins/smolvlm\[markdown\]'"):
         to_markdown("")
 
