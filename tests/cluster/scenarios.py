@@ -128,7 +128,8 @@ def serve():
         turn = {"input": "Hello", "max_output_tokens": 2, "previous_response_id": previous and previous["id"]}
         response = client.post("/v1/responses", json=turn).json()
         assert not previous or response["usage"]["input_tokens"] > previous["usage"]["input_tokens"], response
-        assert client.get(f"/v1/responses/{response['id']}").json() == (previous := response)
+        assert client.get(f"/v1/responses/{response['id']}").json() == response
+        previous = response
     turn = {"messages": later[1:], "max_tokens": 2, "stream": True}
     assert "event: message_stop" in client.post("/v1/messages", json=turn).text
     assert client.post("/v1/messages", json={}).json()["type"] == "error"

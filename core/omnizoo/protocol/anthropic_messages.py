@@ -141,7 +141,12 @@ class _ToolResult(_Block):
         _add_blocks(chat, self.content, f"{place}.content", _CONTENT)
 
 
-_CONTENT = {"text": _Text, "image": _Image, "document": _Document, "search_result": _SearchResult}
+_CONTENT: dict[str, type[_Block]] = {
+    "text": _Text,
+    "image": _Image,
+    "document": _Document,
+    "search_result": _SearchResult,
+}
 _BLOCKS_BY_ROLE: dict[str, Mapping[str, type[_Block]]] = {
     "system": {"text": _Text},
     "user": {**_CONTENT, "tool_result": _ToolResult},
@@ -197,7 +202,7 @@ class ToolChoice(Body):
 class ThinkingOptions(Body):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: int | None = None
-    display: str | None = Field(None, description="Unless it is omitted, thoughts come whole.")
+    display: str | None = Field(default=None, description="Unless it is omitted, thoughts come whole.")
 
 
 class OutputFormat(Body):

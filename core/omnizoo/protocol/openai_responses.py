@@ -88,7 +88,7 @@ class _Function(Body):
     defer_loading: Any = only(False, because="there is no search for tools")
 
     def for_chat(self, namespace: "_Namespace | None" = None) -> Json:
-        description = " ".join(filter(None, [namespace and namespace.description, self.description])) or None
+        description = " ".join(filter(None, [namespace.description if namespace else None, self.description])) or None
         named = {"name": _full_name(namespace.name if namespace else None, self.name), "description": description}
         return {"type": "function", "function": named | {"parameters": self.parameters, "strict": self.strict}}
 
@@ -100,7 +100,12 @@ class _Namespace(Body):
     tools: list[Any]
 
 
-_ITEMS = {"message": _Message, "reasoning": _Thoughts, "function_call": _Call, "function_call_output": _Result}
+_ITEMS: dict[str, type[_Item]] = {
+    "message": _Message,
+    "reasoning": _Thoughts,
+    "function_call": _Call,
+    "function_call_output": _Result,
+}
 _TOOLS: dict[str, type[Body]] = {"function": _Function, "namespace": _Namespace}
 
 
