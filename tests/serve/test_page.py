@@ -513,9 +513,7 @@ def test_errors_name_the_file_and_what_the_page_can_do(page):
     expect(page.locator("#problem")).to_be_hidden()
     enter(page, "word " * 9000)
     expect(page.locator("#problem")).to_contain_text("make a file cheaper in Settings")
-    limit = (
-        "image 0 (a (1).png): it has 9x9 pixels, and max_pixels in media_limits is 4. Shrink it, or raise the limit."
-    )
+    limit = "image 0 (a (1).png): it has 9x9 pixels, and max_pixels in media_limits is 4. Crop it, or raise the limit."
     explained = "async text => (await import('./static/advice.js')).explain(text, [{ name: 'a (1).png' }]).text"
     assert page.evaluate(explained, limit) == (
         "a (1).png: it has 9x9 pixels, and the server's limit is 4. Attach a smaller or shorter file."

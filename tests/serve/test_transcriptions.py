@@ -26,7 +26,7 @@ from omnizoo.serve.models import ServedModels
 from omnizoo.serve.settings import ServerSettings
 from serve.process import KEY
 from serve.recordings import RATE, SPEECH, cues, encoded, spoken, whisper
-from serve.test_page import CHROMIUM, OFFLINE, enter
+from serve.test_page import CHROMIUM, KEPT, OFFLINE, enter
 
 ROUTE = "/v1/audio/transcriptions"
 GREETING = re.compile(r"Good morning[.!]")
@@ -263,6 +263,9 @@ def test_the_page_transcribes_files_and_saves_subtitles(page):
     with page.expect_download() as download:
         page.get_by_role("link", name="Save talk.vtt").click()
     assert GREETING.fullmatch(cues(download.value.path().read_text(), "vtt")[0][2])
+    until(lambda: page.evaluate(KEPT)[0]["turns"][-1]["answer"]["facts"] is not None)
+    page.reload()
+    expect(answers).to_contain_text(["notes.txt: ", GREETING])
 
     page.get_by_role("button", name="Clear").click()
     page.route(f"**{ROUTE}", lambda route: None)

@@ -25,7 +25,7 @@ async function request(path, body, signal, unasked = false) {
     if (response.ok) return response;
     if (response.status !== 401) {
       const message = (await response.json().catch(() => null))?.error?.message;
-      if (response.status > 500) throw noteFault(response.status === 503 ? "dead" : "gone");
+      if (response.status > 500 && !message) throw noteFault("gone"); // a proxy's answer
       throw new Error(message ?? `The server answered with status ${response.status}.`);
     }
     if (key === storedKey() && (unasked || !(await enterKey()))) {

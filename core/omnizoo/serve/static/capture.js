@@ -5,6 +5,7 @@ import { byId } from "./dom.js";
 
 const NAMES = { image: "photo", video: "clip", audio: "recording" };
 const BUTTONS = ["take-photo", "record-clip", "end-recording"];
+const BARE_HEADER_BYTES = 256;
 const dialog = byId("capture");
 const counts = { image: 0, video: 0, audio: 0 };
 let isInUse = false;
@@ -32,7 +33,7 @@ function choice(ids) {
 }
 
 function asFile(blob, kind) {
-  if (!blob.size) throw new Error(`The ${NAMES[kind]} is empty. Record for a little longer.`);
+  if (blob.size < BARE_HEADER_BYTES) throw new Error(`The ${NAMES[kind]} is empty. Record for a little longer.`);
   return new File([blob], `${NAMES[kind]}-${++counts[kind]}.${blob.type.split("/")[1]}`, { type: blob.type });
 }
 
@@ -98,9 +99,10 @@ class Take {
 
   async #record(kind) {
     const recording = record(this.#stream, kind);
-    const started = performance.now();
+    let started = Infinity; // on a busy machine, seconds may pass before the first frame
+    recording.started.then(() => (started = performance.now()));
     const showTime = () => {
-      const seconds = Math.floor((performance.now() - started) / 1000);
+      const seconds = Math.floor(Math.max(performance.now() - started, 0) / 1000);
       tell(`Recording ${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`);
     };
     showTime();

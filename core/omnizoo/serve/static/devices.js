@@ -21,7 +21,7 @@ export async function openDevice(device) {
 
 export const releaseDevice = (stream) => stream.getTracks().forEach((track) => track.stop());
 
-/** Starts recording. `blob` resolves after `stop`, or once the devices are gone. */
+/** Resolves `started` once something is recorded, and `blob` after `stop`, or once the devices are gone. */
 export function record(stream, kind) {
   const recorder = new MediaRecorder(stream);
   const pieces = [];
@@ -30,8 +30,9 @@ export function record(stream, kind) {
     // Without the list of codecs, whose comma would end the header of a data URL.
     recorder.onstop = () => resolve(new Blob(pieces, { type: `${kind}/${pieces[0]?.type.split(/[/;]/)[1]}` }));
   });
+  const started = new Promise((resolve) => (recorder.onstart = resolve));
   recorder.start();
-  return { blob, stop: () => recorder.stop() };
+  return { started, blob, stop: () => recorder.stop() };
 }
 
 export function photograph(video) {
