@@ -11,7 +11,6 @@ from unittest.mock import MagicMock
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 MODULES = [
     "omnizoo",
-    "omnizoo.engine.arg_utils",
     "omnizoo.inputs",
     "omnizoo.layers",
     "omnizoo.lora.request",
@@ -21,9 +20,9 @@ MODULES = [
     "omnizoo.platforms",
     "omnizoo.plugin",
     "omnizoo.testing",
-    "omnizoo.utils",
     "omnizoo.utils.argparse_utils",
 ]
+SECOND_HOMES = ["omnizoo.engine.arg_utils", "omnizoo.utils"]
 OPERATORS = {"__call__", "__truediv__", "__enter__"}
 
 
@@ -74,6 +73,8 @@ def python_names():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             yield from exported(f"{module.__name__}.{name}", getattr(module, name))
+    for module in map(importlib.import_module, SECOND_HOMES):
+        yield from (f"{module.__name__}.{name}" for name in module.__all__)
     for name in vars(hooks):
         if name.startswith("omnizoo_"):
             yield from exported(f"hook {name}", getattr(hooks, name))
