@@ -16,6 +16,7 @@ from gpu.pretend import PretendedGpu
 from omnizoo import LLM, EngineArgs
 from omnizoo.cli import main
 from omnizoo.media.settings import MediaLimits
+from omnizoo.model.loading import store
 from omnizoo.model.loading.store import RandomTensors
 from omnizoo.startup.config import configure
 
@@ -30,15 +31,31 @@ LEFT_OUT = ["glm-4.1v" if name == "glm-ocr" else name for name in RECOMBINED]
 SLOW_TWINS = () if THOROUGH else ("cogagent", "phi3-vision", "gemma4-e", *LEFT_OUT)
 # The experts keep their width, and minicpm-v-4.6 has the whole vocabulary.
 LIGHTER_MIXTURE = {"text_config.num_experts": 10, "text_config.vocab_size": 4096}
+# To answer cheaply, the widest models lose their second layers, and most lose their vocabulary.
+ONE_LAYER = (
+    "glm-4v",
+    "qwen2-audio",
+    "phi3.5-vision",
+    "minicpm-v-2.0",
+    "minicpm-v-2.5",
+    "minicpm-v-2.6",
+    "minicpm-o-2.6",
+)
+WHOLE_VOCABULARY = ("qwen2-vl", "minicpm-v-4.6")
 H100 = 80 << 30
 
 
-@pytest.fixture
-def two_layers(request, tmp_path):
-    if request.param in ON_THE_HUB:
-        return download(request.param)
-    lighter = LIGHTER_MIXTURE if request.param.endswith("-moe") else {}
-    return sizes["write_published_size"](request.param, tmp_path, sizes["two_layers"](request.param) | lighter)
+def two_layers(name, folder, changes=None):
+    if name in ON_THE_HUB:
+        return download(name)
+    lighter = LIGHTER_MIXTURE if name.endswith("-moe") else {}
+    return sizes["write_published_size"](name, folder, sizes["two_layers"](name) | lighter | (changes or {}))
+
+
+def cheaper_to_run(name):
+    changes = {key: 1 for key in sizes["two_layers"](name) if name in ONE_LAYER and key.endswith("layers")}
+    vocabularies = [key for key in sizes["SIZES"][name] if key.endswith("vocab_size") and name not in WHOLE_VOCABULARY]
+    return {} if THOROUGH else changes | dict.fromkeys(vocabularies, 4096)
 
 
 def inspect(capsys, model):
@@ -77,22 +94,22 @@ def test_those_settings_are_the_published_ones(name, tmp_path, capsys):
             assert own.get(key) == wanted.get(key), key
 
 
-@pytest.mark.parametrize(
-    "two_layers", [name for name in TINY_PACKS + ON_THE_HUB if name not in LEFT_OUT], indirect=True
-)
-def test_the_profile_run_passes_on_a_gpu(two_layers, monkeypatch):
-    gpu = PretendedGpu(is_hollow=True)
+@pytest.mark.parametrize("name", [name for name in TINY_PACKS + ON_THE_HUB if name not in LEFT_OUT])
+def test_the_profile_run_passes_on_a_gpu(name, tmp_path, monkeypatch):
+    model, gpu = two_layers(name, tmp_path), PretendedGpu(is_hollow=True)
     gpu.memory, rows = H100, []
     gpu.before_product = lambda x: rows.append(x.shape[:-1].numel())
-    monkeypatch.setattr(RandomTensors, "read", lambda self, name, shape: torch.empty(shape, device="meta").bfloat16())
-    with gpu.installed(monkeypatch), LLM(two_layers, load_format="dummy") as llm:
+    # No weight's memory is ever touched.
+    monkeypatch.setattr(RandomTensors, "read", lambda self, name, shape: torch.empty(shape, dtype=torch.bfloat16))
+    monkeypatch.setattr(store, "_temporary", lambda *sizes: torch.empty(sizes[:2], dtype=sizes[2], device="meta"))
+    with gpu.installed(monkeypatch), LLM(model, load_format="dummy") as llm:
         assert llm.memory_plan.kv_cache_tokens >= llm.memory_plan.max_model_len
         assert max(rows) >= max(worst.piece_cost for worst in llm._front.config.worst_cases.values())
 
 
-@pytest.mark.parametrize("two_layers", [name for name in TINY_PACKS if name not in SLOW_TWINS], indirect=True)
-def test_it_answers_with_its_own_sampling(two_layers):
-    with LLM(two_layers, load_format="dummy") as llm:
+@pytest.mark.parametrize("name", [name for name in TINY_PACKS if name not in SLOW_TWINS])
+def test_it_answers_with_its_own_sampling(name, tmp_path):
+    with LLM(two_layers(name, tmp_path, cheaper_to_run(name)), load_format="dummy") as llm:
         kind = "audio" if llm._front.config.family.name == "Qwen2-Audio" else "image"
         item = media(kind, "short.flac") if kind == "audio" else image("square.png")
         params = llm.get_default_sampling_params()

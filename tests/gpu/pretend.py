@@ -165,7 +165,7 @@ class PretendedGpu:
         self.thread = _Thread()
 
     def home_of(self, device):
-        return "meta" if self.is_hollow and torch.device(device).type == "cuda" else "cpu"
+        return "meta" if self.is_hollow and torch.device(device).type != "cpu" else "cpu"
 
     def count(self, *events):
         self.traffic.update(events)
