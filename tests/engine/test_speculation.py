@@ -58,7 +58,7 @@ def undrafted():
 
 @pytest.fixture(scope="module")
 def drafting():
-    return QWEN.llm(**ON)
+    return QWEN.llm()
 
 
 @pytest.fixture
@@ -303,10 +303,11 @@ def test_a_stream_of_deltas_counts_each_drafted_token_once(masked, wordy):
     assert sum(delta.num_rejected_tokens for delta in deltas) == whole.num_rejected_tokens > 0
 
 
-def test_vllms_form_bounds_the_draft_and_false_turns_it_off(masked, wordy, steps):
+def test_what_bounds_drafts_and_what_turns_them_off(masked, wordy, steps):
     prediction = said(wordy).outputs[0].text
-    for config, most in ({"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 4}, 3), (False, 1):
-        with masked("global").llm(speculative_config=config) as llm:
+    ngram = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 4}}
+    for options, most in ({}, 16), (ngram, 3), (OFF, 1), ({"kernels": "reference"}, 1):
+        with masked("global").llm(**options) as llm:
             steps.clear()
             said(llm, prediction=prediction)
         assert max(steps) == most

@@ -167,7 +167,7 @@ def test_a_hit_within_a_span_needs_the_whole_picture_to_be_the_same(models):
 
 def test_spans_and_other_sequences_do_not_starve_each_other(models, steps):
     prompts = [prompt_of("w2"), prompt_of(picture(0, 40, 12)), prompt_of(words(20))]
-    with models("mixed").llm(max_num_batched_tokens=16) as llm:
+    with models("mixed").llm(speculative_config=False, max_num_batched_tokens=16) as llm:
         stream, spans, short = llm.generate(prompts, [greedy(300), greedy(1), greedy(1)], use_tqdm=False)
     assert short.metrics.finished_time < spans.metrics.finished_time < stream.metrics.finished_time
     assert len(steps) == 300 and max(sizes(steps)) == 41

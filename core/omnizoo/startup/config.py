@@ -106,7 +106,7 @@ def load_model(config: EngineConfig) -> Model:
 def longest_draft(config: EngineConfig, kernels: Kernels) -> int:
     """0 without speculation. Only the cpu kernels give a row the same bits in any chunk, and no graph holds a draft."""
     speculation = config.args.speculation
-    return 0 if speculation is None or speculation.is_default else speculation.num_tokens
+    return 0 if speculation is None or (speculation.is_default and kernels.name != "cpu") else speculation.num_tokens
 
 
 def graph_sizes(config: EngineConfig, kernels: Kernels) -> list[int]:
