@@ -13,8 +13,16 @@ _LIST_OR_LOOSE_ITEMS = re.compile(r"<(\w+_list)>.*?</\1>|(?P<loose>(?:<list_item
 # The tags that come in pairs. Locations, cells and classes stand alone.
 _PAIRED = re.compile(
     r"<(/?)(title|section_header_level_\d|text|caption|footnote|page_header|page_footer|formula|code|picture|chart|otsl"
-    r"|(?:un)?ordered_list|list_item|inline|checkbox_(?:un)?selected|document_index|key_value_region)>"
+    r"|(?:un)?ordered_list|list_item|inline|checkbox_(?:un)?selected|key_value_region)>"
 )
+# Any tag, or a picture's start together with its classes, which may have any name.
+_TAG = re.compile(
+    rf"<(?:picture|chart)>(?:<(?!caption>|fcel>|ched>|text>)\w+>)*|{_PAIRED.pattern}|{_CELL.pattern}|<_[^<>\s]+_>"
+    r"|</?(?:doctag|nl|page_break|paragraph|reference|form|smiles|(?:loc|key|value|link)_\d+)>"
+)
+# docling-core takes the likes of a<b, <0.05 and <vector> for tags. Two noncharacters stand in for them meanwhile.
+_HIDDEN, _SHOWN = {"<": "\ufdd0", ">": "\ufdd1"}, str.maketrans("\ufdd0\ufdd1", "<>")
+_TAG_OR_ANGLE = re.compile(rf"{_TAG.pattern}|[<>]")
 
 
 def document_format(checkpoint: Checkpoint) -> DocumentFormat | None:
@@ -29,19 +37,28 @@ def document_format(checkpoint: Checkpoint) -> DocumentFormat | None:
 
 def to_markdown(answer: str) -> str:
     try:
-        from docling_core.types.doc import DoclingDocument, DocTagsDocument  # type: ignore[attr-defined]
+        from docling_core.types.doc import DocItemLabel, DoclingDocument, DocTagsDocument  # type: ignore[attr-defined]
     except ImportError as error:
         raise InputError(
             f"Turning DocTags into Markdown needs docling-core ({error}). "
             "In a clone of omnizoo: pip install './plugins/smolvlm[markdown]'"
         ) from None
     answer = re.sub(r"</doctag>$|<[/\w]*$", "", answer)  # the end, or a tag that was cut
-    if not _PAIRED.search(answer):  # docling-core would drop text that is in no element
-        return re.sub(r"</?doctag>|<loc_\d+>", "", answer).strip()
+    answer = _TAG_OR_ANGLE.sub(
+        lambda found: _HIDDEN.get(found[0], found[0]), answer.replace("document_index>", "otsl>")
+    )
     mended = _LIST_OR_LOOSE_ITEMS.sub(_as_list, _GRID.sub(_rectangular, _closed(answer)))
-    tags = DocTagsDocument.from_doctags_and_image_pairs([mended], None)
     try:
-        return DoclingDocument.load_from_doctags(tags).export_to_markdown()
+        page = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([mended], None))
+        cells = [cell for table in page.tables for cell in table.data.table_cells]
+        kept = "\0".join([page.export_to_markdown(), *(item.text for item in page.texts), *(c.text for c in cells)])
+        # It drops text that is in no element, or in one that it does not expect there. That goes at the page's end.
+        for text in map(str.strip, re.split(r"<[^>]*>", answer)):
+            if text not in kept:
+                page.add_text(DocItemLabel.TEXT, text)
+        for item in page.texts:
+            item.text = item.text.translate(_SHOWN)
+        return page.export_to_markdown().translate(_SHOWN)
     except Exception as error:  # it has no error of its own
         raise InputError(
             f"The answer's DocTags are malformed ({type(error).__name__}: {error}). Try the page at another dpi."

@@ -35,6 +35,23 @@ def test_an_answer_that_was_cut_keeps_all_its_words_and_no_tag():
 def test_text_outside_its_element_is_kept():
     assert to_markdown(f"<doctag><list_item>{AT}one</list_item>\n<list_item>{AT}two") == "- one\n- two"
     assert to_markdown(f"{AT}E = mc^2") == "E = mc^2"
+    assert to_markdown(f"<text>{AT}one</text>\ntwo\n<reference>{AT}three</reference>") == "one\n\ntwo\n\nthree"
+
+
+@pytest.mark.parametrize(
+    ("answer", "markdown"),
+    [
+        (f"<text>{AT}Write to <ann@x.org></text>", "Write to &lt;ann@x.org&gt;"),
+        (f"<code>{AT}<_C++_>#include <vector></code>", "``` #include <vector> ```"),
+        (f"<formula>{AT}a<b, c>d</formula>", "$$a<b, c>d$$"),
+        (f"<otsl>{AT}<ched>p<ched>n<nl><fcel><0.05<fcel>>10<nl></otsl>", "| p | n | ||| | <0.05 | >10 |"),
+        (f"<document_index>{AT}<fcel>Preface<fcel>v<nl></document_index>", "| Preface | v | |||"),
+        (f"<picture>{AT}<other><caption>{AT}x<y</caption></picture>", "x&lt;y <!-- image --> Other"),
+        (f"<page_header>{AT}Journal</page_header><text>{AT}Body</text>", "Body"),
+    ],
+)
+def test_what_is_no_tag_stays(answer, markdown):
+    assert " ".join(re.sub("-{3,}", "", to_markdown(f"<doctag>{answer}</doctag>")).split()) == markdown
 
 
 def test_a_missing_extra_is_named_before_there_is_an_answer(monkeypatch):
