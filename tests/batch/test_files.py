@@ -136,3 +136,23 @@ def test_a_batch_file_that_shrinks_while_the_job_runs_is_an_error(tmp_path):
         assert list(output.remaining(jobs)) == []
         with pytest.raises(InputError, match="1 of its requests have no row"):
             output.finish()
+
+
+def test_negative_text_is_guarded_and_a_manifests_number_is_not(tmp_path):
+    job = Job(source="a")
+    with Output(tmp_path / "out.csv", Columns(Question(), passed=["due", "note"]), {}) as output:
+        output.write(
+            Result(source="a", fingerprint=job.fingerprint(), answer="-5", columns={"due": "-5", "note": "-5+A1"})
+        )
+    assert "\na,-5,'-5+A1,'-5," in (tmp_path / "out.csv").read_text()
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.jsonl"])
+def test_answers_that_were_cut_are_counted_in_every_run(tmp_path, name):
+    warnings = {"007": ["image 1 was shrunk."], "é": ["The token limit cut the answer short."], "@b": []}
+    for _ in range(2):
+        with Output(tmp_path / name, Columns(Question()), {}) as output:
+            output.plan(JOBS, retry_failed=False, redo_changed=False)
+            for job in output.remaining(JOBS):
+                output.write(Result(source=job.source, fingerprint=job.fingerprint(), warnings=warnings[job.source]))
+        assert (output.progress.answered, output.progress.incomplete) == (3, 1)

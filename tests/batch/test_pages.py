@@ -84,6 +84,7 @@ def test_a_document_family_gives_the_prompt_and_the_markdown(batch, tmp_path, mo
     done = batch(*command)
     assert (done.status, "torn.pdf: Its pages cannot be listed" in done.stderr) == (3, True)
     assert sorted(path.name for path in Path("markdown").glob("*.md")) == ["a.md", "b.md"]
+    assert "3 of the 3 answers may lack their end" in done.stderr
     cut = "> **omnizoo:** Page {page}: The token limit cut the answer short."
     pages = [f"# {row['answer']}".strip("\n") + f"\n\n{cut.format(**row)}" for row in rows("out.jsonl")]
     assert Path("markdown/a.md").read_bytes().decode() == "\n\n".join(pages) + "\n"

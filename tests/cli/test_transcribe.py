@@ -128,6 +128,13 @@ def test_a_batch_of_recordings_resumes_and_a_bad_one_fails_alone(command):
     assert [row["text"][:6] for row in rows().values()] == ["'=Kept", ""]
 
 
+def test_a_manifest_without_a_prompt_is_transcribed(command):
+    Path("calls.csv").write_text("file,prompt,caller\ntalk.opus,,Ann\ngone.mp3,,Bo\n")
+    assert command("batch", whisper(), "-i", "calls.csv", "-o", "out.jsonl", "--ordered").status == 3
+    heard, gone = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    assert heard["text"].startswith(GREETING) and heard["caller"] == "Ann" and "no such file" in gone["error"]
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [

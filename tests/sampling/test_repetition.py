@@ -9,6 +9,7 @@ from conformance import pack
 from conformance.families import prompt_builder
 from engine.support import ask, greedy
 from omnizoo import InputError, RepetitionDetectionParams, SamplingParams
+from omnizoo.batch.records import is_incomplete
 from omnizoo.cli.command import build_parser
 from omnizoo.cli.flags import read_sampling_changes
 from omnizoo.plugin import DocumentFormat
@@ -78,6 +79,7 @@ def test_a_loop_ends_the_answer_with_a_warning(llm, min_tokens):
         assert (answer.finish_reason, answer.stop_reason) == ("length", "repetition_detected")
     [warning] = output.warnings
     assert "looping" in warning and "repetition_detection" in warning
+    assert is_incomplete(warning)  # by which a batch job counts it
 
 
 def test_it_is_on_by_default_only_for_document_families(llm):

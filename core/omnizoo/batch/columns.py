@@ -47,12 +47,12 @@ class Columns:
         self._scores = scores if question.confidence else {}
         self._fields = _apart(fields, {*ours, *self._scores.values()}, "answer")
         answer = [*(self._fields.values() or ["answer"]), *self._scores.values()]
-        self._passed = _apart(passed, {*ours, *answer}, "input")
-        self.names = [*self._place, *self._passed.values(), *answer, *self._after_answer]
+        self.passed = _apart(passed, {*ours, *answer}, "input")
+        self.names = [*self._place, *self.passed.values(), *answer, *self._after_answer]
 
     def row(self, result: Result) -> dict[str, Any]:
         row = {name: getattr(result, name) for name in self._place}
-        row |= {column: result.columns.get(name) for name, column in self._passed.items()}
+        row |= {column: result.columns.get(name) for name, column in self.passed.items()}
         answer = {column: (result.answer or {}).get(field) for field, column in self._fields.items()}
         row |= answer or {"answer": result.answer}
         row |= {column: result.confidence.get(field) for field, column in self._scores.items()}

@@ -5,11 +5,11 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from omnizoo.batch.records import FINGERPRINT
+from omnizoo.batch.records import FINGERPRINT, is_incomplete
 from omnizoo.batch.text_files import open_lines, open_sheet
 from omnizoo.types import InputError
 
@@ -22,14 +22,15 @@ class SavedRow(NamedTuple):
     fingerprint: re.Match[str] | None
     """None in a row that the user added."""
     failed: bool
+    incomplete: bool
     text: str
     """As this format would write it."""
 
 
-def format_for(path: Path, columns: Sequence[str]) -> "Csv | Jsonl":
+def format_for(path: Path, columns: Sequence[str], passed: Collection[str]) -> "Csv | Jsonl":
     match path.suffix.lower():
         case ".csv":
-            return Csv(columns)
+            return Csv(columns, passed)
         case ".jsonl":
             return Jsonl()
     raise InputError(
@@ -59,11 +60,14 @@ class Jsonl:
                     if line.endswith("\n"):
                         raise InputError(f"Line {number} of {path} is not a result. Mend it or delete it.") from None
                 else:
-                    yield SavedRow(fingerprint, bool(row.get("error")), line.strip() + "\n")
+                    incomplete = is_incomplete(str(row.get("warnings")))
+                    yield SavedRow(fingerprint, bool(row.get("error")), incomplete, line.strip() + "\n")
 
 
 class Csv:
-    def __init__(self, columns: Sequence[str]) -> None:
+    def __init__(self, columns: Sequence[str], passed: Collection[str]) -> None:
+        """`passed` are a manifest's, whose numbers came as text."""
+        self._passed = passed
         self._ours = self._headings = [_as_text(name) for name in columns]
         self._delimiter = ","
 
@@ -71,7 +75,7 @@ class Csv:
         return "\ufeff" + self._join(self._headings)  # without the mark, Excel takes UTF-8 for another encoding
 
     def line(self, row: dict[str, Any]) -> str:
-        cells = {_as_text(name): _cell(value) for name, value in row.items()}
+        cells = {_as_text(name): _cell(value, name in self._passed) for name, value in row.items()}
         cells["warnings"] = _cell("\n".join(row["warnings"]))
         return self._join([cells.get(heading, "") for heading in self._headings])
 
@@ -95,9 +99,10 @@ class Csv:
                 if any(cells):
                     padded = cells + [""] * (len(found) - len(cells))
                     for index in guarded if fingerprint else ():  # a spreadsheet may have dropped our apostrophes
-                        padded[index] = _cell(padded[index])
+                        padded[index] = _cell(padded[index], may_be_number=True)
                     text = self._join([*(padded[index] for index in order), *cells[len(found) :]])
-                    yield SavedRow(fingerprint, bool(named.get("error", "").strip()), text)
+                    failed, warnings = bool(named.get("error", "").strip()), named.get("warnings", "")
+                    yield SavedRow(fingerprint, failed, is_incomplete(warnings), text)
 
     def _find_headings(self, path: Path) -> list[str]:
         missing = self._ours
@@ -118,9 +123,9 @@ class Csv:
         return text.getvalue()
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, may_be_number: bool = False) -> str:
     if isinstance(value, str):
-        return value if _NEGATIVE_NUMBER.fullmatch(value) else _as_text(value)
+        return value if may_be_number and _NEGATIVE_NUMBER.fullmatch(value) else _as_text(value)
     return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 

@@ -73,14 +73,14 @@ def _job(row: _Row, folder: Path) -> Job:
     path = folder / os.path.expanduser(name)
     if not os.path.exists(path):  # as Windows spells it
         path = folder / name.replace("\\", "/")
-    kind = None
+    kind = kind_of(path)
     if not isinstance(prompt, str | None):
         prompt, fault = None, "has a prompt that is not a string."
     elif re.match(r"\w\w+://", name):
         fault = fault or "names a URL. Download the file, or ask about it in a file of OpenAI requests."
     elif not os.path.isfile(path):
         fault = fault or f"names {name!r}, and there is no such file. Paths start from the manifest's folder, {folder}."
-    elif not (kind := kind_of(path)):
+    elif not kind:
         fault = fault or f"names {name!r}, which is not an image, a PDF, a video or audio."
     prompt = (prompt or "").replace("\r\n", "\n").strip() or None
     error = fault and f"Line {row.line} {fault}"

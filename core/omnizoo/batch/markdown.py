@@ -36,6 +36,7 @@ class MarkdownFolder(Output):
     """A file is written once each of its pages has a row. One that this job did not write is never replaced."""
 
     where_errors_are = f"Missing pages are marked in their files, and {_STORE}/pages.jsonl has every error"
+    where_cuts_are = "they are marked in their files"
 
     def __init__(self, folder: Path, columns: Columns, settings: dict[str, Any]) -> None:
         if folder.is_file() or (folder.suffix.lower() in (".md", ".csv", ".jsonl") and not folder.is_dir()):

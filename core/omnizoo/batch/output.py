@@ -13,12 +13,12 @@ from typing import Any, BinaryIO, Self
 
 from omnizoo.batch.columns import Columns
 from omnizoo.batch.formats import SavedRow, format_for
-from omnizoo.batch.records import Job, Result
+from omnizoo.batch.records import Job, Result, is_incomplete
 from omnizoo.batch.scratch import DiskDict
 from omnizoo.batch.settings import read_settings, require_same, write_settings
 from omnizoo.types import InputError
 
-# What is known of a saved row, by its key: first `ok` or `failed` with its digest, and then one of these.
+# What is known of a saved row, by its key: first `ok`, `incomplete` or `failed` with its digest, and then one of these.
 _KEEP, _REDO = "keep", "redo"
 
 
@@ -26,6 +26,8 @@ _KEEP, _REDO = "keep", "redo"
 class Progress:
     total: int = 0
     answered: int = 0
+    incomplete: int = 0
+    """Of the answers, those that were cut short or were looping."""
     failed: int = 0
     without_input: int = 0
     """Answers from earlier runs whose inputs have gone. They stay."""
@@ -45,10 +47,11 @@ class Output:
     """Enter it, `plan`, and then `write` a result for each of the `remaining` jobs. Until then nothing changes."""
 
     where_errors_are = "The error column says why"
+    where_cuts_are = "the warnings column says which"
 
     def __init__(self, path: Path, columns: Columns, settings: dict[str, Any]) -> None:
         self._path, self._settings_path, self._partial_path = own_files(path)
-        self._format = format_for(path, columns.names)
+        self._format = format_for(path, columns.names, columns.passed.values())
         self._columns, self._settings = columns, settings
         self._file: BinaryIO | None = None
         self._stack = ExitStack()
@@ -81,7 +84,8 @@ class Output:
         for row in self._saved_rows():
             if row.fingerprint:
                 self.progress.without_input += not row.failed
-                self._saved[row.fingerprint["key"]] = f"{'failed' if row.failed else 'ok'} {row.fingerprint['digest']}"
+                outcome = "failed" if row.failed else "incomplete" if row.incomplete else "ok"
+                self._saved[row.fingerprint["key"]] = f"{outcome} {row.fingerprint['digest']}"
         for job, following in itertools.pairwise(itertools.chain(jobs, [None])):
             assert job is not None
             self.progress.total += 1
@@ -101,6 +105,7 @@ class Output:
         file.flush()
         self.progress.failed += bool(result.error)
         self.progress.answered += not result.error
+        self.progress.incomplete += not result.error and is_incomplete(str(result.warnings))
 
     def finish(self, order: Iterable[Job] | None = None) -> None:
         """A run that wrote nothing may still have rows to drop, such as that of a bad line that was deleted."""
@@ -141,6 +146,7 @@ class Output:
         self.progress.without_input -= 1
         if job.digest() in (digest, None):
             self.progress.answered += 1
+            self.progress.incomplete += outcome == "incomplete"
             return _KEEP
         if not redo_changed:
             raise InputError(
@@ -157,7 +163,7 @@ class Output:
             if not digest or last.digest() in (digest, None):
                 return
             self._saved[key] = _REDO
-            self.progress.without_input -= outcome == "ok"
+            self.progress.without_input -= outcome != "failed"
 
     def _stays(self, row: SavedRow) -> bool:
         if row.fingerprint is None:

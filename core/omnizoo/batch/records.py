@@ -109,6 +109,11 @@ class Result:
     """What a server would have sent: the response, or the error."""
 
 
+def is_incomplete(warnings: str) -> bool:
+    """Whether a row's warnings say that its answer was cut short or was looping. No other column tells."""
+    return re.search("cut the answer short|answer was (cut at|ended after)", warnings) is not None
+
+
 def hash_file(path: str | os.PathLike[str]) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]

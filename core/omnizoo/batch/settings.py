@@ -63,6 +63,7 @@ def describe_settings(engine: EngineArgs, sampling: dict[str, Any], assignment: 
         settings["adapter"] = "-".join(map(hash_file, sorted(Path(path).glob("adapter_*.*"))))
     if assignment:
         settings |= {name: value for name, value in asdict(assignment).items() if value is not None}
+        settings.pop("row_prompts", None)  # each is part of its row's fingerprint
     if isinstance(assignment, Question) and assignment.schema is not None:
         settings.pop("max_tokens", None)  # JSON that the limit cuts is an error, so no answer depends on it
     return dict(json.loads(json.dumps(settings, default=asdict)))

@@ -134,7 +134,7 @@ def _read_assignment(
         prompt=arguments.prompt,
         system=arguments.system,
         schema=schema,
-        row_prompts=(manifest is not None and "prompt" in manifest.columns) or None,
+        row_prompts=any(job.prompt for job in manifest or ()) or None,
         confidence=arguments.confidence or None,
         per_page=arguments.per_page or arguments.format == "md" or None,
         markdown=arguments.format == "md" or None,
@@ -193,4 +193,9 @@ def _report(output: "Output", path: Path) -> int:
         console.note(f"warning: and {more:,} more.")
     advice = f" {output.where_errors_are}; --retry-failed redoes them." if progress.failed else ""
     console.note(f"{path}: {progress.answered:,} answered, {progress.failed:,} failed.{advice}")
+    if progress.incomplete:
+        console.note(
+            f"warning: {progress.incomplete:,} of the {progress.answered:,} answers may lack their end, "
+            f"as a token limit cut them short or they were looping; {output.where_cuts_are}."
+        )
     return _SOME_ROWS_FAILED if progress.failed else 0
