@@ -95,10 +95,13 @@ def flags(parser):
 
 
 def routes():
-    from omnizoo.serve.app import build_routes
+    from omnizoo.serve.app import add_guards, build_routes
     from omnizoo.serve.settings import ServerSettings
+    from omnizoo.startup.budgets import RequestQuotas
 
-    for route in build_routes(MagicMock(names=["model"]), ServerSettings(), MagicMock()).routes:
+    app = build_routes(MagicMock(names=["model"]), ServerSettings(), MagicMock())
+    add_guards(app, ServerSettings(), RequestQuotas.of(1 << 20, is_strict=True))
+    for route in app.routes:
         yield from (f"route {method} {route.path}" for method in getattr(route, "methods", None) or ["ANY"])
 
 

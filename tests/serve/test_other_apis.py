@@ -293,6 +293,10 @@ def test_a_required_call_goes_before_the_form_and_keeps_its_namespace(http):
     with wanting(CALL.replace("weather", "sky.weather")):
         [call] = reply(http, RESPONSES, max_output_tokens=200, **ask)["output"]
     assert (call["namespace"], call["name"]) == ("sky", "weather")
+    ask = {"tools": TOOLS[CHAT], "tool_choice": "required", "response_format": {"type": "json_object"}}
+    with wanting(CALL):
+        [choice] = reply(http, CHAT, messages=HELLO, max_tokens=200, **ask)["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["name"] == "weather"
 
 
 @pytest.mark.parametrize(
@@ -325,7 +329,7 @@ BAD_IMAGE = {"type": "input_image", "image_url": "/etc/hostname"}
         (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
         (RESPONSES, {"input": []}, "input"),
         (RESPONSES, {"input": "A " * 3000, "stream": True}, "input"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
+        (RESPONSES, {"tools": [{"type": "custom", "name": "apply_patch"}]}, "tools[0]"),
         (RESPONSES, {"input": user({"type": "input_image", "file_id": "a"})}, "input[0].content[0]"),
         (RESPONSES, {"input": [*HELLO, *user(BAD_IMAGE)], "instructions": "A"}, "input[1].content[0]"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
@@ -392,6 +396,25 @@ def test_responses_are_stored_unless_declined_and_until_deleted(http, responses)
     with pytest.raises(openai.NotFoundError, match=first.id) as refusal:
         responses.create(**USUAL[RESPONSES], previous_response_id=second.id)
     assert refusal.value.param == "previous_response_id"
+
+
+def test_a_reference_stands_for_its_stored_item(http, responses):
+    ask = {"tools": TOOLS[RESPONSES], "enable_thinking": True}
+    with wanting(*SCRIPT):
+        first = reply(http, RESPONSES, max_output_tokens=300, **ask)
+    items = first["output"]
+    references = [{"type": "item_reference", "id": item["id"]} for item in items]
+    results = [{"type": "function_call_output", "call_id": call["call_id"], "output": "Rain"} for call in items[2:]]
+    whole, short = ({"input": [*HELLO, *said, *results], **ask} for said in (items, references))
+    assert prompt_of(http, RESPONSES, **short) == prompt_of(http, RESPONSES, **whole)
+    twice = post(http, RESPONSES, input=[*references, references[0]])
+    assert (twice.status_code, twice.json()["error"]["message"].count("input[4]")) == (400, 1)
+
+    sequels = [reply(http, RESPONSES, **each)["id"] for each in (whole, short)]
+    responses.delete(first["id"])
+    assert post(http, RESPONSES, **short).status_code == 404
+    of_whole, of_short = (prompt_of(http, RESPONSES, previous_response_id=each) for each in sequels)
+    assert of_short == of_whole
 
 
 def test_the_store_keeps_to_its_bytes_and_yields_to_a_large_body(models):

@@ -306,7 +306,7 @@ ANSWER = """# Bill
 Some *slanted* and **bold** `code`.
 
 3. three
-4. four
+7. seven
 
 | Item | Price |
 |---|--:|
@@ -371,11 +371,13 @@ def test_markdown_becomes_a_tree_with_nothing_to_fetch_and_nothing_lost(server):
     assert [(block["line"], written(block)) for block in parsed(ANSWER).json()] == [
         (0, "h1[Bill]"),
         (2, "p[Some em[slanted] and strong[bold] code[code].]"),
-        (4, "ol 3[li[three]li[four]]"),
+        (4, "ol[li 3[three]li 7[seven]]"),
         (7, "table[thead[tr[th[Item]th right[Price]]]tbody[tr[td[Pie]td right[7.25]]]]"),
         (11, 'p[a cat (http://127.0.0.1:1/cat.png) [run](javascript:alert(1)) <img src="cat.png">]'),
     ]
-    for text in ("| a |\n|---|\n| 1 | 2 |", ">" * 30 + " deep", "*" * 3000 + "a" + "*" * 3000):
+    assert written(parsed("```Total: 5\nPaid\n```").json()[0]) == "pre[Total: 5\nPaid\n]"
+    sparse = "|a" * 250 + "\n" + "|-" * 250 + "\na" * 250
+    for text in (sparse, "| a |\n|---|\n| 1 | 2 |", ">" * 30 + " deep", "*" * 3000 + "a" + "*" * 3000):
         assert [*map(written, parsed(text).json())] == [f"pre[{text}]"]
     assert [parsed(text).status_code for text in ("", 1, "a" * 200_000)] == [200, 400, 413]
     assert [server.post(path, json={}).status_code for path in ("/page/count", "/page/markdown")] == [401, 401]
@@ -518,6 +520,25 @@ def test_errors_name_the_file_and_what_the_page_can_do(page):
     assert page.evaluate(explained, limit) == (
         "a (1).png: it has 9x9 pixels, and the server's limit is 4. Attach a smaller or shorter file."
     )
+
+
+def test_the_servers_present_words_are_reworded(page, server):
+    """The page knows them by their wording, so each is provoked here."""
+
+    def reworded(content="Hello", **fields):
+        try:
+            [said] = post(server, "/v1/chat/completions", content, **fields)["warnings"]
+        except httpx2.HTTPStatusError as refusal:
+            said = refusal.response.json()["error"]["message"]
+        return page.evaluate("async text => (await import('./static/advice.js')).explain(text).text", said)
+
+    assert reworded("word " * 9000).startswith("The chat takes ")
+    assert reworded("word " * 400_000).startswith("This is far more than")
+    looping = {"allowed_token_ids": [40], "repetition_detection": {"max_pattern_size": 1, "min_count": 3}}
+    assert reworded(**looping).endswith("since it was looping. The rest may be missing.")
+    page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | looping))
+    enter(page, "Hello")
+    expect(page.locator(".speed")).to_contain_text("Ended in a loop")
 
 
 def test_a_server_that_is_away_or_stalled_is_reported_until_it_is_back(locked, server):

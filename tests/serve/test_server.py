@@ -302,6 +302,29 @@ def test_a_disconnect_aborts(http, stream):
     assert metric(http, "generation_tokens_total") - tokens < 4 * 7000
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [("/v1/responses", {"input": HELLO}), ("/v1/messages", {"messages": HELLO, "max_tokens": 32_000})],
+)
+def test_the_other_apis_are_counted_and_aborted_too(http, route, fields, stream):
+    names = "prompt_tokens_total", "generation_tokens_total", "request_success_total"
+    prompts, tokens, answers = (metric(http, name) for name in names)
+    body = {**fields, "ignore_eos": True, "stream": stream}
+    if stream:
+        with http.stream("POST", route, json=body) as response:
+            assert next(response.iter_lines()).startswith("event: ")
+    else:
+        with pytest.raises(httpx2.ReadTimeout):
+            http.post(route, json=body, timeout=httpx2.Timeout(10, read=0.3))
+    wait_until(lambda: metric(http, "request_success_total") == answers + 1)
+    wait_until(lambda: metric(http, "num_requests_running") + metric(http, "num_requests_waiting") == 0)
+    assert metric(http, "generation_tokens_total") - tokens < 7000
+    if stream:
+        count = http.post("/tokenize", json={"messages": HELLO}).json()["count"]
+        assert metric(http, "prompt_tokens_total") - prompts == count
+
+
 def test_a_full_queue_is_429_and_sigterm_drains(tmp_path):
     (config := tmp_path / "config.yaml").write_text(f"model: {QWEN.model}\nmax-concurrent-requests: 1\nport: 1\n")
     with serving("--config", config, "--disable-fastapi-docs", OMNIZOO_API_KEY=KEY) as (process, http):

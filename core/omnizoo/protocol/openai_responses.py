@@ -170,8 +170,6 @@ class ResponsesRequest(TranslatedRequest):
             chat.add(self.instructions, "instructions")
         earlier = [(item, "previous_response_id") for item in recalled.items]
         for item, place in (*earlier, *entries(as_items(self.input), "input")):
-            if isinstance(item, dict) and item.get("type") == "item_reference":
-                raise RequestError(f"{place}: items are not stored one by one. Send the item itself.", place)
             chat.read_typed(_ITEMS, item, place, "message").add_to(chat, place)
         kind, effort = self.text.format.get("type"), self.reasoning.effort
         schema = {key: value for key, value in self.text.format.items() if key != "type"}
@@ -193,8 +191,14 @@ class ResponsesRequest(TranslatedRequest):
 
     def _functions(self, chat: Translation) -> Iterator[Json]:
         for given, place in entries(self.tools, "tools"):
-            # Codex offers this one to every model.
-            if isinstance(given, dict) and given.get("type") == "web_search" and "external_web_access" in given:
+            kind = given.get("type") if isinstance(given, dict) else None
+            if kind == "custom":
+                raise RequestError(
+                    f"{place} is a custom tool, but a call's arguments are JSON here. Make it a function with a "
+                    "parameter of type string. Codex offers none to a model whose name is not one of OpenAI's.",
+                    place,
+                )
+            if kind == "web_search" and "external_web_access" in given:  # Codex offers it to every model
                 chat.warn(f"{place} was left out: the server has no web_search.")
             elif isinstance(tool := chat.read_typed(_TOOLS, given, place), _Function):
                 yield tool.for_chat()
@@ -205,6 +209,11 @@ class ResponsesRequest(TranslatedRequest):
 
 def as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given or []
+
+
+def response_id_of(item_id: str) -> str:
+    """An item's id is `KIND_RESPONSE_NUMBER`, so the store needs no index of items."""
+    return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
 def error_event(error: Json, sequence_number: int) -> Json:
@@ -271,7 +280,8 @@ class _ResponseReteller(Reteller):
 
     def _open_block(self, block: Block) -> Iterator[Json]:
         prefix = {"thoughts": "rs", "text": "msg", "call": "fc"}[block.kind]
-        item: Json = {"id": f"{prefix}_{uuid.uuid4().hex}", "status": "in_progress"}
+        index = len(self.whole["output"])
+        item: Json = {"id": f"{self.whole['id'].replace('resp', prefix)}_{index}", "status": "in_progress"}
         if block.kind == "call":
             item |= {"type": "function_call", "call_id": block.id, "arguments": "", **self._names(block.name)}
         elif block.kind == "text":
@@ -279,7 +289,7 @@ class _ResponseReteller(Reteller):
         else:
             item |= {"type": "reasoning", "summary": [], "content": []}
         self.whole["output"].append(item)
-        yield _event("output_item.added", output_index=len(self.whole["output"]) - 1, item=dict(item))
+        yield _event("output_item.added", output_index=index, item=dict(item))
         if block.kind != "call":
             yield self._in_item("content_part.added", block, part=_part(block, []))
 

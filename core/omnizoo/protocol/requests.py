@@ -10,6 +10,7 @@ from pydantic import Field, SkipValidation, create_model
 from omnizoo.fields import fields_of, hints_of, shown
 from omnizoo.prompt.inputs import ChatSettings, PromptInput, is_token_list, read_prompt
 from omnizoo.prompt.messages import REASONING_KEYS, chat_settings, read_chat
+from omnizoo.prompt.tools import mode_of
 from omnizoo.protocol.body import Body, only
 from omnizoo.protocol.errors import RequestError, in_field
 from omnizoo.protocol.payloads import replace_payloads
@@ -222,13 +223,17 @@ class ChatCompletionRequest(GenerationRequest):
     def parse(self, policy: Policy) -> ParsedRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        logprobs = self.top_logprobs if self.logprobs else None
-        limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
+        changes: dict[str, Any] = {"logprobs": self.top_logprobs if self.logprobs else None}
+        if self.max_completion_tokens is not None:
+            changes["max_tokens"] = self.max_completion_tokens
+        # An agent sends the form of its last answer at every step, also where only a call may come.
+        if self.tools and mode_of(self.tool_choice) in ("required", "named"):
+            changes["response_format"] = None
         options = self._settings(), self.mm_processor_kwargs, self.media_io_kwargs, self.cache_salt
         return ParsedRequest(
             body=self,
             prompts=[_read_messages(self.messages, policy, *options)],
-            params=self._sampling_params(policy.defaults, None, logprobs=logprobs, **limit),
+            params=self._sampling_params(policy.defaults, None, **changes),
             audio_format=self._audio_format(may_speak=policy.transcripts is not None),
             include_reasoning=policy.include_reasoning if self.include_reasoning is None else self.include_reasoning,
             warnings=voice_warnings(self.audio and self.audio.voice) + self.warnings(),

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
 from omnizoo.fields import shown
-from omnizoo.prompt.tools import mode_of
 from omnizoo.protocol.body import Body
 from omnizoo.protocol.errors import RequestError, error_response
 from omnizoo.protocol.requests import ChatCompletionRequest
@@ -107,9 +106,6 @@ class Translation:
         self.body |= extensions
         self._names = {name: own for name, own in self._names.items() if name not in extensions}
         with self.in_own_words():
-            # An agent sends the form of its last answer at every step, also where only a call may come.
-            if "response_format" not in extensions and mode_of(self.body["tool_choice"]) in ("required", "named"):
-                self.body.pop("response_format", None)
             return ChatCompletionRequest.read(self.body)
 
     @contextmanager

@@ -142,7 +142,8 @@ async def _not_served(scope: Scope, receive: Receive, send: Send) -> None:
     served = ", ".join(path for path in _POST_ROUTES if path.startswith("/v1/"))
     raise RequestError(
         f"{scope.get('method', 'WebSocket')} {scope['path'][:200]} is not served here. The API's base URL ends in /v1, "
-        f"and it has {served}, /v1/realtime and /v1/models. Files go inside a chat message.",
+        f"which Anthropic's clients add themselves, and it has {served}, /v1/realtime and /v1/models. "
+        "Files go inside a chat message.",
         None,
         404,
     )

@@ -7,36 +7,49 @@ from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
 
 MOST_CHARACTERS = 1 << 17
+_MOST_CELLS = 1 << 15
 
 Node = str | dict[str, Any]
 
 # Entities are HTML, and a reference's definition would vanish from the text.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"]).disable(["entity", "reference"])
+_PARSER.parse("a")  # the first parse lists its rules, and must not share that with another thread
 _DEEPEST = _PARSER.options["maxNesting"] - 1
 
 
 def blocks_of(text: str) -> list[dict[str, Any]]:
     """Each has the `line` where it starts, a `tag`, and `children`, which are strings and further elements.
 
-    What the parser would cut is given as it was written.
+    What the parser would cut, or take long over, is given as it was written.
     """
-    tokens, lines = _PARSER.parse(text), re.split(r"\r\n?|\n", text)
-    if any(each.level >= _DEEPEST for token in tokens for each in (token, *(token.children or ()))):
+    lines = re.split(r"\r\n?|\n", text)
+    tokens = _PARSER.parse(text) if _most_cells(lines) <= _MOST_CELLS else None
+    if tokens is None or any(each.level >= _DEEPEST for token in tokens for each in (token, *(token.children or ()))):
         return [{"tag": "pre", "children": [text], "line": 0}]
     return [_element(block, lines) | {"line": block.map and block.map[0]} for block in SyntaxTreeNode(tokens).children]
 
 
+def _most_cells(lines: list[str]) -> int:
+    """Every row is filled up to its table's width, so a short text can make millions."""
+    total = width = 0
+    for line in lines:
+        width = max(width, line.count("|")) if line.strip(" \t") else 0
+        total += width
+    return total
+
+
 def _element(node: SyntaxTreeNode, lines: list[str]) -> dict[str, Any]:
     if node.type in ("fence", "code_block", "code_inline"):
-        return {"tag": "code" if node.type == "code_inline" else "pre", "children": [node.content]}
+        first_line = f"{node.info}\n" if len(node.info.split()) > 1 else ""  # one word names a language
+        return {"tag": "code" if node.type == "code_inline" else "pre", "children": [first_line + node.content]}
     if node.type == "table" and node.map:  # the parser drops the cells that have no heading
         source = "\n".join(lines[slice(*node.map)])
         cells = "".join(each.content for each in node.walk() if each.type == "inline")
         if sum(map(str.isalnum, cells)) < sum(map(str.isalnum, source)):
             return {"tag": "pre", "children": [source]}
     element: dict[str, Any] = {"tag": node.tag, "children": _children(node, lines)}
-    if "start" in node.attrs:
-        element["start"] = node.attrs["start"]
+    if node.type == "list_item" and node.info:  # a browser would count for itself, and hide a gap
+        element["value"] = int(node.info)
     if "style" in node.attrs:
         element["align"] = str(node.attrs["style"]).removeprefix("text-align:")
     return element

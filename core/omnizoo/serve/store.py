@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnizoo.protocol.errors import RequestError, in_field
-from omnizoo.protocol.openai_responses import as_items
+from omnizoo.protocol.openai_responses import as_items, response_id_of
 from omnizoo.protocol.translation import Recalled
 from omnizoo.quota import Claim, Quota
 from omnizoo.serve.bodies import parse_event
@@ -42,12 +42,17 @@ class ResponseStore:
     async def retrieve(self, response_id: str, stream: str = "false") -> Response:
         if stream.lower() != "false":
             raise RequestError("A stored response is sent whole. Leave out stream.", "stream")
-        return Response(self._entry(response_id).response, media_type="application/json")
+        return Response(self.entry(response_id).response, media_type="application/json")
 
     async def delete(self, response_id: str) -> Response:
-        self._entry(response_id)
+        self.entry(response_id)
         self._drop(response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
+
+    def entry(self, response_id: str) -> _Entry:
+        if response_id not in self._entries:
+            raise _not_stored(response_id)
+        return self._entries[response_id]
 
     def turns(self, response_id: str) -> list[_Entry]:
         """Of its conversation, from the first."""
@@ -88,11 +93,6 @@ class ResponseStore:
             response_id = entry.previous_id
         return found
 
-    def _entry(self, response_id: str) -> _Entry:
-        if response_id not in self._entries:
-            raise _not_stored(response_id)
-        return self._entries[response_id]
-
 
 def _not_stored(response_id: str) -> RequestError:
     return RequestError(
@@ -115,13 +115,20 @@ class StoreMiddleware:
             await self._app(scope, receive, send)
             return
         holding, previous = state["holding"], body.get("previous_response_id")
+        if isinstance(body.get("input"), list):
+            with in_field("input"):
+                await self._fill_references(body["input"], holding)
         with in_field("previous_response_id"):
             turns = self._store.turns(previous) if isinstance(previous, str) else []  # the route refuses another type
         if path_of(scope) == "/v1/responses" and body.get("store") is not False:
             room = self._store.capacity - _ENTRY_BYTES - sum(entry.claim.num_bytes for entry in turns)
             given = await _copy(as_items(body.get("input")), room, holding)
         reason = f"the conversation exceeds the store's {self._store.capacity} bytes (--max-stored-bytes)"
-        state["recalled"] = Recalled(await self._items(turns, holding) if turns else [], None if given else reason)
+        texts, turns = [entry.turn for entry in turns], []  # what is dropped meanwhile must not live on here
+        with in_field("previous_response_id"):
+            earlier = await self._read(texts, holding)
+        state["recalled"] = Recalled([item for items in earlier for item in items], None if given else reason)
+        earlier.clear()
 
         async def keeping_send(message: Message) -> None:
             nonlocal given
@@ -132,14 +139,29 @@ class StoreMiddleware:
 
         await self._app(scope, receive, keeping_send)
 
-    async def _items(self, turns: list[_Entry], holding: Holding) -> list[Any]:
-        """They count as part of the body."""
-        own_bytes, text = holding.body_bytes, b"[%s]" % b",".join(entry.turn for entry in turns)
-        turns.clear()
-        with in_field("previous_response_id"):
-            lists = await parse_event(text, self._settings, holding)
-            holding.expect_body(own_bytes + holding.body_bytes)
-        return [item for items in lists for item in items]
+    async def _fill_references(self, items: list[Any], holding: Holding) -> None:
+        """In place of each `item_reference`, the item of a stored response that it names."""
+        ids = {
+            index: str(item.get("id"))
+            for index, item in enumerate(items)
+            if isinstance(item, dict) and item.get("type") == "item_reference"
+        }
+        texts = [self._store.entry(each).response for each in dict.fromkeys(map(response_id_of, ids.values()))]
+        stored = {item["id"]: item for response in await self._read(texts, holding) for item in response["output"]}
+        for index, item_id in ids.items():
+            if item_id not in stored:  # each is given once, since its bytes were counted once
+                raise RequestError(f"input[{index}] names no stored item, or one that came before.", f"input[{index}]")
+            items[index] = stored.pop(item_id)
+
+    async def _read(self, texts: list[bytes], holding: Holding) -> list[Any]:
+        """Stored JSON, which counts as part of the body."""
+        if not texts:
+            return []
+        own_bytes, text = holding.body_bytes, b"[%s]" % b",".join(texts)
+        texts.clear()
+        values: list[Any] = await parse_event(text, self._settings, holding)
+        holding.expect_body(own_bytes + holding.body_bytes)
+        return values
 
 
 async def _copy(items: Any, room: int, holding: Holding) -> bytes | None:

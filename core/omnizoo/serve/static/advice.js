@@ -36,6 +36,11 @@ const REWRITES = [
     /^only its first (\d+) s (fit|were taken).*/s,
     "only its first $1 s fit, and the rest is left out. Attach it in parts.",
   ],
+  [
+    /^(This model reads one page at a time.*? text\.).*/s,
+    "$1 Attach a single page in a new chat. For whole documents there is the command omnizoo batch.",
+  ],
+  [/^(The answer was ended after \d+ tokens, since it was looping).*/s, "$1. The rest may be missing."],
   [/(.* at once, and memory allows \d+\.).*/s, `$1 Remove it, or ${CHEAPER}.`],
 ];
 

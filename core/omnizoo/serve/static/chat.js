@@ -5,7 +5,7 @@ import { streamChat } from "./api.js";
 import { chatRequest, newId, release } from "./media.js";
 import { AnswerView, clearTranscript, newAnswer, showQuestion, Stopwatch } from "./transcript.js";
 
-const ENDINGS = { length: "Cut at the token limit", abort: "Stopped by the server" };
+const ENDINGS = { length: "Cut at the token limit", loop: "Ended in a loop", abort: "Stopped by the server" };
 const SAVE_EVERY_MS = 500;
 
 export const hasBegun = ({ answer }) => Boolean(answer.text || answer.thoughts);
@@ -60,7 +60,7 @@ export class Chat {
           speech.push(audio.data);
           if (this.#isSpoken) this.#player.enqueue(audio.data);
         }
-        ending = choice?.finish_reason ?? ending;
+        ending = choice?.stop_reason === "repetition_detected" ? "loop" : (choice?.finish_reason ?? ending);
         for (const warning of chunk.warnings ?? []) view.tell("warning", explain(warning, items).text);
         stopwatch.note(chunk.usage);
       }

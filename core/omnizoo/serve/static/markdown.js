@@ -14,7 +14,7 @@ function build(node) {
   if (typeof node === "string") return node;
   const built = element(TAGS.has(node.tag) ? node.tag : "span");
   for (const child of node.children) built.append(build(child));
-  if ("start" in node) built.start = node.start;
+  if ("value" in node) built.value = node.value;
   if ("align" in node) built.style.textAlign = node.align;
   return node.tag === "table" ? element("div", { className: "wide", tabIndex: 0 }, built) : built;
 }
