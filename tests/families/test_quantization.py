@@ -6,7 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conformance import pack
-from omnizoo import LLM, InputError, SamplingParams
+from omnizoo import LLM, EngineArgs, InputError, SamplingParams
+from omnizoo.model.loading.formats import Formats
+from omnizoo.startup.config import configure
 
 from .support import cheapest_with_each_kind
 from .test_adapters import every_tensor_saved_whole, low_rank_everywhere, save_adapter
@@ -94,3 +96,11 @@ def test_a_module_saved_whole_is_rounded_like_the_checkpoints_own(quantization, 
 def test_other_methods_are_refused_with_ours():
     with pytest.raises(InputError, match=r"int8.*int4.*not .bitsandbytes"):
         LLM("any", quantization="bitsandbytes")
+
+
+def test_pixels_are_not_rounded(family):
+    """A patch's brightness would round its detail away, so the matrix that reads it stays plain."""
+    config = configure(EngineArgs(str(family.model)), needs_weights=False)
+    if tower := config.blueprint.encoders.get("image"):
+        readers = [spec for spec in tower.matrices if "patch" in spec.shapes[0][0]]
+        assert Formats(config.family.decoder, None, "int8").quantization_of(readers[0]) is None

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
+from checkpoint.quantisers import awq, write_pair
 from conformance import pack
 from omnizoo import InputError
 
@@ -28,3 +29,9 @@ def test_the_installed_back_end_gives_the_authors_outputs(tmp_path, monkeypatch)
         for name in ("one-image", "lora"):
             QWEN.cases[name].check(QWEN.cases[name].run(llm))
     assert linear.called
+    # It knows only the matrices that `pack` makes, so it is given a checkpoint's quantised weights widened.
+    answers = []
+    for folder in write_pair(QWEN, tmp_path, awq()):
+        with QWEN.llm(folder, kernels="addmm") as own:
+            answers.append(QWEN.cases["one-image"].run(own).outputs[0].cumulative_logprob)
+    assert answers[0] == pytest.approx(answers[1], abs=1e-3)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from omnizoo.kernels import Activation, Rotation, Window, packed_bytes
+from omnizoo.kernels.refined import pack_refined
 
 
 @pytest.mark.parametrize("width", [72, 1100])
@@ -81,6 +82,17 @@ def test_dense_products(trial, stored):
             trial.put(x), trial.kernels.pack(weight), trial.put(bias), activation, trial.put(residual)
         )
         trial.check(got, trial.reference.linear(x, trial.reference.pack(weight), bias, activation, residual))
+
+
+@pytest.mark.parametrize("finer_rows", [0, 16])
+def test_refined_matrices(trial, finer_rows):
+    x, weight, bias = trial.random(3, 130), trial.random(37, 130) / 8, trial.random(37)
+    weight[0, 5] = 8
+    rows, finer = weight.tensor_split([37 - finer_rows])
+    matrix = pack_refined(trial.kernels, rows, "int8", finer if finer_rows else None, True)
+    assert (matrix.input_scales is None) == bool(finer_rows)
+    got, wanted = trial.kernels.linear(trial.put(x), matrix, trial.put(bias)).float().cpu(), x @ weight.T + bias
+    assert (got - wanted).norm() < 0.03 * wanted.norm()
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

@@ -60,10 +60,11 @@ class Attention(Branch):
         count = self.num_projections
         widths = [queries * self._query_parts, keys, keys][:count]
         unbiased = () if self.key_bias else self.qkv[1:2]
+        shared_values = keys if count == 3 and self.num_kv_heads < self.num_heads else 0
         head_norms = zip(("query_norm", "key_norm")[:count], self.head_norms or (), strict=False)
         return {
             **super().load(weights, hidden_size),
-            "qkv": stacked(weights, hidden_size, self.qkv[:count], widths, self.qkv_bias, unbiased),
+            "qkv": stacked(weights, hidden_size, self.qkv[:count], widths, self.qkv_bias, unbiased, shared_values),
             "output": Linear(weights / self.output, queries, hidden_size, bias=self.output_bias),
             **{key: replace(self.norm, name=name).load(weights, self.head_size) for key, name in head_norms},
         }

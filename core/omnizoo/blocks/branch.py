@@ -66,11 +66,18 @@ class Branch(DecoderBlock[Tensor]):
 
 
 def stacked(
-    weights: Weights, inputs: int, names: Collection[str], widths: list[int], bias: bool, unbiased: Collection[str] = ()
+    weights: Weights,
+    inputs: int,
+    names: Collection[str],
+    widths: list[int],
+    bias: bool,
+    unbiased: Collection[str] = (),
+    sensitive_rows: int = 0,
 ) -> StackedLinear:
     """A module for each width, or one that has them all."""
     outputs = dict(zip(names, widths if len(names) > 1 else [sum(widths)], strict=True))
-    return StackedLinear(weights, inputs, outputs, biased=[name for name in names if bias and name not in unbiased])
+    biased = [name for name in names if bias and name not in unbiased]
+    return StackedLinear(weights, inputs, outputs, biased=biased, sensitive_rows=sensitive_rows)
 
 
 def cut_stacked(names: Sequence[str], sections: Sequence[tuple[int, range]]) -> dict[str, Cut]:

@@ -11,7 +11,7 @@ from omnizoo.blocks.block import Cut, Step, share_of
 from omnizoo.blocks.branch import Branch, cut_stacked, projection, stacked
 from omnizoo.kernels import Activation, Cache
 from omnizoo.kernels.fusing import FusedGatedMLP, FusedPlainMLP
-from omnizoo.layers import Linear, Weights
+from omnizoo.layers import Linear, StackedLinear, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +26,11 @@ class GatedMLP(Branch):
     bias: bool = False
 
     def load(self, weights: Weights, hidden_size: int) -> Modules:
+        biased = [self.down] * self.bias
         return {
             **super().load(weights, hidden_size),
             "gate_up": stacked(weights, hidden_size, self.gate_up, [self.width] * 2, self.bias),
-            "down": Linear(weights / self.down, self.width, hidden_size, bias=self.bias),
+            "down": StackedLinear(weights, self.width, {self.down: hidden_size}, biased=biased, has_spikes=True),
         }
 
     def branch(self, modules: Modules, x: Tensor, step: Step, cache: Cache) -> Tensor:

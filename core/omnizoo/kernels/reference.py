@@ -12,6 +12,7 @@ from omnizoo.kernels.interface import PAGE_SIZE, Activation, Kernels, Matrix, Pa
 from omnizoo.kernels.packed_weight import PackedWeight
 from omnizoo.kernels.prequantized import QuantizedWeight, joined
 from omnizoo.kernels.quantization import check_quantization, quantize, rotated, round_rows, whole_numbers
+from omnizoo.kernels.refined import RefinedMatrix
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -55,10 +56,15 @@ class _PrequantizedMatrix(Matrix):
 
 class ReferenceKernels(Kernels):
     name = "reference"
+    _knows_all_matrices = False
 
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
+        # A subclass with products of its own knows only the matrices that `pack` makes.
+        self._takes_refined = self._knows_all_matrices = all(
+            getattr(type(self), name) is getattr(ReferenceKernels, name) for name in ("pack", "gather", "linear")
+        )
 
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
         num_outputs, num_inputs = weight.shape
@@ -72,6 +78,8 @@ class ReferenceKernels(Kernels):
         )
 
     def pack_quantized(self, parts: Sequence[QuantizedWeight | Tensor]) -> Matrix:
+        if not self._knows_all_matrices:
+            return super().pack_quantized(parts)
         packed = [
             part.to(self.device, copy=True) if isinstance(part, Tensor) else PackedWeight.of(part, self.device)
             for part in joined(parts)
@@ -95,6 +103,8 @@ class ReferenceKernels(Kernels):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(matrix, RefinedMatrix):
+            return matrix.multiply(self, x, bias, activation, residual)
         if isinstance(matrix, _QuantizedMatrix):
             values, scales = round_rows(x)
             sums = [F.linear(values, whole_numbers(slab, matrix.quantization)) for slab in _slabs(matrix.data)]

@@ -9,6 +9,8 @@ from torch import Tensor
 from omnizoo.kernels import Activation
 from omnizoo.layers.weights import LowRankUpdate, MatrixSpec, Weights
 
+_COLOURS = 3
+
 
 class StackedLinear:
     """Modules that read the same input, run as one product. `outputs` maps each module's name to its width."""
@@ -21,13 +23,22 @@ class StackedLinear:
         *,
         biased: Collection[str] = (),
         quantizable: bool = True,
+        sensitive_rows: int = 0,
+        has_spikes: bool = False,
     ) -> None:
-        """A small matrix whose errors would be magnified, such as a router, should not be `quantizable`."""
+        """A small matrix whose errors would be magnified, such as a router, should not be `quantizable`.
+
+        When it is rounded, its last `sensitive_rows` get more bits, and with `has_spikes` its inputs are smoothed.
+        """
         self.kernels = weights.kernels
         kernel_shape = (inputs,) if isinstance(inputs, int) else inputs
         modules = [(weights / name if name else weights, width, name in biased) for name, width in outputs.items()]
         shapes = tuple((module.name("weight"), (width, *kernel_shape)) for module, width, _ in modules)
-        self.matrix = weights.source.matrix(MatrixSpec(shapes=shapes, quantizable=quantizable))
+        # Pixels are mostly a patch's brightness, beside which its detail would be rounded away.
+        quantizable &= len(kernel_shape) < 3 or kernel_shape[0] != _COLOURS
+        self.matrix = weights.source.matrix(
+            MatrixSpec(shapes=shapes, quantizable=quantizable, sensitive_rows=sensitive_rows, has_spikes=has_spikes)
+        )
         self.bias: Tensor | None = None
         self.biases = [module.tensor("bias", width) for module, width, has in modules if has]
         """As they are stored, and so shared with each adapter that does not replace them."""

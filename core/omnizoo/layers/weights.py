@@ -18,6 +18,10 @@ class MatrixSpec:
     transposed: bool = False
     rows: tuple[int, int] | None = None
     quantizable: bool = True
+    sensitive_rows: int = 0
+    """How many of the last rows get more bits when the matrix is rounded."""
+    has_spikes: bool = False
+    """Whether a few inputs may be far larger than the rest."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -24,6 +24,7 @@ from omnizoo.kernels.interface import (
 )
 from omnizoo.kernels.packed_weight import PANEL_WIDTH, STEP, PackedWeight
 from omnizoo.kernels.quantization import packed_bytes
+from omnizoo.kernels.refined import RefinedMatrix
 
 Shape = tuple[int | str, ...]
 """For each axis, the size that it must have, or a name for a size that is free."""
@@ -49,7 +50,8 @@ class PrequantizedMatrix(Matrix):
 
 def part_sizes(matrix: Matrix) -> tuple[int, ...]:
     """The outputs of each product that native code makes of a matrix."""
-    return tuple(part.num_outputs for part in (matrix.parts if isinstance(matrix, PrequantizedMatrix) else [matrix]))
+    parts = matrix.parts if isinstance(matrix, PrequantizedMatrix | RefinedMatrix) else [matrix]
+    return tuple(part.num_outputs for part in parts)
 
 
 def are_stacked_alike(experts: ExpertWeights) -> bool:
@@ -134,7 +136,7 @@ class Arguments:
         return native.Rows(self._hold(tensor), tensor.stride(0))
 
     def matrix(self, name: str, matrix: Matrix) -> native.Matrix:
-        if isinstance(matrix, PrequantizedMatrix):
+        if isinstance(matrix, PrequantizedMatrix | RefinedMatrix):
             return self._stack(name, matrix)
         if not isinstance(matrix, PanelMatrix) or matrix.instruction_set != self._instruction_set:
             raise TypeError(f"{name} must come from `pack` of the cpu kernels for {self._instruction_set}")
@@ -276,13 +278,15 @@ class Arguments:
                 raise ValueError(f"{name}[{index}] must have the same type and quantisation as {name}[0]")
         return described
 
-    def _stack(self, name: str, matrix: PrequantizedMatrix) -> native.Matrix:
+    def _stack(self, name: str, matrix: PrequantizedMatrix | RefinedMatrix) -> native.Matrix:
         parts, num_outputs = (native.Matrix * len(matrix.parts))(), 0
         for index, part in enumerate(matrix.parts):
             if isinstance(part, PackedWeight):
-                parts[index] = self._grouped(part, matrix.rounds_inputs)
+                parts[index] = self._grouped(part, isinstance(matrix, PrequantizedMatrix) and matrix.rounds_inputs)
             else:
                 parts[index] = self.matrix(name, part)
+            if isinstance(matrix, RefinedMatrix) and matrix.input_scales is not None:
+                parts[index].input_scales = self.address("input_scales", matrix.input_scales, (matrix.num_inputs,))
             parts[index].first_output = num_outputs
             num_outputs += part.num_outputs
         check_matrix(name, matrix, num_outputs, parts[0].num_inputs)

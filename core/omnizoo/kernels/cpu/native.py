@@ -57,6 +57,7 @@ class Matrix(Structure):
         ("parts", c_void_p),
         ("num_parts", c_int64),
         ("first_output", c_int64),
+        ("input_scales", c_void_p),
     )
 
 

@@ -23,6 +23,7 @@ from omnizoo.kernels.interface import (
 )
 from omnizoo.kernels.prequantized import QuantizedWeight
 from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.kernels.refined import RefinedMatrix
 from omnizoo.kernels.triton import heads, prequantized, quantized
 from omnizoo.kernels.triton.decoder import TritonDecoder
 from omnizoo.kernels.triton.delta_net import run_delta_rule
@@ -43,6 +44,7 @@ class TritonKernels(Kernels):
     """
 
     name = "triton"
+    _takes_refined = True
     fusable = MappingProxyType(
         {
             "attention": ("scale", "post_norm", "norm_bias", "head_norms", "output_gate", "rule", "rotation"),
@@ -91,6 +93,8 @@ class TritonKernels(Kernels):
         activation: Activation | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(matrix, RefinedMatrix):
+            return matrix.multiply(self, x, bias, activation, residual)
         if isinstance(matrix, PrequantizedMatrix):
             return prequantized.multiply(self._tiling, x, matrix, bias, activation, residual)
         if isinstance(matrix, quantized.QuantizedMatrix):

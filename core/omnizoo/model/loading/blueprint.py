@@ -11,6 +11,7 @@ from omnizoo.blocks.experts import Experts
 from omnizoo.checkpoint import Checkpoint
 from omnizoo.checkpoint.schemes import method_of
 from omnizoo.kernels import Matrix, WeightScheme, packed_bytes
+from omnizoo.kernels.refined import FINER
 from omnizoo.layers import Weights
 from omnizoo.layers.weights import MatrixSpec
 from omnizoo.model.architecture import Architecture
@@ -88,7 +89,9 @@ class Blueprint:
         outputs = len(shard.tokens) if names[0] in shard.by_vocabulary else matrix.num_outputs
         if not any(schemes) or not stays_quantized(spec):
             dtype = formats.dtype or reduce(torch.promote_types, map(self.tensors.dtype, names))
-            return packed_bytes(outputs, inputs, dtype, None if any(schemes) else formats.quantization_of(spec))
+            rounding, finer = None if any(schemes) else formats.quantization_of(spec), spec.sensitive_rows
+            finer_bytes = packed_bytes(finer, inputs, dtype, rounding and FINER[rounding])
+            return packed_bytes(outputs - finer, inputs, dtype, rounding) + finer_bytes
         heights = [shape[0] for _, shape in spec.shapes] if len(names) > 1 else [outputs]
         return sum(
             shard.quantized_bytes(name, scheme, height, inputs)

@@ -15,8 +15,9 @@ from torch import Tensor
 from omnizoo.blocks.stacked_experts import ExpertsRecorder, StackedExperts
 from omnizoo.checkpoint import Shape, TensorFiles
 from omnizoo.checkpoint.tensors import Weight, widened
-from omnizoo.kernels import Kernels, Matrix, QuantizedWeight, WeightScheme
+from omnizoo.kernels import Kernels, Matrix, Quantization, QuantizedWeight, WeightScheme
 from omnizoo.kernels.reference import ReferenceKernels
+from omnizoo.kernels.refined import FINER, pack_refined
 from omnizoo.layers.weights import BlockRecorder, BlockSize, MatrixSpec
 from omnizoo.model.loading.formats import Formats, stays_quantized
 from omnizoo.model.loading.fused_experts import FusedLayout, Part
@@ -306,7 +307,14 @@ class WeightStore:
         parts, dtype = [read(name, shape) for name, shape in spec.shapes], self._formats.dtype
         if all(isinstance(part, Tensor) for part in parts):
             if quantization := self._formats.quantization_of(spec):
-                return self.kernels.pack(_assemble(spec, parts, None), quantization)
+                return self._round(spec, _assemble(spec, parts, None), quantization)
         elif stays_quantized(spec):
             return self.kernels.pack_quantized(list(_kept_rows(spec, parts, dtype)))
         return self.kernels.pack(_assemble(spec, parts, dtype))
+
+    def _round(self, spec: MatrixSpec, weight: Tensor, quantization: Quantization) -> Matrix:
+        if not getattr(self.kernels, "_takes_refined", False):
+            return self.kernels.pack(weight, quantization)
+        rows, finer = weight.tensor_split([len(weight) - spec.sensitive_rows])
+        finer = finer if FINER[quantization] else finer.to(self._formats.dtype or finer.dtype)
+        return pack_refined(self.kernels, rows, quantization, finer if len(finer) else None, spec.has_spikes)

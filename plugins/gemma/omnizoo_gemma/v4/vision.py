@@ -10,7 +10,7 @@ import torch
 from einops import rearrange, reduce
 from torch import Tensor
 
-from omnizoo.layers import Linear, RMSNorm, Weights, activation_named, separate_windows
+from omnizoo.layers import RMSNorm, StackedLinear, Weights, activation_named, separate_windows
 from omnizoo.plugin import Encoder, Piece, Rotary, Rotation, Window
 from omnizoo_gemma.v4.layers import ClippedLinear, Embedder, UnitNorm
 
@@ -45,7 +45,8 @@ class VisionEncoder(Encoder):
     def __init__(self, spec: VisionSpec, hidden_size: int, weights: Weights) -> None:
         tower, width = weights / TOWER, spec.hidden_size
         self.spec = spec
-        self.patches = Linear(tower / "patch_embedder.input_proj", 3 * spec.patch_size**2, width, bias=False)
+        pixels = 3 * spec.patch_size**2
+        self.patches = StackedLinear(tower, pixels, {"patch_embedder.input_proj": width}, quantizable=False)
         self.positions = tower.tensor("patch_embedder.position_embedding_table", 2, spec.position_embedding_size, width)
         self.blocks = [_Block(tower / "encoder.layers" / index, spec) for index in range(spec.num_hidden_layers)]
         names = ("std_bias", "std_scale") if spec.standardize else ()

@@ -116,7 +116,7 @@ class Linear {
       return stage_grouped(staged, row, rotated, *matrix.groups);
     }
     if (matrix.is_quantized()) {
-      const float largest = write_rotated(rotated, matrix.num_inputs, values);
+      const float largest = write_rotated(rotated, matrix.num_inputs, values, matrix.input_scales);
       row_scales_[row] = stage_integers(staged, row, rotated, matrix.num_inputs, largest);
       return;
     }

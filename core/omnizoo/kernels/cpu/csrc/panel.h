@@ -29,6 +29,7 @@ struct Matrix {
   const Matrix* parts = nullptr;
   Index num_parts = 1;
   Index first_output = 0;  // of a part, within its stack
+  const float* input_scales = nullptr;  // for kInt8 and kInt4: see refined.py
 
   const Matrix& part(Index index) const { return parts ? parts[index] : *this; }
   bool is_quantized() const { return encoding == Encoding::kInt8 || encoding == Encoding::kInt4; }

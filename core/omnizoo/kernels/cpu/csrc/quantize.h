@@ -46,11 +46,12 @@ inline float rotate_blocks(float* row, Index width) {
   return reduce(largest, larger, Lanes{});
 }
 
-// Pads a lazy row with zeros to whole blocks, and rotates it.
+// Pads a lazy row with zeros to whole blocks, and rotates it. `scales` may be null.
 template <class LazyRow>
-float write_rotated(float* to, Index width, LazyRow values) {
+float write_rotated(float* to, Index width, LazyRow values, const float* scales = nullptr) {
   const Index padded = round_up(width, kRotationBlock);
   for_vectors(width, [&](Index start, Index count) { store(to + start, values(start, count), count); });
+  for (Index i = 0; scales && i < width; ++i) to[i] *= scales[i];
   std::fill(to + width, to + padded, 0.0f);
   return rotate_blocks(to, padded);
 }
