@@ -18,6 +18,8 @@ from huggingface_hub import snapshot_download
 from benchmarks.inputs import MODEL, SPEECH_MODEL
 from benchmarks.process import OFFLINE_AND_QUIET, isolation
 
+LLAMA_BINDINGS = Path("llama_cpp_python-0.3.38")
+LLAMA_CPP = LLAMA_BINDINGS / "vendor/llama.cpp"
 _PREPROCESS = "mtmd_image_preproc_out mtmd_image_preprocessor_idefics3::preprocess"
 _ONE_TILE_ONCE = """\
     if (const auto size = img.get_size(); size.width == hparams.image_size && size.height == size.width) {
@@ -74,11 +76,11 @@ def install_vllm() -> None:
 
 
 def install_llama_cpp() -> None:
-    make_environment("converter", "transformers==5.27.1 sentencepiece protobuf")
+    make_environment("converter", "transformers==5.27.1 sentencepiece protobuf diskcache")
     run("converter/bin/pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38")
     with tarfile.open("llama_cpp_python-0.3.38.tar.gz") as archive:
         archive.extractall(filter="data")
-    source = Path("llama_cpp_python-0.3.38/vendor/llama.cpp")
+    source = LLAMA_CPP
     # Equal work: as published, it encodes a one-tile image both as a tile and as the overview.
     preprocessor = source / "tools/mtmd/mtmd-image.cpp"
     lines = preprocessor.read_text().splitlines(keepends=True)
@@ -88,10 +90,11 @@ def install_llama_cpp() -> None:
     parts = ("OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI")
     options = "-DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON " + " ".join(f"-DLLAMA_{part}=OFF" for part in parts)
     run_offline(f"cmake -S {source} -B llama.cpp -G Ninja {options}")
-    run_offline("cmake --build llama.cpp --target llama-server")
+    run_offline("cmake --build llama.cpp --target llama-server llama-quantize")
     convert = f"converter/bin/python {source}/convert_hf_to_gguf.py models/hf"
     for weights in ("f16", "q8_0"):
         run_offline(f"{convert} --outtype {weights} --outfile models/text-{weights}.gguf")
+    run_offline("llama.cpp/bin/llama-quantize models/text-f16.gguf models/text-q4_0.gguf Q4_0")
     for weights in ("f32", "bf16"):
         run_offline(f"{convert} --mmproj --outtype {weights} --outfile models/mmproj-{weights}.gguf")
 

@@ -1,4 +1,5 @@
 from importlib.metadata import version
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -8,9 +9,9 @@ from omnizoo import LLM, SamplingParams
 
 
 class Engine:
-    def __init__(self, model: str, dtype: str, quantization: str | None = None) -> None:
-        self._llm = LLM(model, dtype=dtype, quantization=quantization, device="cpu", speculative_config=False)
-        self._quantization = quantization
+    def __init__(self, model: str, **options: Any) -> None:
+        self._llm = LLM(model, device="cpu", speculative_config=False, **options)
+        self._quantization = options.get("quantization")
 
     def describe(self) -> Description:
         precision = self._llm._front.config.precision
