@@ -82,6 +82,26 @@ def batch():
     assert rows(out.read_text().splitlines()) == rows(expected)
 
 
+def pages():
+    from omnizoo.cli import main
+
+    first, *rest = [Image.open(io.BytesIO(picture(number))) for number in range(3)]
+    first.save("book.pdf", save_all=True, append_images=rest)
+    Path("in.csv").write_text("file,prompt,shelf\nbook.pdf,Red?,7\ngone.pdf,,8\nbook.pdf,,9\n")
+    words = ["batch", *MODEL, "-i", "in.csv", "--prompt", "What?", "--temperature", "0", "--max-tokens", "8"]
+    table = [*words, "--per-page", "--ordered", "--confidence", "--choice", "yes", "--choice", "no"]
+    markdown = [*words, "--format", "md"]
+    assert main([*table, "-o", "alone.jsonl"]) == start(*table, "-o", "ray.jsonl", "--ray").wait() == 3
+    assert main([*markdown, "-o", "alone"]) == start(*markdown, "-o", "ray", "--ray").wait() == 3
+
+    def written(name):
+        rows = [json.loads(line) for line in Path(f"{name}.jsonl").read_text().splitlines()]
+        rows = [row | {"confidence": round(row["confidence"] or 0, 3)} for row in rows]
+        return rows, {path.name: path.read_bytes() for path in Path(name).glob("*.md")}
+
+    assert written("ray") == written("alone") and [*map(len, written("ray"))] == [7, 2]
+
+
 def serve():
     flags = ["--port", "0", "--api-key", "secret", "--max-body-bytes", "50000", "--max-model-len", "30000"]
     command = start("serve", *MODEL, *flags, *ON_RAY)
@@ -165,4 +185,4 @@ def transcribe():
 
 if __name__ == "__main__":
     assert [name for name, state in psutil.net_if_stats().items() if state.isup] == ["lo"]
-    {"batch": batch, "serve": serve, "transcribe": transcribe}[sys.argv[1]]()
+    {"batch": batch, "pages": pages, "serve": serve, "transcribe": transcribe}[sys.argv[1]]()

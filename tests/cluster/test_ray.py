@@ -16,6 +16,11 @@ def test_a_resumed_batch_with_a_killed_replica_equals_one_run_alone(scenario):
 
 
 @pytest.mark.skipif(not os.environ.get("OMNIZOO_TEST_RAY"), reason="takes a minute; set OMNIZOO_TEST_RAY=1")
+def test_a_manifest_by_page_and_as_markdown_equals_one_run_alone(scenario):
+    scenario("pages")
+
+
+@pytest.mark.skipif(not os.environ.get("OMNIZOO_TEST_RAY"), reason="takes a minute; set OMNIZOO_TEST_RAY=1")
 def test_a_replica_transcribes_uploads_and_batches(scenario, tmp_path):
     (tmp_path / "whisper").symlink_to(whisper())
     scenario("transcribe")
