@@ -335,6 +335,7 @@ BAD_IMAGE = {"type": "input_image", "image_url": "/etc/hostname"}
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0]"),
+        (MESSAGES, {"tools": [TOOLS[MESSAGES][0] | {"defer_loading": True}]}, "tools[0].defer_loading"),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management"),
         (
             MESSAGES,

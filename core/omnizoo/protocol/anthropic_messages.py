@@ -182,6 +182,7 @@ class _Tool(Body):
     cache_control: Any = None
     eager_input_streaming: Any = None
     allowed_callers: Any = only(["direct"], because="the server runs no programs")
+    # Claude Code needs this refusal: only then does it send all its tools.
     defer_loading: Any = only(False, because="there is no search for tools")
 
     def for_chat(self) -> Json:

@@ -21,7 +21,7 @@ BodyReader = Callable[[Request, ServerSettings, Holding], Awaitable[Any]]
 
 _MOST_DEPTH = 64
 _MOST_VALUES = 1 << 20
-SMALL_BYTES = 1 << 16
+_SMALL_BYTES = 1 << 16
 """So little is read without a claim, and parsed on the event loop."""
 _LEAST_SILENCE_SECONDS = 10
 # What Python keeps, from the parsed JSON down to the prompt.
@@ -50,12 +50,12 @@ async def _read(request: Request, settings: ServerSettings, holding: Holding) ->
     """It waits unread for its memory, and that time does not count as its upload's."""
     data, chunks = bytearray(), request.stream()
     _expect(length := int(request.headers.get("content-length", 0)), settings, holding)
-    if (reserved := max(length, SMALL_BYTES)) > SMALL_BYTES:
-        await holding.wait_for(reserved - SMALL_BYTES)
+    if (reserved := max(length, _SMALL_BYTES)) > _SMALL_BYTES:
+        await holding.wait_for(reserved - _SMALL_BYTES)
     left = settings.max_body_seconds
     silence = max(left / 8, _LEAST_SILENCE_SECONDS)
     while True:
-        started, allowed = time.monotonic(), min(left, silence) if reserved > SMALL_BYTES else left
+        started, allowed = time.monotonic(), min(left, silence) if reserved > _SMALL_BYTES else left
         try:
             async with asyncio.timeout(allowed):
                 chunk = await anext(chunks)
@@ -71,15 +71,15 @@ async def _read(request: Request, settings: ServerSettings, holding: Holding) ->
             await holding.wait_for(step := holding.step_for(length - reserved, settings.max_body_bytes - reserved))
             reserved += step
         data += chunk
-    holding.give_back(reserved - max(len(data), SMALL_BYTES))
+    holding.give_back(reserved - max(len(data), _SMALL_BYTES))
     return data
 
 
 async def parse_event(data: bytes, settings: ServerSettings, holding: Holding) -> Any:
     """Unlike a body, an event stays beside the files that are decoded from it."""
     _expect(len(data), settings, holding)
-    if len(data) > SMALL_BYTES:
-        await holding.wait_for(2 * (len(data) - SMALL_BYTES))
+    if len(data) > _SMALL_BYTES:
+        await holding.wait_for(2 * (len(data) - _SMALL_BYTES))
     return await _parse_json(data, holding)
 
 
@@ -88,11 +88,11 @@ def _expect(length: int, settings: ServerSettings, holding: Holding) -> None:
         raise RequestError(
             f"The body exceeds --max-body-bytes ({most}). Raise it, send less, or in chat a URL.", None, 413
         )
-    holding.expect_body(max(length - SMALL_BYTES, 0))
+    holding.expect_body(max(length - _SMALL_BYTES, 0))
 
 
 async def _parse_json(data: bytes | bytearray, holding: Holding) -> Any:
-    if len(data) <= SMALL_BYTES:
+    if len(data) <= _SMALL_BYTES:
         return _parse(data, json.loads)
     if (num_bytes := await off_loop(_structure_bytes, data)) > len(data):
         await holding.wait_for(num_bytes)
