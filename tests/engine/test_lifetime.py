@@ -4,11 +4,13 @@ import asyncio
 import gc
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 from omnizoo import AsyncLLM, EngineError, InputError
+from omnizoo.watchdog import Watchdog
 
 from .faulty import FAULTS, faulty_plugin
 from .support import QWEN, about, ask, greedy, picture, truncated_jpeg
@@ -101,6 +103,16 @@ front.thread.post(lambda engine: front._stop()).result()
 def test_the_exit_waits_for_an_engine_that_was_collected_on_its_own_thread():
     command = [sys.executable, "-c", COLLECTED_ON_ITS_OWN_THREAD, QWEN.model]
     assert "freed" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_shutdown_waits_for_the_caches_however_long_they_take_to_free(monkeypatch):
+    """A process that exits meanwhile is aborted."""
+    freed = []
+    monkeypatch.setattr("omnizoo.engine.thread._GRACE_SECONDS", 0)
+    watch = Watchdog._watch
+    monkeypatch.setattr(Watchdog, "_watch", lambda *given: (watch(*given), time.sleep(0.3), freed.append(True)))
+    QWEN.llm().shutdown()
+    assert freed
 
 
 def test_a_forked_child_is_told_and_its_parent_goes_on():

@@ -97,7 +97,8 @@ class EngineThread:
             self._model.abandon("The engine was shut down.")
         while self._thread.is_alive() and not self._has_stalled:
             self._thread.join(0.1)
-        self._watchdog.thread.join(_GRACE_SECONDS)
+        self._watchdog.cancel()  # it may be the last to hold the engine, and so the one that frees the caches
+        self._watchdog.thread.join(_GRACE_SECONDS if self._has_stalled else None)
 
     def _refuse_work(self, reason: EngineError) -> EngineError:
         with self._lock:
