@@ -19,6 +19,7 @@ from torch import Tensor
 from omnizoo.checkpoint import Files, open_files
 from omnizoo.engine.encode_requests import EncodeRequest
 from omnizoo.engine.handle import RequestHandle
+from omnizoo.engine.lookup import spelt
 from omnizoo.engine.request import Request
 from omnizoo.engine.thread import EngineThread
 from omnizoo.engine_args import EngineArgs
@@ -209,7 +210,7 @@ class Frontend:
             priority=priority,
             metrics=metrics,
             warnings=[*variant.warnings, *warnings],
-            expected_ids=self._expected_ids(prompt, params),
+            expected_tokens=self._expected_tokens(prompt, params),
         )
         if wants_audio(modalities):
             self._voices.attach(request)
@@ -273,12 +274,12 @@ class Frontend:
                 by_kind.setdefault(item.modality.kind, []).append(Embedded(layout=item.layout, features=features))
         return {kind: self.builder.items.modalities[kind].to_embeddings(items) for kind, items in by_kind.items()}
 
-    def _expected_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+    def _expected_tokens(self, prompt: Prompt, params: SamplingParams) -> str:
         """Of the prediction and the pages' own text. An answer breaks its lines elsewhere than a page does."""
-        if not longest_draft(self.config, self.model.kernels):
-            return []
+        if params.max_tokens == 1 or not longest_draft(self.config, self.model.kernels):
+            return ""
         text = str(params.prediction or "")[:_MOST_PREDICTED_CHARACTERS] + " ".join(prompt.text_layer().split())
-        return self.builder.tokenizer.encode(without_marks(text)) if text else []
+        return spelt(self.builder.tokenizer.encode(without_marks(text))) if text else ""
 
     def _thoughts(self, prompt: Prompt, params: SamplingParams, writer: Constraint | Detokenizer) -> Thoughts | None:
         if not (self._thought_tags and prompt.thinking) or prompt.thinking.opening == "past":

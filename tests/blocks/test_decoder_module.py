@@ -120,3 +120,13 @@ def test_a_module_that_misuses_attention_is_told_so(folder, monkeypatch, layers,
     monkeypatch.setattr(neox.NeoX, "__call__", layers)
     with pytest.raises(Exception, match=complaint):
         generate(LLM(folder, dtype="float32"))
+
+
+@pytest.mark.parametrize("given", [None, True])
+def test_it_is_fed_drafts_only_if_those_are_asked_for(oracle, folder, given):
+    with LLM(folder, dtype="float32", speculative_config=given) as llm:
+        outputs = generate(llm)
+    assert_matches(oracle, outputs)
+    assert any(
+        output.outputs[0].num_accepted_tokens + output.outputs[0].num_rejected_tokens for output in outputs
+    ) == bool(given)

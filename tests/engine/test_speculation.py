@@ -13,9 +13,10 @@ from conformance import pack
 from omnizoo import LLM, AsyncLLM, EngineArgs, InputError, LoRARequest, RequestOutputKind, SamplingParams
 from omnizoo.engine import drafter
 from omnizoo.engine.lookup import Lookup
-from omnizoo.engine.proposer import Draft
+from omnizoo.engine.proposer import Draft, ForcedTokens
 from omnizoo.model.decoder import Decoder
 from omnizoo.plugin import register_plugin
+from omnizoo.startup.config import configure
 from prompt.test_pages import pdf_saying
 from sampling.scripted import HELLO, wanting
 
@@ -219,6 +220,24 @@ def test_a_step_that_fails_only_with_its_draft_fails_no_request(undrafted, monke
     monkeypatch.setattr(Decoder, "__call__", step)
     with foreseeing(expected), QWEN.llm(**ON) as llm:
         assert exactly([ask(llm, "Hello", greedy(20))]) == exactly(expected)
+
+
+@pytest.mark.parametrize("method", ["propose", "follow"])
+def test_a_proposer_that_fails_stops_nothing_and_the_others_go_on(undrafted, monkeypatch, method):
+    expected = [ask(undrafted, "Hello", greedy(20))]
+    monkeypatch.setattr(ForcedTokens, method, failing := mock.Mock(side_effect=RuntimeError("broken")))
+    with foreseeing(expected), QWEN.llm(**ON) as llm:
+        assert exactly([ask(llm, "Hello", greedy(20))]) == exactly(expected)
+        assert_both_kinds_of_guess(llm)
+    assert failing.call_count == 1
+
+
+@pytest.mark.parametrize(("ranks", "given", "drafts"), [(2, None, True), (4, None, False), (4, True, True)])
+def test_more_than_two_ranks_draft_only_if_asked(ranks, given, drafts):
+    four = {"hf_overrides": {"num_attention_heads": 4, "num_key_value_heads": 4, "rope_scaling": None}}
+    options = {"load_format": "dummy", "tensor_parallel_size": ranks, "speculative_config": given}
+    args = EngineArgs(pack("phi3.5-vision").model, **four, **options)
+    assert bool(configure(args).args.speculation) == drafts
 
 
 def said(llm, prompt="w1", length=80, **options):

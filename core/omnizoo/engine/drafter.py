@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import eq
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from omnizoo.engine.lookup import ExpectedLookup, PastLookup
 from omnizoo.engine.proposer import Draft, ForcedTokens, Proposer
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
+from omnizoo.log import logger
 from omnizoo.startup.config import EngineConfig
 from omnizoo.startup.working_memory import logit_rows
 
@@ -92,8 +95,9 @@ class Drafter:
         best = dict.fromkeys(wanted, _Offer())
         for proposer in self._proposers if wanted else ():
             asked = self._worth_asking(proposer, wanted, best, num_rows) if proposer is self._head else wanted
-            for sequence, draft in proposer.propose(asked).items() if asked else ():
-                best[sequence] = max(best[sequence], self._offer(proposer, sequence, draft))
+            with self._surviving(proposer):
+                for sequence, draft in proposer.propose(asked).items() if asked else ():
+                    best[sequence] = max(best[sequence], self._offer(proposer, sequence, draft))
         drafts = {sequence: offer.tokens for sequence, offer in best.items() if offer.tokens}
         return [self._scheduler.with_draft(c, drafts[c.sequence]) if c.sequence in drafts else c for c in chunks]
 
@@ -112,12 +116,24 @@ class Drafter:
                 self._head_chance += ((draft.tokens[0] == sampled[0]) - self._head_chance) / _LAST_WEIGHT
         self._proposed = []
         for proposer in self._proposers:
-            proposer.follow(chunks, hidden)
+            with self._surviving(proposer):
+                proposer.follow(chunks, hidden)
 
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
         for proposer in self._proposers:
             proposer.forget(sequence)
+
+    @contextmanager
+    def _surviving(self, proposer: Proposer) -> Iterator[None]:
+        """No answer depends on a proposer. One that fails may be in any state, so it is not asked again."""
+        try:
+            yield
+        except Exception:
+            logger.exception("%s failed and drafts no more, which costs only time.", type(proposer).__name__)
+            self._proposers = [other for other in self._proposers if other is not proposer]
+            for sequence in self._records:
+                proposer.forget(sequence)
 
     def _offer(self, proposer: Proposer, sequence: Sequence, draft: Draft) -> _Offer:
         """As much of the draft as is worth its price. A tokenizer may have ids that the model lacks."""

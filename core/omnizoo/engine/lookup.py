@@ -48,10 +48,10 @@ class Lookup(Proposer):
         drafts = {}
         for sequence, count in wanted.items():
             if not (text := self._texts.get(sequence)):
-                text = self._texts[sequence] = _Text(_spelt(self._source(sequence)), sequence.prompt_length)
+                text = self._texts[sequence] = _Text(self._source(sequence), sequence.prompt_length)
             if text.tokens:
-                new, text.num_seen = _spelt(sequence.token_ids[text.num_seen :]), len(sequence.token_ids)
-                following, size = self._go_on(text, new, _spelt(sequence.token_ids[-_SIZES[-1] :]), count)
+                new, text.num_seen = spelt(sequence.token_ids[text.num_seen :]), len(sequence.token_ids)
+                following, size = self._go_on(text, new, spelt(sequence.token_ids[-_SIZES[-1] :]), count)
                 if size:
                     tokens, chances = [*map(ord, following)], _CHANCES[size - 1 :] + _CHANCES[-1:] * count
                     drafts[sequence] = Draft(tokens, chances[: len(tokens)])
@@ -61,7 +61,7 @@ class Lookup(Proposer):
         self._texts.pop(sequence, None)
 
     @abstractmethod
-    def _source(self, sequence: Sequence) -> list[int]: ...
+    def _source(self, sequence: Sequence) -> str: ...
 
     @abstractmethod
     def _go_on(self, text: _Text, new: str, recent: str, count: int) -> tuple[Iterable[str], int]:
@@ -71,8 +71,8 @@ class Lookup(Proposer):
 class ExpectedLookup(Lookup):
     """In a prediction or a page's own text, through which a cursor follows the answer."""
 
-    def _source(self, sequence: Sequence) -> list[int]:
-        return sequence.request.expected_ids
+    def _source(self, sequence: Sequence) -> str:
+        return sequence.request.expected_tokens
 
     def _go_on(self, text: _Text, new: str, recent: str, count: int) -> tuple[Iterable[str], int]:
         text.cursor += sum(takewhile(bool, map(eq, new, text.tokens[text.cursor : text.cursor + len(new)])))
@@ -87,8 +87,8 @@ class ExpectedLookup(Lookup):
 class PastLookup(Lookup):
     """In the prompt and the answer so far. The latest match wins, and one that reaches the end is taken for a loop."""
 
-    def _source(self, sequence: Sequence) -> list[int]:
-        return sequence.token_ids[: sequence.prompt_length][-_REACH:]
+    def _source(self, sequence: Sequence) -> str:
+        return spelt(sequence.token_ids[max(sequence.prompt_length - _REACH, 0) : sequence.prompt_length])
 
     def _go_on(self, text: _Text, new: str, recent: str, count: int) -> tuple[Iterable[str], int]:
         text.tokens = text.tokens[-_REACH:] + new
@@ -97,5 +97,5 @@ class PastLookup(Lookup):
         return islice(cycle(text.tokens[end : end + count]), count), size
 
 
-def _spelt(token_ids: list[int]) -> str:
+def spelt(token_ids: list[int]) -> str:
     return "".join(map(chr, token_ids))

@@ -44,8 +44,8 @@ class Request:
     metrics: RequestMetrics
     warnings: list[str]
     """Of the adapter and the grammar."""
-    expected_ids: list[int] = field(default_factory=list)
-    """Text that the answer is likely to repeat. It is only drafted from."""
+    expected_tokens: str = ""
+    """Of text that the answer is likely to repeat, a character for each. They are only drafted from."""
     num_cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     error: Exception | None = None

@@ -59,6 +59,9 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         raise InputError(f'{family.name} overflows float16 on {precision.device}. Pass dtype="bfloat16" or "float32".')
     if family.decoder_module is not None:
         args = _for_own_decoder(args, family.name, on_gpu=precision.device.type == "cuda")
+    if args.speculative_config is None and (family.decoder_module or args.tensor_parallel_size > 2):
+        # A module's own arithmetic, and the order in which ranks add up, may depend on a step's other rows.
+        args = replace(args, speculative_config=False)
     limits = Limits.read(args.limit_mm_per_prompt, family, text_only=args.language_model_only)
     settings, options = MediaSettings.of_engine(args.media_io_kwargs, args.media_limits), args.mm_processor_kwargs or {}
     unplanned = ItemReader(family, options, limits, settings)

@@ -42,8 +42,10 @@ class Subject:
         """It replaces the engine before it, so that a large model is in memory once."""
         if self._engine is None or self._engine[0] != changes:
             self.close()
+            # By default only one back end drafts, which would put a fault of chunking down to the back ends.
+            args = replace(self._args, speculative_config=self._args.speculative_config or False, **changes)
             with _silent_below(logging.WARNING):
-                self._engine = changes, Frontend(replace(self._args, **changes))
+                self._engine = changes, Frontend(args)
             if not changes:
                 self.usual_kernels = self._engine[1].model.kernels.name
         return self._engine[1]
