@@ -163,6 +163,12 @@ def test_a_folder_gives_the_authors_answer_and_says_what_it_read(folder, caplog)
     assert "WARNING" not in caplog.text
 
 
+def test_by_default_float_matrices_are_kept_in_the_originals_bfloat16(folder):
+    engines = QWEN.llm(folder, dtype="auto"), QWEN.llm(dtype="auto")
+    assert engines[0].memory_plan.weight_bytes == engines[1].memory_plan.weight_bytes
+    assert_same(*(ask(llm, about(picture(0))) for llm in engines))
+
+
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_mixed_types_give_the_answers_of_their_values_with_an_adapter_too(folder, tmp_path, kernels):
     file = write_text(folder / "tiny-Q4_0.gguf", quantized=True)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-from omnizoo.layers.linear import Linear
+from omnizoo.layers.linear import StackedLinear
 from omnizoo.layers.transformer import Block, BlockSpec, separate_windows
 from omnizoo.layers.weights import Weights
 
@@ -67,7 +67,10 @@ class VisionTower:
         names, block, side = spec.names, spec.block, spec.patch_size
         self.spec = spec
         patch_shape = 3 * side**2 if spec.flat_patches else (3, side, side)
-        self.patches = Linear(weights / names.patches, patch_shape, block.width, bias=spec.patch_bias)
+        biased = [names.patches] * spec.patch_bias
+        self.patches = StackedLinear(
+            weights, patch_shape, {names.patches: block.width}, biased=biased, quantizable=False
+        )
         table_shape = (1,) * (spec.position_axes - 2) + (spec.num_positions, block.width)
         self.positions = weights.tensor(names.positions, *table_shape).flatten(0, -2)
         """The learned position table, `[num_positions, width]`."""

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from omnizoo.checkpoint import Checkpoint, Files, open_files
+from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Kernels
 from omnizoo.log import logger
@@ -54,7 +55,10 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
     plugins, checkpoint = Plugins(), open_gguf(args, needs_weights) or _open_checkpoint(args, needs_weights)
     check_quantization(args, checkpoint)
     family = plugins.family(checkpoint, args.plugin)
-    precision = choose_precision(args, stored_dtype(checkpoint), may_round=family.runs_in_16_bits)
+    stored = stored_dtype(checkpoint)
+    # The F16 and F32 matrices of a GGUF hold the original's values, which thus fit its quicker type.
+    may_round = family.runs_in_16_bits or (isinstance(checkpoint, GgufCheckpoint) and stored == torch.bfloat16)
+    precision = choose_precision(args, stored, may_round=may_round)
     if family.overflows_float16 and precision.activations == torch.float16:
         raise InputError(f'{family.name} overflows float16 on {precision.device}. Pass dtype="bfloat16" or "float32".')
     if family.decoder_module is not None:

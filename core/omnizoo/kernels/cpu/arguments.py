@@ -6,6 +6,7 @@ from ctypes import Array, addressof, c_float, pointer
 from dataclasses import dataclass
 from typing import get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,8 @@ from omnizoo.kernels.interface import (
 from omnizoo.kernels.packed_weight import PANEL_WIDTH, STEP, PackedWeight
 from omnizoo.kernels.quantization import packed_bytes
 from omnizoo.kernels.refined import RefinedMatrix
+
+_LARGE_OUTPUT, _LINE_FLOATS = 1 << 17, 16
 
 Shape = tuple[int | str, ...]
 """For each axis, the size that it must have, or a name for a size that is free."""
@@ -329,4 +332,10 @@ class Arguments:
 
 
 def new_output(num_rows: int, width: int) -> Tensor:
-    return torch.empty(num_rows, width, dtype=torch.float32, device="cpu")
+    """A large one comes from NumPy. PyTorch asks glibc for aligned blocks, and a freed one is then too small for the
+    next of its size, so that an encoder's heap would grow to three times what it uses."""
+    if (size := num_rows * width) < _LARGE_OUTPUT:
+        return torch.empty(num_rows, width, dtype=torch.float32, device="cpu")
+    block = torch.from_numpy(np.empty(size + _LINE_FLOATS, np.float32))
+    start = -(block.data_ptr() // block.itemsize) % _LINE_FLOATS
+    return block[start : start + size].view(num_rows, width)
