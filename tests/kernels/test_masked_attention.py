@@ -99,6 +99,17 @@ def test_wide_heads(kernels, head_size):
     assert torch.equal(other, first)
 
 
+@pytest.mark.parametrize("window", [3, 30, None])
+@pytest.mark.parametrize("fed", [7, 13, 16])
+def test_a_draft_with_split_keys_changes_no_bit(kernels, set_num_threads, window, fed):
+    """Some chunks lie across a block's edge, so that their first or last rows see nothing of one block."""
+    inputs, rule = random_inputs(290, 8, 2, 24), AttentionRule(window=window)
+    set_num_threads(1)
+    (whole,) = run_in_chunks(kernels, inputs, rule, [], [290])
+    set_num_threads(2)
+    assert torch.equal(*run_in_chunks(kernels, inputs, rule, [], [fed]), whole)
+
+
 @pytest.mark.parametrize("window", [30, 140])
 def test_decoding_with_split_keys_changes_no_bit(kernels, set_num_threads, window):
     inputs, rule = random_inputs(290, 4, 2, 24), AttentionRule(window=window, soft_cap=2.0, sees_ahead=True)

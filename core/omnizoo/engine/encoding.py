@@ -17,6 +17,8 @@ from omnizoo.startup.budgets import ITEMS_AT_ONCE
 from omnizoo.startup.config import EngineConfig
 from omnizoo.types import EngineError, InputError
 
+Batch = list[tuple[Preparation, Piece | int]]
+
 ITEMS_FOR_EACH = 3
 """How many of a request's items ask for memory at once. Its next one queues behind those of all other requests."""
 
@@ -77,9 +79,9 @@ class Encoding:
             if entry not in self._tasks:
                 self._tasks[entry] = Preparation(entry, holder, self._budgets, self._threads, self._wake)
 
-    def _take_batch(self) -> list[tuple[Preparation, Piece]]:
+    def _take_batch(self) -> Batch:
         """The oldest and the shortest lead in turn, so that neither a long request nor many short ones hold all up."""
-        batch: list[tuple[Preparation, Piece]] = []
+        batch: Batch = []
         left, tasks = self._step_cost, [task for task in self._tasks.values() if task.ready and task.error is None]
         for task in sorted(tasks, key=self._work_left if len(tasks) > 1 and next(self._turns) else _rank):
             index = len(task.outputs)
@@ -96,17 +98,18 @@ class Encoding:
         whole, done = sum(task.costs), sum(task.costs[: len(task.outputs)])
         return min((h.priority, len(self._cache.unfinished[h]) * whole - done) for h in task.entry.holders)
 
-    def _encode(self, batch: list[tuple[Preparation, Piece]]) -> None:
+    def _encode(self, batch: Batch) -> None:
         tasks = list(dict.fromkeys(task for task, _ in batch))
+        pieces = [piece for _, piece in batch if not isinstance(piece, int)]
         try:
-            outputs = encode_pieces(tasks[0].entry.encoder, [piece for _, piece in batch], self._kernels)
+            outputs = iter(encode_pieces(tasks[0].entry.encoder, pieces, self._kernels) if pieces else ())
         except Exception as error:
             if len(tasks) == 1:
                 tasks[0].error = _without_tensors(error)
                 return
         else:
-            for (task, _), output in zip(batch, outputs, strict=True):
-                task.outputs.append(output)
+            for task, piece in batch:  # a copy, since `assemble` may change its inputs in place
+                task.outputs.append(task.outputs[piece].clone() if isinstance(piece, int) else next(outputs))
             return
         for task in tasks:  # each alone, to find the one at fault
             self._encode([pair for pair in batch if pair[0] is task])

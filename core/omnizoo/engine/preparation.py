@@ -1,10 +1,13 @@
 """One item on its way to the encoder: it waits for memory, and is then decoded and cut up on another thread."""
 
+import hashlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Executor, Future
+from dataclasses import fields
 from itertools import islice
 
+import torch
 from torch import Tensor
 
 from omnizoo.engine.encoder_cache import Entry, Holder
@@ -23,14 +26,16 @@ class Preparation:
     ) -> None:
         self.entry, self.holder, self.item = entry, holder, entry.holders[holder]
         self.costs = self.item.layout.piece_costs
-        self.ready: deque[Piece] = deque()
+        self.ready: deque[Piece | int] = deque()
+        """A number stands for the earlier piece of the item that is equal, such as a blank tile or a still frame."""
         self.outputs: list[Tensor] = []
         self.error: Exception | None = None
         self._threads, self._wake = threads, lambda _: wake()
         self._work = Work(holder.priority)
         self._pieces: Iterator[Piece] | None = None
-        self._preparing: Future[list[Piece]] | None = None
+        self._preparing: Future[list[Piece | int]] | None = None
         self._num_ordered = 0
+        self._seen: dict[Hashable, int] = {}
         self._is_large = self.item.source is not None and self.item.source.loading_bytes > LARGE_BYTES
         self._claim = budgets.media.claim(budgets.cost_of(self.item), holder.priority)
         if not self._claim.granted.done():
@@ -51,7 +56,7 @@ class Preparation:
             step_cost -= self.costs[self._num_ordered]
             self._num_ordered += 1
         count, is_last = self._num_ordered - first, self._num_ordered == len(self.costs)
-        self._preparing = self._threads.submit(self._work.run, self._prepare, count, is_last)
+        self._preparing = self._threads.submit(self._work.run, self._prepare, first, count, is_last)
         self._preparing.add_done_callback(self._wake)
 
     def close(self) -> None:
@@ -64,7 +69,7 @@ class Preparation:
         else:
             self._let_go()
 
-    def _prepare(self, count: int, is_last: bool) -> list[Piece]:
+    def _prepare(self, first: int, count: int, is_last: bool) -> list[Piece | int]:
         item = self.item
         assert item.source is not None
         if self._pieces is None:
@@ -79,7 +84,12 @@ class Preparation:
         if is_last:
             self._forget_media()
             self._claim.shrink(sum(piece.values.nbytes for piece in pieces) * 2)  # with those being encoded
-        return pieces
+        return [self._or_earlier(piece, index) for index, piece in enumerate(pieces, first)]
+
+    def _or_earlier(self, piece: Piece, index: int) -> Piece | int:
+        key = _content_key(piece) if len(self.costs) > 1 else None
+        earliest = index if key is None else self._seen.setdefault(key, index)
+        return piece if earliest == index else earliest
 
     def _let_go(self) -> None:
         self._forget_media()
@@ -90,3 +100,17 @@ class Preparation:
         if self._num_ordered and self._is_large:
             self._is_large = False
             trim_heap()
+
+
+def _content_key(piece: Piece) -> Hashable | None:
+    """None if it carries more beside its values than numbers and names."""
+    others = tuple(getattr(piece, field.name) for field in fields(piece) if field.name != "values")
+    if not _is_plain(others):
+        return None
+    values = piece.values.detach().cpu()
+    digest = hashlib.sha256(values.contiguous().flatten().view(torch.uint8).numpy().data).digest()
+    return type(piece), others, values.shape, values.dtype, digest
+
+
+def _is_plain(value: object) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)

@@ -70,6 +70,8 @@ class Attention {
   // Loading a block of keys costs too much to do it for fewer rows than this.
   static constexpr Index kMinTaskRows = 96;
   static constexpr Index kTasksPerWorker = 8;
+  // A token with its draft is split as one alone is, while the blocks' results take little memory.
+  static constexpr Index kMaxDraftTokens = 16, kMaxDraftResults = 1 << 14;
 
   // Some tokens of a span, with all query heads of one KV head, against a range of keys. Rows are [token][head].
   struct Task {
@@ -142,7 +144,7 @@ class Attention {
           Task task{index, kv_head, span.first_token + start, size, position, span.num_keys, 0, span.num_keys};
           if (mask_) narrow_to_sight(task);
           plan.max_rows = std::max(plan.max_rows, rows_of(task));
-          if (mask_ && lacks_tasks && span.num_tokens == 1 && num_blocks_of(task) > 1) {
+          if (mask_ && lacks_tasks && is_worth_splitting(plan, span, task)) {
             add_split(plan, task);
           } else {
             plan.tasks.push_back(task);
@@ -154,6 +156,12 @@ class Attention {
   }
 
   // A few decoding sequences with a few KV heads cannot keep a team busy, so each block of keys becomes a task.
+  bool is_worth_splitting(const Plan& plan, const Span& span, const Task& task) const {
+    const Index num_blocks = num_blocks_of(task);
+    const bool has_room = plan.num_block_results + num_blocks * rows_of(task) <= kMaxDraftResults;
+    return num_blocks > 1 && (span.num_tokens == 1 || (span.num_tokens <= kMaxDraftTokens && has_room));
+  }
+
   void add_split(Plan& plan, Task whole) const {
     whole.is_split = true;
     whole.first_result = plan.num_block_results;
@@ -223,7 +231,7 @@ class Attention {
         sights[row] = start < stop ? Sight{start - first_key, stop - first_key} : Sight{0, 0};
         num_keys = std::max(num_keys, sights[row].stop);
       }
-      if (num_keys == 0) continue;
+      if (num_keys == 0 && !task.is_split) continue;
 
       // No row's sight starts before that of the row above. One that sees nothing yet gets a sum of no terms.
       const bool is_first = task.is_split || sight_of(task, first_row / heads_.group_size()).start >= first_key;

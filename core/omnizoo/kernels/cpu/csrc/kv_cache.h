@@ -108,7 +108,7 @@ class CacheLayer {
  private:
   enum Half { kKeys, kValues };
 
-  static constexpr Index kMaxRowsInPlace = 16;
+  static constexpr Index kMaxRowsInPlace = 64;
 
   template <class Stored>
   PagedBlock<Stored> find_block(const BlockRequest& request) const {
