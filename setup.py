@@ -25,6 +25,7 @@ def instruction_sets(machine: str) -> dict[str, list[str]]:
         return {
             "portable": [],
             "avx2": [*AVX2_FLAGS, "-DOMNIZOO_AVX2"],
+            "avx_vnni": [*AVX2_FLAGS, "-DOMNIZOO_AVX2", "-DOMNIZOO_VNNI"],
             "avx512": AVX512_FLAGS,
             "avx512_vnni": VNNI_FLAGS,
             "avx512_bf16": [*VNNI_FLAGS, "-mavx512bf16", "-DOMNIZOO_BF16"],

@@ -51,7 +51,10 @@ ALWAYS_INLINE Words part_of_quads(Words quads, Index part) {
 
 // Exact, modulo 2^32. Assembly stands in for some intrinsics, around which GCC copies and spills the sums.
 ALWAYS_INLINE Words add_integer_products(Words sums, Words weights, Words inputs) {
-#if defined(OMNIZOO_VNNI)
+#if defined(OMNIZOO_VNNI) && defined(OMNIZOO_AVX2)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs));  // or it is AVX-512's encoding
+  return sums;
+#elif defined(OMNIZOO_VNNI)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
   return sums;
 #elif defined(OMNIZOO_AVX512) || defined(OMNIZOO_AVX2)

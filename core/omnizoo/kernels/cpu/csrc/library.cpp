@@ -3,7 +3,9 @@
 // Shapes and types are trusted, since the Python side has checked them. Results go to memory that the caller made.
 #include <cstdio>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -55,6 +57,9 @@ EXPORT bool omnizoo_cpu_runs(const char* instruction_set) {
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
   if (is("avx2")) return has_avx2;
+  unsigned features = 0, unused;  // not every compiler can ask about AVX-VNNI by name either
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  if (is("avx_vnni")) return has_avx2 && (features >> 4 & 1);
   if (is("avx512")) return has_avx512;
   if (is("avx512_vnni")) return has_vnni;
   if (is("avx512_bf16")) return has_vnni && __builtin_cpu_supports("avx512bf16");

@@ -69,7 +69,7 @@ ALWAYS_INLINE Floats clamped(Floats x, float lowest, float highest) {
 
 ALWAYS_INLINE void store_integers(StagedInteger* to, Words x) {
 #if defined(OMNIZOO_VNNI)
-  _mm512_mask_cvtepi32_storeu_epi8(to, 0xffff, __m512i(x));
+  store_bytes(to, x);
 #else
   using Narrow = StagedInteger __attribute__((vector_size(sizeof(StagedInteger) * kLanes)));
   const Narrow narrow = __builtin_convertvector(Ints(x), Narrow);
