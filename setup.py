@@ -14,7 +14,7 @@ SOURCES = Path("core/omnizoo/kernels/cpu/csrc")
 
 # With contraction off, only explicit multiply-adds are fused, so results do not depend on inlining.
 COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
-AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
+AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DOMNIZOO_AVX512"]
 VNNI_FLAGS = [*AVX512_FLAGS, "-mavx512vnni", "-DOMNIZOO_VNNI"]
 

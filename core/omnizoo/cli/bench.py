@@ -24,7 +24,17 @@ if TYPE_CHECKING:
     from omnizoo.outputs import RequestOutput
     from omnizoo.prompt.inputs import PromptInput
 
-_NOTABLE_FEATURES = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16", "asimd", "asimddp", "bf16")
+_NOTABLE_FEATURES = (
+    "avx2",
+    "avx_vnni",
+    "avx512f",
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx_bf16",
+    "asimd",
+    "asimddp",
+    "bf16",
+)
 _COUNTS = {
     "repeats": (3, 1, "Single requests of each kind; the median is shown."),
     "new_tokens": (32, 2, "Tokens in each answer."),

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import fields
 from itertools import islice
@@ -35,7 +35,7 @@ class Preparation:
         self._pieces: Iterator[Piece] | None = None
         self._preparing: Future[list[Piece | int]] | None = None
         self._num_ordered = 0
-        self._seen: dict[Hashable, int] = {}
+        self._seen: dict[tuple[object, ...], int] = {}
         self._is_large = self.item.source is not None and self.item.source.loading_bytes > LARGE_BYTES
         self._claim = budgets.media.claim(budgets.cost_of(self.item), holder.priority)
         if not self._claim.granted.done():
@@ -102,7 +102,7 @@ class Preparation:
             trim_heap()
 
 
-def _content_key(piece: Piece) -> Hashable | None:
+def _content_key(piece: Piece) -> tuple[object, ...] | None:
     """None if it carries more beside its values than numbers and names."""
     others = tuple(getattr(piece, field.name) for field in fields(piece) if field.name != "values")
     if not _is_plain(others):

@@ -223,27 +223,37 @@ class Linear {
       if (!rows.data) continue;
       for (Index row = 0; row < num_rows; ++row) {
         const float* start = rows[slab.first_row + first_row + row] + column;
-        prefetch(start);
-        prefetch(start + kPanelWidth / 2);
+        for (Index at : {Index{0}, kPanelWidth / 2}) {
+          // Another core may hold a result's line, and must give it up before it is written.
+          rows.data == slab.epilogue.output.data ? __builtin_prefetch(start + at, 1) : prefetch(start + at);
+        }
       }
     }
   }
 
   static void finish_tile(const Slab& slab, const Patch& patch, Index first_row, Index num_rows, Index first_column,
                           Rows sums) {
-    const Epilogue epilogue = slab.epilogue;
-    const float* bias = patch.bias;
+    const Epilogue& epilogue = slab.epilogue;
+    const Index row = slab.first_row + first_row, column = patch.matrix.first_output + first_column;
     const Index width = std::min(kPanelWidth, patch.matrix.num_outputs - first_column);
-    for_vectors(width, [&](Index start, Index count) {
-      const Index column = patch.matrix.first_output + first_column + start;
-      const Floats offset = bias ? load(bias + column, count) : Floats{};
+    // Copies, since a store might change anything that is reached through a reference.
+    const Rows output = epilogue.output.from_row(row).from_column(column);
+    const Rows residual = epilogue.residual.data ? epilogue.residual.from_row(row).from_column(column) : Rows{};
+    const float scale = epilogue.scale, *bias = patch.bias ? patch.bias + column : nullptr;
+    const auto finish = [=](Activation activation, Index start, Index count) __attribute__((always_inline)) {
+      const Floats offset = bias ? load(bias + start, count) : Floats{};
       for (Index i = 0; i < num_rows; ++i) {
-        const Index row = slab.first_row + first_row + i;
-        Floats y = epilogue.scale * activate(epilogue.activation, load(sums[i] + start) + offset);
-        if (epilogue.residual.data) y += load(epilogue.residual[row] + column, count);
-        store(epilogue.output[row] + column, y, count);
+        Floats y = scale * activate(activation, load(sums[i] + start) + offset);
+        if (residual.data) y += load(residual[i] + start, count);
+        store(output[i] + start, y, count);
       }
-    });
+    };
+    if (width == kPanelWidth && epilogue.activation == Activation::kNone) {
+      UNROLLED for (Index start = 0; start < kPanelWidth; start += kLanes) finish(Activation::kNone, start, kLanes);
+    } else {
+      const Activation activation = epilogue.activation;
+      for_vectors(width, [=](Index start, Index count) { finish(activation, start, count); });
+    }
   }
 
   const Index slab_rows_;
