@@ -31,13 +31,14 @@ const DOUBLE_CLICK = { milliseconds: 500, pixels: 16 };
 /** The second click of a double click must not press a button that has just taken the first one's place. */
 export function ignoreSecondClicks() {
   let first;
+  const isSecond = (event) =>
+    first &&
+    Math.hypot(event.x - first.event.x, event.y - first.event.y) < DOUBLE_CLICK.pixels &&
+    (event.detail > 1 || event.timeStamp - first.event.timeStamp < DOUBLE_CLICK.milliseconds);
   const check = (event) => {
     const pressed = event.target.closest?.("button");
     if (!pressed || !event.detail) return; // a key press has no detail
-    const isNear = first && Math.hypot(event.x - first.event.x, event.y - first.event.y) < DOUBLE_CLICK.pixels;
-    const isSecond =
-      isNear && (event.detail > 1 || event.timeStamp - first.event.timeStamp < DOUBLE_CLICK.milliseconds);
-    if (isSecond && pressed !== first.pressed) {
+    if (isSecond(event) && pressed !== first.pressed) {
       event.preventDefault();
       event.stopPropagation();
     } else {
@@ -45,4 +46,6 @@ export function ignoreSecondClicks() {
     }
   };
   document.addEventListener("click", check, { capture: true });
+  // Nor may it take the focus from where the first one has put it.
+  document.addEventListener("mousedown", (event) => isSecond(event) && event.preventDefault());
 }
