@@ -17,6 +17,7 @@ COMMON_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errn
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-DOMNIZOO_AVX512"]
 VNNI_FLAGS = [*AVX512_FLAGS, "-mavx512vnni", "-DOMNIZOO_VNNI"]
+DOTPROD_FLAGS = ["-DOMNIZOO_NEON", "-DOMNIZOO_DOTPROD"]
 
 
 def instruction_sets(machine: str) -> dict[str, list[str]]:
@@ -34,7 +35,8 @@ def instruction_sets(machine: str) -> dict[str, list[str]]:
         return {
             "portable": [],
             "neon": ["-DOMNIZOO_NEON"],
-            "neon_dotprod": ["-march=armv8.2-a+dotprod", "-DOMNIZOO_NEON", "-DOMNIZOO_DOTPROD"],
+            "neon_dotprod": ["-march=armv8.2-a+dotprod", *DOTPROD_FLAGS],
+            "neon_i8mm": ["-march=armv8.2-a+dotprod+i8mm", *DOTPROD_FLAGS, "-DOMNIZOO_I8MM"],
         }
     return {"portable": []}
 

@@ -28,7 +28,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 # The Cortex-A72 has no dot products, so it would trap on one.
-BUILDS = {"neon": ("cortex-a72", []), "neon_dotprod": ("max", ["-march=armv8.2-a+dotprod", "-DOMNIZOO_DOTPROD"])}
+BUILDS = {
+    "neon": ("cortex-a72", []),
+    "neon_dotprod": ("max", ["-march=armv8.2-a+dotprod", "-DOMNIZOO_DOTPROD"]),
+    "neon_i8mm": ("max", ["-march=armv8.2-a+dotprod+i8mm", "-DOMNIZOO_DOTPROD", "-DOMNIZOO_I8MM"]),
+}
+SHAPES = [(1, 33, 1100), (2, 33, 1100), (3, 40, 72), (4, 40, 72), (5, 7, 17), (35, 40, 72)]
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -48,7 +53,7 @@ def run(command, job, *tensors):
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
-@pytest.mark.parametrize(("num_rows", "num_outputs", "num_inputs"), [(1, 33, 1100), (5, 7, 17), (35, 40, 72)])
+@pytest.mark.parametrize(("num_rows", "num_outputs", "num_inputs"), SHAPES)
 def test_neon_matches_reference(command, reference, num_rows, num_outputs, num_inputs, quantization):
     weight, x = random_weight(num_outputs, num_inputs), torch.randn(num_rows, num_inputs) / 2
     panel_bytes = packed_bytes(PANEL_WIDTH, num_inputs, weight.dtype, quantization)

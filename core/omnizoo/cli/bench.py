@@ -33,6 +33,7 @@ _NOTABLE_FEATURES = (
     "amx_bf16",
     "asimd",
     "asimddp",
+    "i8mm",
     "bf16",
 )
 _COUNTS = {

@@ -11,7 +11,17 @@ import torch  # loaded before our libraries, so that they find its OpenMP runtim
 
 from omnizoo.kernels.interface import Activation
 
-INSTRUCTION_SETS = ("avx512_bf16", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon_dotprod", "neon", "portable")
+INSTRUCTION_SETS = (
+    "avx512_bf16",
+    "avx512_vnni",
+    "avx512",
+    "avx_vnni",
+    "avx2",
+    "neon_i8mm",
+    "neon_dotprod",
+    "neon",
+    "portable",
+)
 """Best first."""
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}

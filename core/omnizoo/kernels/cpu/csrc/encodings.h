@@ -6,6 +6,10 @@
 #include "quantize.h"
 #include "tile.h"
 
+#if defined(OMNIZOO_I8MM)
+#include "row_pairs.h"
+#endif
+
 namespace omnizoo {
 
 constexpr Index kWordBytes = 4;
@@ -224,7 +228,12 @@ struct Quantized {
   ALWAYS_INLINE static Words add(Words sums, Words a, Words b) { return add_integer_products(sums, a, b); }
 
   static void multiply(const TileProduct<char>& product, Index num_rows) {
+#if defined(OMNIZOO_I8MM)
+    if (num_rows == 1) return multiply_words<Quantized, 1>(product);
+    multiply_paired_tile<Quantized>(product, num_rows, std::make_index_sequence<kTileRows - 1>{});
+#else
     multiply_word_tile<Quantized>(product, num_rows, std::make_index_sequence<kTileRows>{});
+#endif
   }
 
   // `rotated` has room for kLanes rows.

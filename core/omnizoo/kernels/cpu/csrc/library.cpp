@@ -67,6 +67,7 @@ EXPORT bool omnizoo_cpu_runs(const char* instruction_set) {
   if (is("neon")) return true;
 #if defined(__linux__)
   if (is("neon_dotprod")) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  if (is("neon_i8mm")) return getauxval(AT_HWCAP2) >> 13 & 1;  // HWCAP2_I8MM, which older headers lack
 #elif defined(__APPLE__)
   if (is("neon_dotprod")) return true;
 #endif
