@@ -109,6 +109,8 @@ def about_picture(text, **options):
 def answer_with(page, *events):
     body = "".join(f"data: {event if event == '[DONE]' else json.dumps(event)}\n\n" for event in events)
     page.route(CHAT, lambda route: route.fulfill(body=body, content_type="text/event-stream"))
+    # A request made at once may still pass the new route by. The server itself refuses a GET.
+    assert any(page.evaluate("fetch('v1/chat/completions').then((reply) => reply.ok)") for _ in range(100))
 
 
 def offer(page, how, name, media_type, content, text=""):
