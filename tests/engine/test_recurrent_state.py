@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from conformance import pack, published
 from omnizoo import EngineArgs, InputError
-from omnizoo.model.decoder import Decoder
 from omnizoo.startup.config import configure
 
 from .support import (
@@ -160,31 +159,18 @@ def test_where_two_prompts_have_parted_a_third_goes_on(hybrid):
     assert ask(hybrid, prompts[0]).num_cached_tokens == 0
 
 
-@pytest.fixture
-def fed(monkeypatch):
-    """The tokens of each step."""
-    run, counts = Decoder.__call__, []
-
-    def step(self, batch, cache):
-        counts.append(len(batch.arrays["token_ids"]))
-        return run(self, batch, cache)
-
-    monkeypatch.setattr(Decoder, "__call__", step)
-    return counts
-
-
-def test_n_answers_compute_their_prompt_once_and_snapshots_cost_no_step(hybrid, fed):
+def test_n_answers_compute_their_prompt_once_and_snapshots_cost_no_step(hybrid, steps):
     (output,) = hybrid.chat([SYSTEM, user(PICTURES[0], LONG)], greedy(1, n=4, temperature=1), use_tqdm=False)
-    assert fed[0] == len(output.prompt_token_ids) and sum(fed[1:]) <= 3 * PAGE
+    assert steps[0] == len(output.prompt_token_ids) and sum(steps[1:]) <= 3 * PAGE
 
 
-def test_a_session_computes_each_append_once(oracle, fed):
+def test_a_session_computes_each_append_once(oracle, steps):
     parts = [LONG, PICTURES[0], *(f" And then {'more ' * count}" for count in range(12))]
     with HYBRID.llm(enable_prefix_caching=False, **SMALL) as llm, llm.session() as session:
         for part in parts:
             session.append(user(part))
         got = session.generate(greedy(1))
-        assert sum(fed) < len(got.prompt_token_ids) + len(parts) * 3 * PAGE
+        assert sum(steps) < len(got.prompt_token_ids) + len(parts) * 3 * PAGE
         assert_holds_no_slot(llm)
     assert_same(got, oracle.chat([user(*parts)], greedy(1), use_tqdm=False)[0])
 

@@ -62,19 +62,6 @@ def drafting():
     return QWEN.llm()
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The rows of each."""
-    run, seen = Decoder.__call__, []
-
-    def step(self, batch, cache):
-        seen.append(len(batch.arrays["token_ids"]))
-        return run(self, batch, cache)
-
-    monkeypatch.setattr(Decoder, "__call__", step)
-    return seen
-
-
 @contextmanager
 def foreseeing(outputs, seed=0):
     """Drafts are these answers with a mistake now and then, and run on past their end. Rows seem to cost nothing."""

@@ -191,8 +191,8 @@ class Kernels(ABC):
     dtype: torch.dtype
     fusable: Mapping[str, Collection[str]] = MappingProxyType({})
     """The kinds of block that `fuse_blocks` takes, and the "head", each with the optional fields that it applies."""
-    _takes_refined: bool = False
-    """Whether `linear` takes a `RefinedMatrix`. Other back ends round every row and column alike."""
+    _knows_all_matrices: bool = False
+    """Whether `linear` takes more than `pack` makes, such as a `RefinedMatrix`. If not, all rows round alike."""
 
     @abstractmethod
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:

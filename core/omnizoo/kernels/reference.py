@@ -56,13 +56,12 @@ class _PrequantizedMatrix(Matrix):
 
 class ReferenceKernels(Kernels):
     name = "reference"
-    _knows_all_matrices = False
 
     def __init__(self, device: torch.device | str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
         # A subclass with products of its own knows only the matrices that `pack` makes.
-        self._takes_refined = self._knows_all_matrices = all(
+        self._knows_all_matrices = all(
             getattr(type(self), name) is getattr(ReferenceKernels, name) for name in ("pack", "gather", "linear")
         )
 

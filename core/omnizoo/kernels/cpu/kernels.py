@@ -57,7 +57,7 @@ class CpuKernels(Kernels):
     name = "cpu"
     device = torch.device("cpu")
     dtype = torch.float32
-    _takes_refined = True
+    _knows_all_matrices = True
     fusable = MappingProxyType(
         {
             "attention": ("scale", "post_norm", "norm_bias", "head_norms", "output_gate", "rule", "rotation"),

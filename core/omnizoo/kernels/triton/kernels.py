@@ -44,7 +44,7 @@ class TritonKernels(Kernels):
     """
 
     name = "triton"
-    _takes_refined = True
+    _knows_all_matrices = True
     fusable = MappingProxyType(
         {
             "attention": ("scale", "post_norm", "norm_bias", "head_norms", "output_gate", "rule", "rotation"),

@@ -313,7 +313,7 @@ class WeightStore:
         return self.kernels.pack(_assemble(spec, parts, dtype))
 
     def _round(self, spec: MatrixSpec, weight: Tensor, quantization: Quantization) -> Matrix:
-        if not getattr(self.kernels, "_takes_refined", False):
+        if not getattr(self.kernels, "_knows_all_matrices", False):
             return self.kernels.pack(weight, quantization)
         rows, finer = weight.tensor_split([len(weight) - spec.sensitive_rows])
         finer = finer if FINER[quantization] else finer.to(self._formats.dtype or finer.dtype)
