@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw
 
 SPEECH_MODEL = "openai/whisper-base"
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PAGE_MODEL = "ibm-granite/granite-docling-258M"
 
 # Each is one token after a space, so the number of words fixes the length of a prompt.
 _VOCABULARY = """

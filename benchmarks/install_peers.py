@@ -1,4 +1,4 @@
-"""Install the peers, and the model in their formats: python -m benchmarks.install_peers FOLDER [PEER ...].
+"""Install the peers, and the models in their formats: python -m benchmarks.install_peers FOLDER [PEER ...].
 
 For Linux on x86. llama.cpp needs a C++ compiler, CMake and Ninja. vLLM's tcmalloc comes by micromamba.
 """
@@ -15,11 +15,12 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.inputs import MODEL, SPEECH_MODEL
+from benchmarks.inputs import MODEL, PAGE_MODEL, SPEECH_MODEL
 from benchmarks.process import OFFLINE_AND_QUIET, isolation
 
 LLAMA_BINDINGS = Path("llama_cpp_python-0.3.38")
 LLAMA_CPP = LLAMA_BINDINGS / "vendor/llama.cpp"
+_MODEL_FOLDERS = {MODEL: "models", PAGE_MODEL: "models/pages"}
 _PREPROCESS = "mtmd_image_preproc_out mtmd_image_preprocessor_idefics3::preprocess"
 _ONE_TILE_ONCE = """\
     if (const auto size = img.get_size(); size.width == hparams.image_size && size.height == size.width) {
@@ -46,8 +47,10 @@ def make_environment(name: str, packages: str, unwanted: str = "") -> None:
         run(f"{name}/bin/pip uninstall --quiet --yes {unwanted}")
 
 
-def fetch_model() -> None:
-    snapshot_download(MODEL, local_dir="models/hf", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+def fetch_models() -> None:
+    for model, folder in _MODEL_FOLDERS.items():
+        files = ["*.json", "*.jinja", "*.txt", "*.safetensors"]
+        snapshot_download(model, local_dir=f"{folder}/hf", allow_patterns=files)
     # llama.cpp's tiling is fixed when the model is converted, so the file must hold the workloads' size.
     path = Path("models/hf/preprocessor_config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"size": {"longest_edge": 1024}}, indent=2))
@@ -62,9 +65,14 @@ def install_openvino() -> None:
     make_environment(
         "openvino", "openvino==2026.4.1 optimum-intel[openvino]==2.2.0 transformers==4.57.6", "torchvision"
     )
-    export = "openvino/bin/optimum-cli export openvino --model models/hf --task image-text-to-text"
+    for folder in _MODEL_FOLDERS.values():
+        convert_for_openvino(folder)
+
+
+def convert_for_openvino(folder: str) -> None:
+    export = f"openvino/bin/optimum-cli export openvino --model {folder}/hf --task image-text-to-text"
     for weights in ("fp16", "int8"):
-        run_offline(f"{export} --weight-format {weights} models/openvino-{weights}")
+        run_offline(f"{export} --weight-format {weights} {folder}/openvino-{weights}")
 
 
 def install_vllm() -> None:
@@ -91,12 +99,17 @@ def install_llama_cpp() -> None:
     options = "-DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON " + " ".join(f"-DLLAMA_{part}=OFF" for part in parts)
     run_offline(f"cmake -S {source} -B llama.cpp -G Ninja {options}")
     run_offline("cmake --build llama.cpp --target llama-server llama-quantize")
-    convert = f"converter/bin/python {source}/convert_hf_to_gguf.py models/hf"
-    for weights in ("f16", "q8_0"):
-        run_offline(f"{convert} --outtype {weights} --outfile models/text-{weights}.gguf")
+    for folder in _MODEL_FOLDERS.values():
+        convert_for_llama_cpp(folder)
     run_offline("llama.cpp/bin/llama-quantize models/text-f16.gguf models/text-q4_0.gguf Q4_0")
+
+
+def convert_for_llama_cpp(folder: str) -> None:
+    convert = f"converter/bin/python {LLAMA_CPP}/convert_hf_to_gguf.py {folder}/hf"
+    for weights in ("f16", "q8_0"):
+        run_offline(f"{convert} --outtype {weights} --outfile {folder}/text-{weights}.gguf")
     for weights in ("f32", "bf16"):
-        run_offline(f"{convert} --mmproj --outtype {weights} --outfile models/mmproj-{weights}.gguf")
+        run_offline(f"{convert} --mmproj --outtype {weights} --outfile {folder}/mmproj-{weights}.gguf")
 
 
 def install_faster_whisper() -> None:
@@ -132,7 +145,7 @@ def main() -> None:
             parser.error(f"{name} needs {', '.join(missing)} on the PATH")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(arguments.folder)
-    fetch_model()
+    fetch_models()
     for name in names:
         print(f"Installing {name}", file=sys.stderr)
         PEERS[name][0]()
