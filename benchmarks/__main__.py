@@ -8,68 +8,83 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks import chart, report, transcription
-from benchmarks.entrants import BASELINE, OURS, Entrant, list_entrants
-from benchmarks.inputs import MODEL, Inputs
+from benchmarks import chart, pages, report, transcription
+from benchmarks.entrants import NO_DRAFTS, PAGE_FOLDER, Entrant, list_entrants, list_page_entrants
+from benchmarks.inputs import MODEL, PAGE_MODEL, Inputs
 from benchmarks.process import ROOT, BenchmarkError, EngineProcess, isolation
 from benchmarks.results import Record, Results
 from benchmarks.workloads import WORKLOADS, Figures, cold_start, first_call, warm_up
 from omnizoo.cli.bench import describe_machine
 
 _STARTED = time.monotonic()
+_WORKLOAD_NAMES = [*WORKLOADS, "W7"]
 
 
 def workload_name(text: str) -> str:
     return "W3" if text.upper() == "W4" else text.upper()
 
 
+def engine_names(peers: Path | None) -> list[str]:
+    return ["default", *list_page_entrants("", peers)]
+
+
 def read_repeats(text: str) -> dict[str, int]:
     name, _, count = text.rpartition("=")
-    if not count.isdecimal() or int(count) < 1 or (name and workload_name(name) not in WORKLOADS):
+    if not count.isdecimal() or int(count) < 1 or (name and workload_name(name) not in _WORKLOAD_NAMES):
         raise argparse.ArgumentTypeError(f"{text!r} is neither a count of at least 1 nor like W2=1")
-    return dict.fromkeys([workload_name(name)] if name else WORKLOADS, int(count))
+    return dict.fromkeys([workload_name(name)] if name else _WORKLOAD_NAMES, int(count))
 
 
 def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--peers", type=Path, default=os.environ.get("OMNIZOO_PEERS") or None, help="Default: $OMNIZOO_PEERS.")
-    add("--engines", nargs="+", metavar="NAME", help=", ".join(list_entrants("", Path())))
-    add("--workloads", nargs="*", type=workload_name, choices=WORKLOADS, default=list(WORKLOADS), help="W3 has W4.")
+    add("--engines", nargs="+", default=["default"], metavar="NAME", help=", ".join(engine_names(Path())))
+    add("--workloads", nargs="*", type=workload_name, choices=_WORKLOAD_NAMES, help="W3 has W4. W7 needs --pages.")
+    add("--pages", nargs="+", type=Path, metavar="PATH", help=f"PDFs, or the folder of {', '.join(pages.DOCUMENTS)}.")
+    add("--page-tokens", type=int, default=2048, metavar="N", help="Cut a page's answer off here. Default: 2048.")
     add("--repeats", nargs="+", type=read_repeats, default=[], metavar="[W=]N", help="Such as 3 W2=1. Default: 3.")
     add("--no-limits", action="store_true", help="Do not measure the machine's bandwidth and GEMM rates.")
     add("--save", type=Path, metavar="JSON", help="Write the results here, after every figure.")
     add("--load", nargs="+", type=Path, metavar="JSON", help="Measure nothing: merge these runs and report them.")
     add("--chart", type=Path, metavar="SVG", help="Draw the results here.")
     transcription.add_arguments(parser)
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.workloads is None:
+        arguments.workloads = _WORKLOAD_NAMES if arguments.pages else list(WORKLOADS)
+    if ("W7" in arguments.workloads) != bool(arguments.pages):
+        parser.error("W7 and --pages go together")
+    if NO_DRAFTS in arguments.engines and not arguments.pages:
+        parser.error(f"{NO_DRAFTS} runs only W7, which needs --pages")
+    if arguments.page_tokens < 1:
+        parser.error("--page-tokens is at least 1")
+    return arguments
 
 
 def note(message: str) -> None:
     print(f"[{time.monotonic() - _STARTED:4.0f} s] {message}", file=sys.stderr)
 
 
-def choose_entrants(names: list[str] | None, peers: Path | None) -> list[Entrant]:
-    if peers and not peers.is_dir():
-        raise BenchmarkError(f"There is no folder {peers}. benchmarks/install_peers.py makes one.")
-    if peers and (peers / "models/hf").is_dir():
-        model = str(peers.absolute() / "models/hf")
-    else:
-        model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    known = list_entrants(model, peers and peers.absolute())
+def find_model(model: str, peers: Path | None, folder: str) -> str:
+    if peers and (peers / folder / "hf").is_dir():
+        return str(peers / folder / "hf")
+    return snapshot_download(model, allow_patterns=["*.json", "*.jinja", "*.txt", "*.safetensors"])
+
+
+def choose_entrants(names: list[str], known: dict[str, Entrant]) -> list[Entrant]:
     chosen = []
-    for name in dict.fromkeys(names or [name for name in known if known[name].is_default]):
-        if name not in known:
-            raise BenchmarkError(f"No engine is called {name}. Choose from {', '.join(known)}; most need --peers.")
-        if not (missing := known[name].missing):
-            chosen.append(known[name])
-        elif names:
+    for name, entrant in known.items():
+        if name not in names and not ("default" in names and entrant.is_default):
+            continue
+        if not (missing := entrant.missing):
+            chosen.append(entrant)
+        elif name in names:
             raise BenchmarkError(f"{name} needs {missing[0]}. benchmarks/install_peers.py installs it.")
         else:
             note(f"{name} is left out: there is no {missing[0]}.")
@@ -77,11 +92,11 @@ def choose_entrants(names: list[str] | None, peers: Path | None) -> list[Entrant
 
 
 class Run:
-    """Each engine starts once and stays. One that fails is dropped, and the others go on."""
+    """Each engine starts once for a model, and stays. One that fails is dropped, and the others go on."""
 
-    def __init__(self, folder: Path, stack: ExitStack, file: Path | None) -> None:
+    def __init__(self, folder: Path, file: Path | None) -> None:
         self.results = Results(machine=describe_machine(), is_isolated=bool(isolation()))
-        self._folder, self._stack, self._file = folder, stack, file
+        self._folder, self._file = folder, file
         self._processes: list[EngineProcess] = []
         self._save()
 
@@ -93,33 +108,51 @@ class Run:
             self.results.rates = json.loads(done.stdout)
             self._save()
 
-    def start(self, entrant: Entrant, is_timed: bool) -> None:
-        self.results.records[entrant.name] = Record(is_quantised=entrant.is_quantised)
-        inputs, process = Inputs("start", self._folder), EngineProcess(entrant)
-        call = first_call(inputs)
-        try:
-            figures = cold_start(self._stack.enter_context(process), call)
-            warm_up(process, inputs)
-        except BenchmarkError as error:
-            self._drop(process, error)
-            return
-        self.results.records[entrant.name] = Record(is_quantised=entrant.is_quantised, **asdict(process.description))
-        self._processes.append(process)
-        note(f"{entrant.name} is ready, in {process.description.precision}")
-        self._record(entrant.name, figures if is_timed else {})
+    def measure_workloads(self, entrants: list[Entrant], repeats: dict[str, int]) -> None:
+        def prepare(process: EngineProcess) -> None:
+            figures = cold_start(process, call)
+            warm_up(process, Inputs("warm", self._folder))
+            self._record(process.entrant.name, figures if "W5" in repeats else {})
 
-    def take_turns(self, workload: str, repeat: int) -> None:
-        # The order turns round with each repeat, so that a machine that drifts favours none.
-        for process in self._processes[:: 1 if repeat % 2 else -1]:
-            name = process.entrant.name
-            # Each engine's own start was its first W5. Only those that W5's target compares start again.
-            if workload == "W5" and (repeat == 1 or name not in (*OURS, BASELINE)):
-                continue
-            try:
-                self._record(name, WORKLOADS[workload](process, Inputs(f"{workload} {repeat}", self._folder)))
-            except BenchmarkError as error:
-                self._processes.remove(process)
-                self._drop(process, error)
+        call = first_call(Inputs("start", self._folder))
+        with self._started(entrants, prepare):
+            for repeat in range(1, max(repeats.values()) + 1):
+                for workload, count in repeats.items():
+                    if repeat > count or (workload, repeat) == ("W5", 1):  # each engine's own start was its first W5
+                        continue
+                    for process in self._turns(repeat):
+                        with self._dropped_on_failure(process):
+                            inputs = Inputs(f"{workload} {repeat}", self._folder)
+                            self._record(process.entrant.name, WORKLOADS[workload](process, inputs))
+
+    def measure_pages(self, entrants: list[Entrant], given: list[pages.Page], repeats: int) -> None:
+        with self._started(entrants, lambda process: pages.warm_up(process, Inputs("warm", self._folder))):
+            for repeat in range(1, repeats + 1):
+                for process in self._turns(repeat):
+                    with self._dropped_on_failure(process):
+                        name, (figures, conversions) = process.entrant.name, pages.convert(process, given)
+                        for each in conversions if repeat == 1 else ():
+                            note(f"{each.page}, {name}: {each.num_new_tokens} tokens, from {each.opening!r}")
+                        self.results.records[name].conversions += conversions
+                        self._record(name, figures)
+
+    @contextmanager
+    def _started(self, entrants: list[Entrant], prepare: Callable[[EngineProcess], None]) -> Iterator[None]:
+        self._processes = [EngineProcess(entrant) for entrant in entrants]
+        with ExitStack() as stack:
+            for process in self._turns(1):
+                entrant = process.entrant
+                record = self.results.records.setdefault(entrant.name, Record(is_quantised=entrant.is_quantised))
+                with self._dropped_on_failure(process):
+                    prepare(stack.enter_context(process))
+                    if not record.version:
+                        vars(record).update(vars(process.description))
+                    note(f"{entrant.name} is ready, in {process.description.precision}")
+            yield
+
+    def _turns(self, repeat: int) -> list[EngineProcess]:
+        """The order turns round with each repeat, so that a machine that drifts favours none."""
+        return self._processes[:: 1 if repeat % 2 else -1]
 
     def _record(self, name: str, figures: Figures) -> None:
         for measure, value in figures.items():
@@ -127,11 +160,16 @@ class Run:
             note(f"{measure.label}, {name}: {report.number(value)} {measure.unit}")
         self._save()
 
-    def _drop(self, process: EngineProcess, error: BenchmarkError) -> None:
-        process.close()
-        note(f"{process.entrant.name} is dropped. {error}")
-        self.results.records[process.entrant.name].failure = str(error).splitlines()[0]
-        self._save()
+    @contextmanager
+    def _dropped_on_failure(self, process: EngineProcess) -> Iterator[None]:
+        try:
+            yield
+        except BenchmarkError as error:
+            self._processes.remove(process)
+            process.close()
+            note(f"{process.entrant.name} is dropped. {error}")
+            self.results.records[process.entrant.name].failure = str(error).splitlines()[0]
+            self._save()
 
     def _save(self) -> None:
         if self._file:
@@ -139,20 +177,31 @@ class Run:
 
 
 def measure(arguments: argparse.Namespace) -> Results:
-    repeats = dict.fromkeys(WORKLOADS, 3)
+    peers = arguments.peers and arguments.peers.absolute()
+    if peers and not peers.is_dir():
+        raise BenchmarkError(f"There is no folder {peers}. benchmarks/install_peers.py makes one.")
+    known = engine_names(peers)
+    if unknown := [name for name in arguments.engines if name not in known]:
+        raise BenchmarkError(f"No engine is called {unknown[0]}. Choose from {', '.join(known)}; most need --peers.")
+    counts = dict.fromkeys(_WORKLOAD_NAMES, 3)
     for given in sorted(arguments.repeats, key=len, reverse=True):  # the general count first
-        repeats |= given
-    entrants = choose_entrants(arguments.engines, arguments.peers)
-    with ExitStack() as stack:
-        run = Run(Path(stack.enter_context(tempfile.TemporaryDirectory())), stack, arguments.save)
+        counts |= given
+    repeats = {workload: counts[workload] for workload in WORKLOADS if workload in arguments.workloads}
+    with tempfile.TemporaryDirectory() as scratch:
+        # Whatever is missing shows before the first measurement.
+        if arguments.pages:
+            given_pages = pages.read_pages(arguments.pages, arguments.page_tokens, Path(scratch))
+            page_model = find_model(PAGE_MODEL, peers, PAGE_FOLDER)
+            page_entrants = choose_entrants(arguments.engines, list_page_entrants(page_model, peers))
+        if repeats:
+            entrants = choose_entrants(arguments.engines, list_entrants(find_model(MODEL, peers, "models"), peers))
+        run = Run(Path(scratch), arguments.save)
         if not arguments.no_limits:
             run.measure_limits()
-        for entrant in entrants:
-            run.start(entrant, is_timed="W5" in arguments.workloads)
-        for repeat in range(1, max(repeats.values()) + 1):
-            for workload in WORKLOADS:
-                if workload in arguments.workloads and repeat <= repeats[workload]:
-                    run.take_turns(workload, repeat)
+        if repeats:
+            run.measure_workloads(entrants, repeats)
+        if arguments.pages:
+            run.measure_pages(page_entrants, given_pages, counts["W7"])
     return run.results
 
 

@@ -6,14 +6,18 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """One batch: greedy, with stop tokens ignored."""
+    """One batch: greedy, with stop tokens ignored unless it is a page."""
 
     prompts: list[str]
     images: list[str] = field(default_factory=list)
     """A file for each prompt, or none at all."""
     processor_options: dict[str, Any] = field(default_factory=dict)
-    num_prompt_tokens: int
+    num_prompt_tokens: int = 0
     num_new_tokens: int
+    is_page: bool = False
+    """Then nothing cached may help, the prompt has any length, and `num_new_tokens` is only a cap."""
+    pdf: str | None = None
+    """In place of `images`, for an engine that renders the first page itself."""
 
     def as_prompts(self, images: list[Any]) -> list[dict[str, Any]]:
         """In the form that omnizoo and vLLM share."""
@@ -38,6 +42,8 @@ class Generated:
     prompt_lengths: list[int]
     answer_lengths: list[int]
     first_token_time: float
+    text: str = ""
+    """The first answer."""
 
 
 @dataclass(frozen=True, kw_only=True)

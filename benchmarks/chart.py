@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from html import escape
 
 from benchmarks.entrants import OURS
-from benchmarks.inputs import MODEL
-from benchmarks.report import measured, number
+from benchmarks.report import measured, models, number
 from benchmarks.results import Results
 from benchmarks.workloads import Measure
 
@@ -24,16 +23,17 @@ text { font: 12px system-ui, sans-serif; fill: var(--ink) }
 
 def draw(results: Results) -> str:
     measures = measured(results)
-    names = [name for name, record in results.records.items() if record.samples]
     shapes, top = [], _MARGIN
     for first in range(0, len(measures), _COLUMNS):
+        panels = measures[first : first + _COLUMNS]
+        names = [name for name in results.records if any(results.figure(name, measure) for measure in panels)]
         for row, name in enumerate(names):
             precision = f' <tspan class="faint">{escape(results.records[name].precision)}</tspan>'
             shapes.append(_text(_MARGIN, _baseline(top, row), escape(name) + precision, "strong" * (name in OURS)))
-        for column, measure in enumerate(measures[first : first + _COLUMNS]):
+        for column, measure in enumerate(panels):
             shapes += _panel(results, names, measure, _MARGIN + _LABELS + column * _PANEL, top)
         top += _HEADING + _ROW * len(names)
-    caption = escape(f"{MODEL} on {results.machine}")
+    caption = escape(f"{models(results)}. {results.machine}")
     width, height = 2 * _MARGIN + _LABELS + _COLUMNS * _PANEL, top + _MARGIN
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img">',

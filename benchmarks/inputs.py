@@ -22,9 +22,9 @@ class Inputs:
         self._random = random.Random(seed)
         self._folder = folder
 
-    def image(self, side: int) -> str:
-        """The path of a new picture of overlapping shapes."""
-        image = Image.new("RGB", (side, side), self._colour())
+    def image(self, side: int, rows: int | None = None) -> str:
+        """The path of a new picture of overlapping shapes, square unless `rows` gives its height."""
+        image = Image.new("RGB", (side, rows or side), self._colour())
         pen = ImageDraw.Draw(image)
         for _ in range(24):
             x, y, width, height = (self._random.randrange(limit) for limit in (side, side, side // 3, side // 3))

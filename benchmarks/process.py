@@ -82,6 +82,8 @@ class EngineProcess:
         with suppress(BrokenPipeError):  # the missing reply explains it better
             print(json.dumps(asdict(call)), file=self._process.stdin, flush=True)
         timed = Timed(**self._receive())
+        if call.is_page:
+            return timed
         most = call.num_prompt_tokens + (self.entrant.extra_image_tokens if call.images else 0)
         if timed.answer_lengths != [call.num_new_tokens] * len(call.prompts) or not all(
             call.num_prompt_tokens <= length <= most for length in timed.prompt_lengths

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Self
 
 from benchmarks.entrants import OURS
+from benchmarks.pages import Conversion
 from benchmarks.process import BenchmarkError
 from benchmarks.workloads import Measure
 
@@ -22,6 +23,8 @@ class Record:
     settings: str = ""
     samples: dict[str, list[float]] = field(default_factory=dict)
     """Each repeat's figure, by the measure's label."""
+    conversions: list[Conversion] = field(default_factory=list)
+    """Of W7's pages, in all repeats."""
     failure: str | None = None
 
 
@@ -50,10 +53,11 @@ class Results:
         self.num_runs += later.num_runs
         for name, record in later.records.items():
             earlier = self.records.get(name)
-            if earlier and not record.samples:
+            if earlier and not record.samples and not record.conversions:
                 earlier.failure = record.failure
             else:
                 record.samples = (earlier.samples if earlier else {}) | record.samples
+                record.conversions = record.conversions or (earlier.conversions if earlier else [])
                 self.records[name] = record
         self.records = {name: self.records[name] for name in OURS if name in self.records} | self.records
         for resource, by_method in later.rates.items():
@@ -69,6 +73,9 @@ class Results:
     def load(cls, path: Path) -> Self:
         try:
             saved = json.loads(path.read_text(encoding="utf-8"))
-            return cls(**saved | {"records": {name: Record(**values) for name, values in saved["records"].items()}})
+            records = {name: Record(**values) for name, values in saved["records"].items()}
+            for name, record in records.items():
+                record.conversions = [Conversion(**each) for each in saved["records"][name].get("conversions", [])]
+            return cls(**saved | {"records": records})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise BenchmarkError(f"{path} is not a file that --save wrote: {error}") from None

@@ -27,6 +27,8 @@ def serve(name: str, settings: str) -> None:
     for line in sys.stdin:
         call = Call(**json.loads(line))
         images = [Image.open(path).convert("RGB") for path in call.images]
+        if call.is_page and hasattr(engine, "clear_caches"):
+            engine.clear_caches()
         start_time = time.time()
         generated = engine.generate(call, images)
         end_time, peak = time.time(), getattr(engine, "peak_bytes", peak_bytes)()

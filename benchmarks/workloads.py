@@ -1,4 +1,4 @@
-"""The workloads. Each runs once on one engine, and returns its figures."""
+"""The workloads W1 to W6. Each runs once on one engine, and returns its figures."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +30,8 @@ FIRST_TOKEN, DECODE, MANY_IMAGES, LARGE_IMAGE, SECOND_QUESTION, COLD_START, PEAK
     Measure("W5 peak memory", "MiB"),
     Measure("W6 16 texts", "tokens/s"),
 )
+PDF_PAGES, SCANNED_PAGES = Measure("W7 pages as PDF", "s"), Measure("W7 pages as scans", "s")
+MEASURES += (PDF_PAGES, SCANNED_PAGES)
 
 Figures = dict[Measure, float]
 

@@ -8,7 +8,10 @@ from benchmarks.calls import Call, Description, Generated
 
 
 class Engine(Protocol):
-    """Its constructor takes the `settings` of an entrant. One that runs in a further process adds `peak_bytes()`."""
+    """Its constructor takes the `settings` of an entrant.
+
+    One that runs in a further process adds `peak_bytes()`, and one that keeps work between calls `clear_caches()`.
+    """
 
     def describe(self) -> Description: ...
 

@@ -17,11 +17,11 @@ from benchmarks.calls import Call, Description, Generated
 
 
 class Engine:
-    def __init__(self, server: str, model: str, tower: str, precision: str, threads: int) -> None:
+    def __init__(self, server: str, model: str, tower: str, precision: str, threads: int, slots: int = 16) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self._precision = precision
-        self._flags = f"-t {threads} -fa on -np 16 -c 8192 --cache-ram 0 --no-warmup"
+        self._flags = f"-t {threads} -fa on -np {slots} -c 8192 --cache-ram 0 --no-warmup"
         command = [server, "-m", model, "--mmproj", tower, "--host", "127.0.0.1", "--port", str(self._port)]
         environment = os.environ | {"LLAMA_MEDIA_MARKER": "<image>"}
         self._server = subprocess.Popen(command + self._flags.split(), env=environment, stdin=subprocess.DEVNULL)
@@ -46,13 +46,15 @@ class Engine:
         for index, path in enumerate(call.images):
             data = base64.b64encode(Path(path).read_bytes()).decode()
             prompts[index] = {"prompt_string": prompts[index], "multimodal_data": [data]}
-        sampling = {"n_predict": call.num_new_tokens, "temperature": 0, "top_k": 1, "ignore_eos": True}
+        sampling = {"n_predict": call.num_new_tokens, "temperature": 0, "top_k": 1}
+        sampling |= {"ignore_eos": not call.is_page, "cache_prompt": not call.is_page}
         reply = self._ask("/completion", {"prompt": prompts, "samplers": ["top_k"], **sampling})
         answers = reply if isinstance(reply, list) else [reply]
         return Generated(
             prompt_lengths=[answer["tokens_evaluated"] for answer in answers],
             answer_lengths=[answer["tokens_predicted"] for answer in answers],
             first_token_time=time.time() - max(answer["timings"]["predicted_ms"] for answer in answers) / 1000,
+            text=answers[0]["content"],
         )
 
     def _ask(self, path: str, body: Any = None) -> Any:

@@ -15,7 +15,6 @@ class Engine(TransformersEngine):
         self._weights = weights
         self._processor = transformers.AutoProcessor.from_pretrained(model)
         self._model = OVModelForVisualCausalLM.from_pretrained(model, device="CPU", ov_config=config)
-        self._model.generation_config.eos_token_id = None
 
     def describe(self) -> Description:
         """OpenVINO chooses its own types for the CPU, so the compiled model is asked for them."""

@@ -23,7 +23,6 @@ class Engine:
         transformers.logging.disable_progress_bar()
         self._processor = transformers.AutoProcessor.from_pretrained(model)
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
-        self._model.generation_config.eos_token_id = None
 
     def describe(self) -> Description:
         return Description(
@@ -40,14 +39,17 @@ class Engine:
             images_kwargs=dict(call.processor_options),
         )
         clock = _Clock()
+        # granite-docling's own configuration turns the KV cache off.
+        options = {"use_cache": True} | ({} if call.is_page else {"eos_token_id": None})
         with torch.inference_mode():
             sequences = self._model.generate(
-                **inputs, do_sample=False, max_new_tokens=call.num_new_tokens, stopping_criteria=[clock]
+                **inputs, do_sample=False, max_new_tokens=call.num_new_tokens, stopping_criteria=[clock], **options
             )
         answers = sequences[:, inputs["input_ids"].shape[1] :]
-        self._processor.batch_decode(answers, skip_special_tokens=True)  # the others' time includes making text
+        texts = self._processor.batch_decode(answers, skip_special_tokens=True)
         return Generated(
             prompt_lengths=inputs["attention_mask"].sum(dim=1).tolist(),
             answer_lengths=[len(answer) for answer in answers],
             first_token_time=clock.first_token_time,
+            text=texts[0],
         )
