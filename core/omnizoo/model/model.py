@@ -20,6 +20,7 @@ from omnizoo.model.drafting import DraftingDecoder
 from omnizoo.model.loading.adapter import AdaptedWeights
 from omnizoo.model.loading.adapter_files import passed_over, tensor_paths
 from omnizoo.model.loading.blueprint import Blueprint
+from omnizoo.model.loading.disk_cache import DiskCache
 from omnizoo.model.loading.formats import Formats
 from omnizoo.model.loading.shard import Shard
 from omnizoo.model.loading.store import WeightStore
@@ -55,12 +56,15 @@ class Model:
         matrix_dtype: torch.dtype | None,
         quantization: Quantization | None = None,
         shard: Shard | None = None,
+        cache: DiskCache | None = None,
     ) -> None:
         self.family = family = blueprint.family
         self.kernels = kernels
         self._checkpoint, self._tensors = blueprint.checkpoint, blueprint.tensors
         formats = Formats(family.decoder, matrix_dtype, quantization)
-        self._store = WeightStore(blueprint.tensors, blueprint.ties, kernels, formats, shard or blueprint.shard())
+        self._store = WeightStore(
+            blueprint.tensors, blueprint.ties, kernels, formats, shard or blueprint.shard(), cache
+        )
         self._factories = {modality.kind: modality.encoder for modality in family.modalities if modality.kind in kinds}
         weights = Weights(self._store)
         built = {factory: factory(weights) for factory in dict.fromkeys(self._factories.values())}
@@ -73,6 +77,7 @@ class Model:
             else Decoder(architecture, modules, kernels)
         )
         self._tensors.close()
+        self._store.fill_cache()
         loaded = {name for kind in kinds for name in blueprint.encoders[kind].shapes} | set(blueprint.decoder.shapes)
         self._idle_modules = {name.rpartition(".")[0] for name in set(blueprint.shapes) - loaded}
         self._adapters: OrderedDict[object, Variant] = OrderedDict()

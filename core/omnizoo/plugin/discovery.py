@@ -1,5 +1,6 @@
 """Finding the installed plugins, and the one that claims a checkpoint."""
 
+import inspect
 import logging
 import threading
 import tomllib
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata, resources
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -44,6 +46,8 @@ class FoundPlugin:
     contract: tuple[int, ...] = ()
     fault: str | None = None
     """Why it was skipped."""
+    path: Path | None = None
+    """Of the module that defines it."""
 
 
 class Plugins:
@@ -116,7 +120,9 @@ class Plugins:
             fault = _contract_fault(info) or _hook_fault(plugin, name)
             if fault is None:
                 self._manager.register(plugin, name)
-                return FoundPlugin(name=name, origin=origin, models=info.models, contract=tuple(info.contract))
+                file = getattr(inspect.getmodule(plugin), "__file__", None)
+                path, contract = Path(file) if file else None, tuple(info.contract)
+                return FoundPlugin(name=name, origin=origin, models=info.models, contract=contract, path=path)
         except (Exception, SystemExit) as error:
             fault = f"{type(error).__name__}: {error}"
             if isinstance(error, ImportError) and error.name in ("omnizoo.plugin", "omnizoo.layers"):

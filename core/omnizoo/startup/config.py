@@ -1,5 +1,6 @@
 """All that follows from the engine's options and the checkpoint before any weights are loaded."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,13 +15,14 @@ from omnizoo.log import logger
 from omnizoo.media.settings import MediaSettings
 from omnizoo.model.backends import Precision, choose_kernels, choose_precision, is_native
 from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
-from omnizoo.model.loading.formats import own_quantization
+from omnizoo.model.loading.formats import Formats, own_quantization
 from omnizoo.model.model import Model
 from omnizoo.plugin import Family
-from omnizoo.plugin.discovery import Plugins
+from omnizoo.plugin.discovery import FoundPlugin, Plugins
 from omnizoo.prompt.limits import Limits, WorstCase
 from omnizoo.prompt.reader import ItemReader
 from omnizoo.startup.budgets import Budgets
+from omnizoo.startup.cache_key import disk_cache
 from omnizoo.startup.gguf import open_gguf
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
@@ -36,6 +38,9 @@ class EngineConfig:
     args: EngineArgs
     plugins: Plugins
     checkpoint: Checkpoint
+    opened_ns: int
+    """The time from which the checkpoint's files were read."""
+    plugin: FoundPlugin
     family: Family
     precision: Precision
     blueprint: Blueprint
@@ -52,9 +57,10 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
     """Without `needs_weights`, none are downloaded, and the config stands in for those that are absent."""
     if idle := args.given_without_effect():
         logger.info("Accepted for vLLM's sake, and without effect here: %s", ", ".join(idle))
+    opened_ns = time.time_ns()
     plugins, checkpoint = Plugins(), open_gguf(args, needs_weights) or _open_checkpoint(args, needs_weights)
     check_quantization(args, checkpoint)
-    family = plugins.family(checkpoint, args.plugin)
+    plugin, family = plugins.claim(checkpoint, args.plugin)
     stored = stored_dtype(checkpoint)
     # The F16 and F32 matrices of a GGUF hold the original's values, which thus fit its quicker type.
     may_round = family.runs_in_16_bits or (isinstance(checkpoint, GgufCheckpoint) and stored == torch.bfloat16)
@@ -88,6 +94,8 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         args=args,
         plugins=plugins,
         checkpoint=checkpoint,
+        opened_ns=opened_ns,
+        plugin=plugin,
         family=family,
         precision=precision,
         blueprint=blueprint,
@@ -107,7 +115,9 @@ def load_model(config: EngineConfig) -> Model:
 
         return ParallelModel(args, config.precision, config.blueprint, kinds, config.plugins)
     kernels = choose_kernels(args.kernels, config.precision, config.plugins)
-    return Model(config.blueprint, kinds, kernels, config.precision.matrices, own_quantization(args))
+    formats = Formats(config.family.decoder, config.precision.matrices, own_quantization(args))
+    cache = disk_cache(config.blueprint, config.plugin, kernels, formats, config.opened_ns)
+    return Model(config.blueprint, kinds, kernels, formats.dtype, formats.quantization, cache=cache)
 
 
 def longest_draft(config: EngineConfig, kernels: Kernels) -> int:

@@ -19,6 +19,7 @@ from omnizoo.kernels import Kernels, Matrix, Quantization, QuantizedWeight, Weig
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.kernels.refined import FINER, pack_refined
 from omnizoo.layers.weights import BlockRecorder, BlockSize, MatrixSpec
+from omnizoo.model.loading.disk_cache import DiskCache
 from omnizoo.model.loading.formats import Formats, stays_quantized
 from omnizoo.model.loading.fused_experts import FusedLayout, Part
 from omnizoo.model.loading.shard import Shard
@@ -275,14 +276,20 @@ class WeightStore:
     """
 
     def __init__(
-        self, tensors: Tensors, ties: Mapping[str, str], kernels: Kernels, formats: Formats, shard: Shard
+        self,
+        tensors: Tensors,
+        ties: Mapping[str, str],
+        kernels: Kernels,
+        formats: Formats,
+        shard: Shard,
+        cache: DiskCache | None = None,
     ) -> None:
         self.kernels = kernels
         self.ties = ties
         self.shard = shard
         self.experts = tensors.experts
         self.read = partial(shard.read, tensors.read)
-        self._formats = formats
+        self._formats, self._cache = formats, cache
         self._tensors: dict[tuple[str, torch.dtype | None], Tensor] = {}
         self._matrices: dict[MatrixSpec, Matrix] = {}
 
@@ -294,8 +301,12 @@ class WeightStore:
     def matrix(self, spec: MatrixSpec) -> Matrix:
         spec = _untied(spec, self.ties)
         if spec not in self._matrices:
-            self._matrices[spec] = self.pack(spec, self.read)
+            self._matrices[spec] = (self._cache and self._cache.get(spec)) or self.pack(spec, self.read)
         return self._matrices[spec]
+
+    def fill_cache(self) -> None:
+        if self._cache:
+            self._cache.keep(self._matrices)
 
     def update(self, module: str, outputs: int, inputs: int) -> None:
         return None
