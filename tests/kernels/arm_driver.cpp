@@ -61,7 +61,7 @@ static void run_masked_attention() {
   const KvCache cache{pages.data(), Format::kFloat32, num_pages};
   const AttentionRule rule{scoring[0], scoring[1], sizes[2], false};
   std::vector<float> y(num_tokens * size);
-  const Heads heads{1, 1, size, false};
+  const Heads heads{1, 1, size};
   write_values(omnizoo_masked_attention(2, heads, queries, keys, values, batch, cache, rule, y.data()), y);
 }
 
@@ -84,7 +84,17 @@ static void run_products() {
   std::iota(rows.begin(), rows.end(), 0);
   write_values(omnizoo_gather(2, matrix, rows.data(), num_outputs, gathered.data()), gathered);
   const Window window{0, num_rows, 0, num_rows};
-  write_values(omnizoo_attention(2, {1, 1, num_inputs, false}, x, x, x, &window, 1, attended.data()), attended);
+  write_values(omnizoo_attention(2, {1, 1, num_inputs}, x, x, x, &window, 1, attended.data()), attended);
+}
+
+// One head in 8 bits. Reads the sizes, then the three inputs.
+static void run_rounded_attention() {
+  const std::vector<Index> sizes = read_values<Index>(2);
+  const Index num_tokens = sizes[0], size = sizes[1];
+  std::vector<float> inputs = read_values<float>(3 * num_tokens * size), y(num_tokens * size);
+  const Rows queries{inputs.data(), size}, keys = queries.from_row(num_tokens), values = keys.from_row(num_tokens);
+  const Window window{0, num_tokens, 0, num_tokens};
+  write_values(omnizoo_attention(2, {1, 1, size, Arithmetic::kInt8}, queries, keys, values, &window, 1, y.data()), y);
 }
 
 // Reads the sizes, the groups, each of a packed weight's arrays after its number of bytes, and the rows.
@@ -109,6 +119,7 @@ static void run_grouped() {
 int main(int, char** arguments) {
   if (std::strcmp(arguments[1], "products") == 0) run_products();
   if (std::strcmp(arguments[1], "masked_attention") == 0) run_masked_attention();
+  if (std::strcmp(arguments[1], "rounded_attention") == 0) run_rounded_attention();
   if (std::strcmp(arguments[1], "delta_rule") == 0) run_delta_rule();
   if (std::strcmp(arguments[1], "experts") == 0) run_experts();
   if (std::strcmp(arguments[1], "grouped") == 0) run_grouped();

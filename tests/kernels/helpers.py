@@ -184,3 +184,13 @@ def fused(kernels, weights):
     return kernels.fuse_blocks(
         blocks, FusedHead(norm=weights.final_norm, norm_eps=weights.norm_eps, output=weights.head)
     )
+
+
+def int8_attention_error(queries, keys, values):
+    """A bound on the root mean square error of one head's result, for inputs that are roughly normal.
+
+    Steps are about 3 / 127 of a deviation. Scores, weights and values each add some of that, and the worst of many
+    heads has about twice the sum.
+    """
+    step = 3 / 127
+    return 2 * step / 12**0.5 * (2**0.5 * queries.std() * keys.std() + 2) * values.std()

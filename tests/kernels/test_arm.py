@@ -16,6 +16,7 @@ from .helpers import (
     RecurrentSequences,
     Sequences,
     assert_close,
+    int8_attention_error,
     random_experts,
     random_rule,
     random_rule_inputs,
@@ -106,3 +107,11 @@ def test_neon_experts_match_reference(command, reference):
     weights = [reference.gather(each, torch.arange(each.num_outputs)) for each in (*experts.gate_up, *experts.down)]
     actual = run(command, "experts", torch.tensor([9, 5, 37, 19]), x, scores, *weights)
     assert_close(actual, reference.mix_experts(x, scores, experts).flatten())
+
+
+@pytest.mark.parametrize("head_size", [17, 72])
+def test_neon_attends_in_8_bits(command, reference, head_size):
+    inputs = torch.randn(3, 150, 1, head_size)
+    expected = reference.attention(*inputs, [Window(0, 150, 0, 150)])
+    attended = run(command, "rounded_attention", torch.tensor([150, head_size]), inputs).view_as(expected)
+    assert (attended - expected).square().mean(1).sqrt().max() <= int8_attention_error(*inputs)

@@ -29,6 +29,8 @@ class Precision:
     """Whether the native kernels may use the CPU's BF16 dot products."""
     rounds_inputs: bool = False
     """Whether they may multiply a checkpoint's integers by inputs that are rounded to 8 bits."""
+    rounds_attention: bool = False
+    """Whether an encoder's attention may run in 8 bits."""
 
 
 def choose_precision(args: EngineArgs, stored: torch.dtype, *, may_round: bool = False) -> Precision:
@@ -54,6 +56,7 @@ def choose_precision(args: EngineArgs, stored: torch.dtype, *, may_round: bool =
         matrices=rounded if dtype == torch.float32 else dtype,
         is_approximate=own_quantization(args) is not None or arithmetic == torch.bfloat16,
         rounds_inputs=args.dtype != "float32",
+        rounds_attention=own_quantization(args) is not None,
     )
 
 
@@ -88,7 +91,7 @@ def choose_kernels(name: str, precision: Precision, plugins: Plugins) -> Kernels
         from omnizoo.kernels import cpu
 
         if cpu.available_instruction_sets():
-            return cpu.CpuKernels(precision.is_approximate, precision.rounds_inputs)
+            return cpu.CpuKernels(precision.is_approximate, precision.rounds_inputs, precision.rounds_attention)
         if name == "cpu":
             raise InputError("The native kernels were not built. Install a C++ compiler, then reinstall omnizoo.")
         _report_missing_build()

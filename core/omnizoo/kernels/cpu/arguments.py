@@ -104,10 +104,10 @@ def activation_code(activation: Activation | None) -> int:
     return native.ACTIVATIONS[activation]
 
 
-def describe_heads(num_heads: int, num_kv_heads: int, head_size: int, is_approximate: bool) -> native.Heads:
+def describe_heads(num_heads: int, num_kv_heads: int, head_size: int) -> native.Heads:
     if min(num_heads, num_kv_heads, head_size) < 1 or num_heads % num_kv_heads:
         raise ValueError(f"{num_heads} query heads cannot share {num_kv_heads} KV heads of size {head_size}")
-    return native.Heads(num_heads, num_kv_heads, head_size, is_approximate)
+    return native.Heads(num_heads, num_kv_heads, head_size)
 
 
 def describe_rule(rule: AttentionRule, head_size: int) -> native.AttentionRule:
@@ -160,13 +160,13 @@ class Arguments:
         return native.Projection(described, bias_address)
 
     def attention_inputs(
-        self, queries: Tensor, keys: Tensor, values: Tensor, is_approximate: bool
+        self, queries: Tensor, keys: Tensor, values: Tensor
     ) -> tuple[native.Heads, native.Rows, native.Rows, native.Rows]:
         query_rows = self.rows("queries", queries, ("tokens", "heads", "head_size"))
         _, num_heads, head_size = queries.shape
         key_rows = self.rows("keys", keys, ("tokens", "kv_heads", head_size))
         value_rows = self.rows("values", values, tuple(keys.shape))
-        return describe_heads(num_heads, keys.shape[1], head_size, is_approximate), query_rows, key_rows, value_rows
+        return describe_heads(num_heads, keys.shape[1], head_size), query_rows, key_rows, value_rows
 
     def rotation(self, rotation: Rotation, num_tokens: int, head_size: int) -> native.Rotation:
         if rotation.style not in get_args(RotaryStyle):

@@ -120,17 +120,15 @@ def is_fusable(block: FusedBlock) -> bool:
 
 
 class CpuDecoder:
-    def __init__(
-        self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, is_approximate: bool
-    ) -> None:
-        self._library, self._blocks, self._head, self._is_approximate = library, blocks, head, is_approximate
+    def __init__(self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead) -> None:
+        self._library, self._blocks, self._head = library, blocks, head
         self._latest: _Description | None = None
 
     def __call__(
         self, embeddings: Tensor, rotations: Sequence[Rotation], batch: PagedBatch, cache: Cache, output_rows: Tensor
     ) -> tuple[Tensor, Tensor]:
         if (described := self._latest) is None or described.cache is not cache:
-            described = _Description(self._library, self._blocks, self._head, cache, self._is_approximate)
+            described = _Description(self._library, self._blocks, self._head, cache)
             self._latest = described
         hidden_size, vocab_size = self._head.output.matrix.num_inputs, self._head.output.matrix.num_outputs
         arguments = Arguments(self._library)
@@ -161,16 +159,14 @@ class CpuDecoder:
 class _Description:
     """The blocks with one cache, checked once for all the steps that use it."""
 
-    def __init__(
-        self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, cache: Cache, is_approximate: bool
-    ) -> None:
+    def __init__(self, library: native.Library, blocks: Sequence[FusedBlock], head: FusedHead, cache: Cache) -> None:
         num_layers = sum(isinstance(block, FusedAttention | FusedCrossAttention | FusedDeltaNet) for block in blocks)
         if len(cache) != num_layers:
             raise ValueError(f"cache must have {num_layers} layers, but has {len(cache)}")
         self.cache = cache
         self.least_head_sizes: dict[int, int] = {}
         """For each rotation that is taken."""
-        self._held, self._is_approximate = Arguments(library), is_approximate
+        self._held = Arguments(library)
         self._hidden_size = size = head.output.matrix.num_inputs
         layers = iter(cache)
         self._blocks = [self._block(f"blocks[{index}]", block, layers) for index, block in enumerate(blocks)]
@@ -210,7 +206,7 @@ class _Description:
         held, size = self._held, self._hidden_size
         if block.rule.crosses:
             raise ValueError(f"{name} writes keys and values, so its rule cannot cross")
-        heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size, self._is_approximate)
+        heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size)
         queries, keys = block.num_heads * block.head_size, block.num_kv_heads * block.head_size
         norms = [held.address(f"{name}.head_norms", norm, (block.head_size,)) for norm in block.head_norms or ()]
         qkv = self._projection(f"{name}.qkv", block.qkv, queries * (1 + block.output_gate) + 2 * keys, size)
@@ -232,7 +228,7 @@ class _Description:
     def _cross_attention(
         self, name: str, block: FusedCrossAttention, branch: _Branch, cache: Tensor
     ) -> _CrossAttention:
-        heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size, self._is_approximate)
+        heads = describe_heads(block.num_heads, block.num_kv_heads, block.head_size)
         size, width = self._hidden_size, block.num_heads * block.head_size
         return _CrossAttention(
             branch=branch,

@@ -52,6 +52,7 @@ class CpuKernels(Kernels):
 
     `is_approximate` allows BF16 dot products where the CPU has them: in encoder attention, and for bfloat16 matrices.
     `rounds_inputs` allows integer products with a checkpoint's integers, for which inputs are rounded block by block.
+    `rounds_attention` allows encoder attention in int8, where the CPU has integer dot products.
     """
 
     name = "cpu"
@@ -70,8 +71,10 @@ class CpuKernels(Kernels):
         }
     )
 
-    def __init__(self, is_approximate: bool = False, rounds_inputs: bool = False) -> None:
-        self.is_approximate, self.rounds_inputs = is_approximate, rounds_inputs
+    def __init__(
+        self, is_approximate: bool = False, rounds_inputs: bool = False, rounds_attention: bool = False
+    ) -> None:
+        self.is_approximate, self.rounds_inputs, self.rounds_attention = is_approximate, rounds_inputs, rounds_attention
         self.instruction_set = _choose_instruction_set()
         self._library = native.load_library(self.instruction_set)
         # Checking hundreds of matrices would take longer than a call does.
@@ -187,10 +190,13 @@ class CpuKernels(Kernels):
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, windows: Sequence[Window]) -> Tensor:
         arguments = Arguments(self._library)
-        inputs = arguments.attention_inputs(queries, keys, values, self.is_approximate)
+        heads, *inputs = arguments.attention_inputs(queries, keys, values)
+        arithmetic = "int8" if self.rounds_attention else "bfloat16" if self.is_approximate else "float32"
+        heads.arithmetic = native.ARITHMETICS[arithmetic]
         num_queries, num_heads, head_size = queries.shape
         output = new_output(num_queries, num_heads * head_size)
-        self._library.attention(*inputs, *arguments.windows(windows, num_queries, keys.shape[0]), output.data_ptr())
+        spans = arguments.windows(windows, num_queries, keys.shape[0])
+        self._library.attention(heads, *inputs, *spans, output.data_ptr())
         return output
 
     def paged_attention(
@@ -218,7 +224,7 @@ class CpuKernels(Kernels):
             num_kv_heads = cache.shape[2]
         else:
             raise ValueError("keys and values must both be given, or both be None")
-        heads = describe_heads(num_heads, num_kv_heads, head_size, self.is_approximate)
+        heads = describe_heads(num_heads, num_kv_heads, head_size)
         paged, pages = arguments.batch(batch, num_tokens), arguments.cache(cache, heads)
         output = new_output(num_tokens, num_heads * head_size)
         self._library.masked_attention(
@@ -231,7 +237,7 @@ class CpuKernels(Kernels):
         key_rows = arguments.rows("keys", keys, ("tokens", "kv_heads", "head_size"))
         value_rows = arguments.rows("values", values, tuple(keys.shape))
         num_tokens, num_heads, head_size = keys.shape
-        heads = describe_heads(num_heads, num_heads, head_size, self.is_approximate)
+        heads = describe_heads(num_heads, num_heads, head_size)
         places = native.PagedBatch(
             slots=arguments.address("slots", slots, (num_tokens,), torch.int32), num_tokens=num_tokens
         )
@@ -273,7 +279,7 @@ class CpuKernels(Kernels):
         return output
 
     def fuse_blocks(self, blocks: Sequence[FusedBlock], head: FusedHead) -> FusedStep | None:
-        return CpuDecoder(self._library, blocks, head, self.is_approximate) if all(map(is_fusable, blocks)) else None
+        return CpuDecoder(self._library, blocks, head) if all(map(is_fusable, blocks)) else None
 
     def release_threads(self) -> None:
         """End the calling thread's idle helpers, before another thread takes over the work. They return when needed.

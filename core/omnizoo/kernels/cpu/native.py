@@ -26,6 +26,7 @@ INSTRUCTION_SETS = (
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 ENCODINGS = {"widened": 0, "bfloat16_pairs": 1, "int8": 2, "int4": 3, "grouped": 4}
+ARITHMETICS = {"float32": 0, "bfloat16": 1, "int8": 2}
 ACTIVATIONS: dict[Activation | None, int] = {None: 0, "gelu": 1, "gelu_tanh": 2, "quick_gelu": 3, "relu": 4, "silu": 5}
 _INVALID_ARGUMENT, _OUT_OF_MEMORY = 1, 2
 _OMP_PAUSE_SOFT = 1
@@ -80,7 +81,7 @@ class Rotation(Structure):
 
 
 class Heads(Structure):
-    _fields_ = (("num_heads", c_int64), ("num_kv_heads", c_int64), ("head_size", c_int64), ("is_approximate", c_bool))
+    _fields_ = (("num_heads", c_int64), ("num_kv_heads", c_int64), ("head_size", c_int64), ("arithmetic", c_int64))
 
 
 class AttentionRule(Structure):

@@ -16,11 +16,14 @@
 
 namespace omnizoo {
 
+// What an encoder may multiply in. Numbered as in native.py.
+enum class Arithmetic : Index { kFloat32, kBFloat16, kInt8 };
+
 struct Heads {
   Index num_heads;
   Index num_kv_heads;
   Index head_size;
-  bool is_approximate;  // whether an encoder may multiply in bfloat16
+  Arithmetic arithmetic;
 
   Index group_size() const { return num_heads / num_kv_heads; }
 };
@@ -55,7 +58,9 @@ class Attention {
       const Task& task = plan_.tasks[index];
       if constexpr (Source::kIsCausal) {
         run_causal(task, workspace_of(worker), queries, source, output);
-      } else if (heads_.is_approximate) {
+      } else if (heads_.arithmetic == Arithmetic::kInt8) {
+        run_unmasked<RoundedOperands>(task, memory_of(worker), queries, source, output);
+      } else if (heads_.arithmetic == Arithmetic::kBFloat16) {
         run_unmasked<ApproximateOperands>(task, memory_of(worker), queries, source, output);
       } else {
         run_unmasked<FloatOperands>(task, memory_of(worker), queries, source, output);
@@ -127,9 +132,11 @@ class Attention {
     Index num_rows = 0;
     for (const Span& span : spans) num_rows += span.num_tokens * heads_.num_heads;
     const Index wanted_tasks = num_threads == 1 ? 1 : kTasksPerWorker * num_threads;
-    const Index task_rows = std::max(kMinTaskRows, std::min(num_rows / wanted_tasks, kTaskValues / heads_.head_size));
+    // Without a mask, tasks cost the same, and fewer will do. Each prepares all its keys again.
+    const Index most_rows = std::min(num_rows / wanted_tasks, kTaskValues / heads_.head_size) * (mask_ ? 1 : 2);
+    const Index task_rows = std::max(kMinTaskRows, most_rows);
     const bool lacks_tasks = Index(spans.size()) * heads_.num_kv_heads < wanted_tasks;
-    const Index grain = mask_ ? 1 : UnmaskedAttention<FloatOperands>::kBandQueries;
+    const Index grain = mask_ ? 1 : kBandQueries;
 
     Plan plan;
     for (Index index = 0; index < Index(spans.size()); ++index) {

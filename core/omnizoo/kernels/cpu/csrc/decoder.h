@@ -13,20 +13,16 @@ struct Block {
   // Numbered as in decoder.py.
   enum Kind : Index { kAttention, kGatedMlp, kDeltaNet, kExperts, kPlainMlp, kCrossAttention } kind;
   const void* block;
+
+  bool mixes_tokens() const { return kind == kAttention || kind == kDeltaNet || kind == kCrossAttention; }
 };
 
-struct Decoder {
-  const Block* blocks;
-  Index num_blocks;
-  const float* final_norm;
-  float norm_eps;
-  Projection head;
-  const float* final_norm_bias = nullptr;  // with one, it is a layer norm
-  Index max_columns = 0;                   // of any matrix, where that is more than its inputs
+struct Blocks {
+  const Block *begin, *end;
 
   template <class Visit>
-  void for_each_block(Visit visit) const {
-    for (const Block* each = blocks; each < blocks + num_blocks; ++each) {
+  void for_each(Visit visit) const {
+    for (const Block* each = begin; each < end; ++each) {
       switch (each->kind) {
         case Block::kAttention: visit(*static_cast<const AttentionBlock*>(each->block)); break;
         case Block::kGatedMlp: visit(*static_cast<const GatedMlpBlock*>(each->block)); break;
@@ -39,6 +35,16 @@ struct Decoder {
   }
 };
 
+struct Decoder {
+  const Block* blocks;
+  Index num_blocks;
+  const float* final_norm;
+  float norm_eps;
+  Projection head;
+  const float* final_norm_bias = nullptr;  // with one, it is a layer norm
+  Index max_columns = 0;                   // of any matrix, where that is more than its inputs
+};
+
 struct DecoderOutputs {
   const int32_t* rows;
   Index num_rows;
@@ -49,21 +55,37 @@ struct DecoderOutputs {
 inline void decode(Index num_threads, const Decoder& decoder, Rows embeddings, const Rotation* rotations,
                    const PagedBatch& batch, const DecoderOutputs& outputs) {
   const Index hidden_size = decoder.head.matrix.num_inputs;
+  const Blocks all{decoder.blocks, decoder.blocks + decoder.num_blocks};
   Widths most{hidden_size, decoder.max_columns};  // a branch's results fit in `scratch`
-  decoder.for_each_block([&](const auto& block) {
+  all.for_each([&](const auto& block) {
     most = {std::max(most.scratch, block.widths().scratch), std::max(most.inputs, block.widths().inputs)};
   });
-  Step step(num_threads, hidden_size, most, std::max(batch.num_tokens, outputs.num_rows), rotations, batch);
-  decoder.for_each_block([&](const auto& block) { block.prepare(step); });
   require(all_below(outputs.rows, outputs.num_rows, batch.num_tokens), "output_rows must name rows being fed");
+
+  // After the last block that mixes tokens, only the rows that are asked for go on, in a step of their own.
+  const bool drops_rows = outputs.num_rows < batch.num_tokens;
+  const Block* cut = all.end;
+  while (drops_rows && cut > all.begin && !cut[-1].mixes_tokens()) --cut;
+  const Blocks body{all.begin, cut}, tail{cut, outputs.num_rows ? all.end : cut};
+  const PagedBatch kept{nullptr, nullptr, nullptr, nullptr, 0, outputs.num_rows, 0};
+  Step step(num_threads, hidden_size, most, std::max(batch.num_tokens, outputs.num_rows), rotations, batch);
+  std::optional<Step> last;
+  if (tail.begin != tail.end) last.emplace(num_threads, hidden_size, most, outputs.num_rows, rotations, kept);
+  body.for_each([&](const auto& block) { block.prepare(step); });
+  tail.for_each([&](const auto& block) { block.prepare(*last); });
 
   run_team(num_threads, [&](Worker& worker) {
     worker.for_each(batch.num_tokens, [&](Index token) {
       write_row(step.stream[token], hidden_size, values_of(embeddings[token]));
     });
-    decoder.for_each_block([&](const auto& block) { block.run(worker, step); });
+    body.for_each([&](const auto& block) { block.run(worker, step); });
+    worker.for_each(last ? outputs.num_rows : 0, [&](Index row) {
+      write_row(last->stream[row], hidden_size, values_of(step.stream[outputs.rows[row]]));
+    });
+    tail.for_each([&](const auto& block) { block.run(worker, *last); });
     worker.for_each(outputs.num_rows, [&](Index row) {
-      const float *x = step.stream[outputs.rows[row]], *weight = decoder.final_norm, *bias = decoder.final_norm_bias;
+      const float* x = last ? last->stream[row] : step.stream[outputs.rows[row]];
+      const float *weight = decoder.final_norm, *bias = decoder.final_norm_bias;
       float* y = outputs.hidden_states[row];
       if (bias) return write_row(y, hidden_size, layer_normed(x, hidden_size, weight, bias, decoder.norm_eps));
       write_row(y, hidden_size, rms_normed(x, hidden_size, weight, decoder.norm_eps));

@@ -32,9 +32,9 @@ ALWAYS_INLINE Floats exp_nonpositive(Floats x) {
   return x < kCutoff ? Floats{} : y;
 }
 
-// 2^x for x <= 0, from a fit of 2^r for |r| <= 1/2. Results under 2e-28 become zero.
+// 2^x for x < 127, from a fit of 2^r for |r| <= 1/2. Results under 2e-28 become zero.
 template <size_t Size>
-ALWAYS_INLINE Floats exp2_nonpositive(Floats x, const float (&fit)[Size]) {
+ALWAYS_INLINE Floats exp2(Floats x, const float (&fit)[Size]) {
   constexpr float kCutoff = -92;
   const Floats rounded = x + kRounder;
   const Floats y = polynomial(x - (rounded - kRounder), fit) * Floats(Words(rounded) << 23);

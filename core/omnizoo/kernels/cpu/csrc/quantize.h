@@ -19,6 +19,20 @@ ALWAYS_INLINE Floats butterflies(Floats x, std::index_sequence<Lane...> lanes) {
   }
 }
 
+// The same between vectors, lane by lane.
+template <Index NumVectors>
+ALWAYS_INLINE void butterflies_across(Floats (&x)[NumVectors]) {
+  UNROLLED for (Index round = 0; round < __builtin_ctz(NumVectors); ++round) {
+    const Index distance = 1 << round;
+    UNROLLED for (Index v = 0; v < NumVectors; ++v) {
+      if (v & distance) continue;
+      const Floats first = x[v], second = x[v + distance];
+      x[v] = first + second;
+      x[v + distance] = first - second;
+    }
+  }
+}
+
 // Of two magnitudes. Compared as integers, NaN is the largest.
 constexpr auto larger = [](Floats a, Floats b) { return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
 
@@ -29,15 +43,7 @@ inline float rotate_blocks(float* row, Index width) {
   for (float* block = row; block < row + width; block += kRotationBlock) {
     Floats x[kVectors];
     UNROLLED for (Index v = 0; v < kVectors; ++v) x[v] = butterflies(load(block + v * kLanes), Lanes{});
-    UNROLLED for (Index round = 0; round < __builtin_ctz(kVectors); ++round) {
-      const Index distance = 1 << round;
-      UNROLLED for (Index v = 0; v < kVectors; ++v) {
-        if (v & distance) continue;
-        const Floats first = x[v], second = x[v + distance];
-        x[v] = first + second;
-        x[v + distance] = first - second;
-      }
-    }
+    butterflies_across(x);
     UNROLLED for (Index v = 0; v < kVectors; ++v) {
       store(block + v * kLanes, x[v] * 0.125f);
       largest = larger(largest, abs(x[v] * 0.125f));

@@ -4,54 +4,50 @@
 // size needs padding, and a query's result does not depend on the others.
 #pragma once
 
-#include <cmath>
-
-#include "operands.h"
 #include "softmax.h"
+#include "unmasked_reading.h"
 
 namespace omnizoo {
-
-// The keys and values of one head.
-struct HeadKeys {
-  Rows keys, values;
-  Index num_keys;
-};
 
 template <class Operands>
 class UnmaskedAttention {
  public:
-  static constexpr Index kBandVectors = kRegisters / 8, kBandQueries = kBandVectors * kLanes;
-
   static Index memory_size(Index num_queries, Index head_size) {
-    const Index width = round_up(head_size, kLanes);
-    return kKeys * (2 * width + kBandQueries) + round_up(num_queries, kBandQueries) * (2 * width + 2);
+    return reader_size(head_size) + kKeys * kBandQueries + round_up(num_queries, kBandQueries) * band_rows(head_size);
   }
 
-  UnmaskedAttention(float* memory, Index head_size)
-      : head_size_(head_size),
-        depth_(ceil_div(head_size, kTerms)),
-        width_(round_up(head_size, kLanes)),
-        keys_{memory, round_up(depth_, kLanes)},
-        values_{memory + kKeys * width_, width_},
-        scores_(memory + 2 * kKeys * width_) {}
+  UnmaskedAttention(float* memory, Index head_size) : head_size_(head_size), memory_(memory) {}
 
   // `query(i)` and `output(i)` give the place of a query and of its result.
   template <class Query, class Output>
   void run(Index num_queries, Query query, const HeadKeys& head, Output output) const {
+    const HeadReader<Operands> reader(memory_, head_size_, head);
     for (Index first = 0; first < num_queries; first += kLanes) {
-      read_queries(first, std::min(kLanes, num_queries - first), query);
+      const Band band = band_of(first);
+      const float* heads[kLanes];
+      for (Index lane = 0; lane < kLanes; ++lane) heads[lane] = query(std::min(first + lane, num_queries - 1));
+      for (Index row = first + kLanes; row < std::min(first + 2 * kLanes, num_queries); ++row) fetch(query(row));
+      store(band.scales, reader.read_queries(heads, {band.queries, kBandQueries}));
+      store(band.peaks, splat(kMinusInfinity));
+      store(band.levels, splat(kMinusInfinity));
+      store(band.totals, Floats{});
     }
     for (Index key = 0; key < head.num_keys; key += kKeys) {
-      const Index num_keys = std::min(kKeys, head.num_keys - key);
-      read_block(head, key, num_keys);
-      for (Index first = 0; first < num_queries;) {
+      const BlockFactors block = reader.read_block(key, std::min(kKeys, head.num_keys - key));
+      const Index next = key + kKeys, num_next = std::clamp<Index>(head.num_keys - next, 0, kKeys);
+      for (Index first = 0, fetched = 0; first < num_queries;) {
+        // Each band fetches its share of the next block.
+        for (; fetched * num_queries < (first + kBandQueries) * num_next && fetched < num_next; ++fetched) {
+          fetch(head.keys[next + fetched]);
+          fetch(head.values[next + fetched]);
+        }
         const Index num_vectors = ceil_div(num_queries - first, kLanes);
         if (num_vectors >= kBandVectors) {
-          first += absorb<kBandVectors>(band_of(first), num_keys, key == 0);
+          first += absorb<kBandVectors>(band_of(first), block, key == 0);
         } else if (num_vectors >= 2) {
-          first += absorb<2>(band_of(first), num_keys, key == 0);
+          first += absorb<2>(band_of(first), block, key == 0);
         } else {
-          first += absorb<1>(band_of(first), num_keys, key == 0);
+          first += absorb<1>(band_of(first), block, key == 0);
         }
       }
     }
@@ -61,68 +57,35 @@ class UnmaskedAttention {
   }
 
  private:
-  static constexpr Index kTerms = Operands::kTerms;
-  // Keys in a block: whole tiles, and few enough that a band's scores stay in the first-level cache.
-  static constexpr Index kKeys = 72;
+  static constexpr Index kTerms = Operands::kTerms, kKeys = Operands::kKeys;
+  static constexpr bool kIsInteger = std::is_same_v<Operands, IntegerOperands>;
+  // Weights in 8 bits need a level near their own block's highest score. One this far below the peak adds nothing.
+  static constexpr float kMaxDrop = kIsInteger ? 24 : 0;
 
   // The state of kBandQueries queries, in rows of that width.
   struct Band {
+    float* scales;    // of the scores
     float* peaks;     // the highest score so far
-    float* totals;    // of the weights, which are 2^(score - peak)
-    float* queries;   // a row for each operand
+    float* levels;    // a weight is 2^(score - level)
+    float* totals;    // of the weights
     float* weighted;  // a row for each channel
+    float* queries;   // a row for each operand
   };
 
+  static Index band_rows(Index head_size) { return 4 + 2 * round_up(head_size, 16); }
+
+  // [key][query of a band], followed by the bands.
+  Rows scores() const { return {memory_ + reader_size(head_size_), kBandQueries}; }
+
   Band band_of(Index query) const {
-    float* rows = scores_ + (kKeys + query / kBandQueries * (2 * width_ + 2)) * kBandQueries + query % kBandQueries;
-    return {rows, rows + kBandQueries, rows + 2 * kBandQueries, rows + (2 + width_) * kBandQueries};
+    const Index first_row = kKeys + query / kBandQueries * band_rows(head_size_);
+    const Rows rows = scores().from_row(first_row).from_column(query % kBandQueries);
+    return {rows[0], rows[1], rows[2], rows[3], rows[4], rows[4 + head_size_]};
   }
 
-  // A vector of a head's operands. Reading it prefetches the next head's, which a worker usually goes on to.
-  ALWAYS_INLINE Floats read_operands(const float* head, Index first_operand, float scale) const {
-    Floats terms[kTerms];
-    UNROLLED for (Index term = 0; term < kTerms; ++term) {
-      const Index channel = first_operand * kTerms + term * kLanes;
-      prefetch(head + head_size_ + channel);
-      const Index count = std::min(kLanes, head_size_ - channel);
-      terms[term] = count > 0 ? load(head + channel, count) * scale : Floats{};
-    }
-    return Operands::join_along(terms);
-  }
-
-  template <class Query>
-  void read_queries(Index first, Index count, Query query) const {
-    const float scale = float(1 / (std::log(2.0) * std::sqrt(double(head_size_))));
-    const Band band = band_of(first);
-    const float* heads[kLanes];
-    for (Index lane = 0; lane < kLanes; ++lane) heads[lane] = query(first + std::min(lane, count - 1));
-    for (Index operand = 0; operand < depth_; operand += kLanes) {
-      Floats square[kLanes];
-      UNROLLED for (Index lane = 0; lane < kLanes; ++lane) square[lane] = read_operands(heads[lane], operand, scale);
-      transpose(square);
-      UNROLLED for (Index i = 0; i < kLanes; ++i) store(band.queries + (operand + i) * kBandQueries, square[i]);
-    }
-    store(band.peaks, splat(kMinusInfinity));
-    store(band.totals, Floats{});
-  }
-
-  void read_block(const HeadKeys& head, Index first_key, Index num_keys) const {
-    for (Index key = 0; key < num_keys; ++key) {
-      for (Index operand = 0; operand < depth_; operand += kLanes) {
-        store(keys_[key] + operand, read_operands(head.keys[first_key + key], operand, 1));
-      }
-    }
-    for (Index key = 0; key < num_keys; key += kTerms) {
-      for_vectors(head_size_, [&](Index channel, Index count) {
-        Floats terms[kTerms];
-        UNROLLED for (Index term = 0; term < kTerms; ++term) {
-          const float* value = head.values[first_key + key + term] + channel;
-          prefetch(value + head_size_);
-          terms[term] = key + term < num_keys ? load(value, count) : Floats{};
-        }
-        store(values_[key / kTerms] + channel, Operands::join_across(terms));
-      });
-    }
+  // A head's rows lie far apart, so the processor cannot guess them.
+  ALWAYS_INLINE void fetch(const float* row) const {
+    for (Index channel = 0; channel < head_size_; channel += kCacheLine / sizeof(float)) prefetch(row + channel);
   }
 
   // A query that saw no keys gives zeros.
@@ -143,15 +106,14 @@ class UnmaskedAttention {
     });
   }
 
-  // The left side of a product: operand i of row r is `data[r * row_step + i * operand_step]`.
-  struct Factors {
-    const float* data;
-    Index num_rows, row_step, depth, operand_step;
-  };
-
   template <Index NumRows, Index NumVectors, class Finish>
   static ALWAYS_INLINE void multiply_rows(const Factors& left, Index first_row, const float* right, Finish finish) {
-    Floats sums[NumRows][NumVectors] = {};
+    std::conditional_t<kIsInteger, Words, Floats> sums[NumRows][NumVectors] = {};
+    if constexpr (kIsInteger) {
+      UNROLLED for (Index row = 0; row < NumRows; ++row) {
+        UNROLLED for (Index v = 0; v < NumVectors; ++v) sums[row][v] = splat_word(left.starts + first_row + row);
+      }
+    }
     const float *factors = left.data + first_row * left.row_step, *end = right + left.depth * kBandQueries;
     do {
       Floats lanes[NumVectors];
@@ -166,13 +128,16 @@ class UnmaskedAttention {
     } while ((right += kBandQueries) != end);
     UNROLLED for (Index row = 0; row < NumRows; ++row) {
       const Index place = (first_row + row) * kBandQueries;
-      UNROLLED for (Index v = 0; v < NumVectors; ++v) finish(place + v * kLanes, v, sums[row][v]);
+      const float scale = kIsInteger ? left.scales[first_row + row] : 1;
+      UNROLLED for (Index v = 0; v < NumVectors; ++v) {
+        finish(place + v * kLanes, v, kIsInteger ? to_floats(Ints(sums[row][v])) * scale : Floats(sums[row][v]));
+      }
     }
   }
 
   // Calls `finish(place, vector, sums)` for each vector of the product, with its place in rows of a band's width.
   template <Index NumVectors, class Finish>
-  static ALWAYS_INLINE void multiply(const Factors& left, const float* right, Finish finish) {
+  static ALWAYS_INLINE void multiply(const Factors left, const float* right, Finish finish) {
     // Two tiles of 4 rows hide latency better than one of 6 and one of 2.
     Index row = 0;
     for (; row + 6 <= left.num_rows && row + 8 != left.num_rows; row += 6) {
@@ -184,35 +149,42 @@ class UnmaskedAttention {
 
   // Adds the block of keys to some vectors of a band, and returns how many queries they hold.
   template <Index NumVectors>
-  [[gnu::noinline]] Index absorb(const Band& band, Index num_keys, bool is_first) const {
-    float *const scores = scores_, *const weighted = band.weighted;
-    multiply<NumVectors>({keys_.data, num_keys, keys_.stride, depth_, 1}, band.queries,
-                         [=](Index place, Index, Floats sums) { store(scores + place, sums); });
-    alignas(kCacheLine) float decays[NumVectors * kLanes];
-    weigh<NumVectors>(band, num_keys, decays);
-    multiply<NumVectors>({values_.data, head_size_, 1, ceil_div(num_keys, kTerms), values_.stride}, scores,
-                         [&](Index place, Index v, Floats sums) {
-                           if (!is_first) sums = mul_add(load(weighted + place), load(decays + v * kLanes), sums);
-                           store(weighted + place, sums);
-                         });
+  [[gnu::noinline]] Index absorb(const Band& band, const BlockFactors& block, bool is_first) const {
+    float *const scores = this->scores().data, *const weighted = band.weighted;
+    multiply<NumVectors>(block.keys, band.queries, [=](Index place, Index, Floats sums) { store(scores + place, sums); });
+    alignas(kCacheLine) float rescales[NumVectors * kLanes];
+    weigh<NumVectors>(band, block.keys.num_rows, rescales);
+    multiply<NumVectors>(block.values, scores, [&](Index place, Index v, Floats sums) {
+      if (!is_first) sums = mul_add(load(weighted + place), load(rescales + v * kLanes), sums);
+      store(weighted + place, sums);
+    });
     return NumVectors * kLanes;
   }
 
-  // Turns the scores into operands of weights, and gives the factors by which earlier weights shrink.
+  // Turns the scores into operands of weights, and gives the factors that bring earlier weights to their level.
   template <Index NumVectors>
-  [[gnu::noinline]] void weigh(const Band& band, Index num_keys, float* decays) const {
-    const Rows scores{scores_, kBandQueries};
-    Floats peaks[NumVectors], totals[NumVectors] = {};
-    UNROLLED for (Index v = 0; v < NumVectors; ++v) peaks[v] = load(band.peaks + v * kLanes);
-    for (Index key = 0; key < num_keys; ++key) {
-      UNROLLED for (Index v = 0; v < NumVectors; ++v) peaks[v] = max(peaks[v], load(scores[key] + v * kLanes));
+  [[gnu::noinline]] void weigh(const Band& band, Index num_keys, float* rescales) const {
+    const Rows scores = this->scores();
+    Floats scales[NumVectors], levels[NumVectors], totals[NumVectors] = {};
+    UNROLLED for (Index v = 0; v < NumVectors; ++v) {
+      scales[v] = kIsInteger ? load(band.scales + v * kLanes) : splat(1);
+      levels[v] = splat(kMinusInfinity);
     }
-    if (num_keys % kTerms) std::fill_n(scores[num_keys], kBandQueries, kMinusInfinity);
+    for (Index key = 0; key < num_keys; ++key) {
+      UNROLLED for (Index v = 0; v < NumVectors; ++v) levels[v] = max(levels[v], load(scores[key] + v * kLanes));
+    }
+    UNROLLED for (Index v = 0; v < NumVectors; ++v) {
+      const Floats peak = max(load(band.peaks + v * kLanes), levels[v]);
+      store(band.peaks + v * kLanes, peak);
+      levels[v] = max(levels[v], peak - kMaxDrop / scales[v]);
+    }
+    std::fill(scores[num_keys], scores[round_up(num_keys, kTerms)], kMinusInfinity);
     for (Index key = 0; key < num_keys; key += kTerms) {
       UNROLLED for (Index v = 0; v < NumVectors; ++v) {
         Floats terms[kTerms];
         UNROLLED for (Index term = 0; term < kTerms; ++term) {
-          terms[term] = exp2_nonpositive(load(scores[key + term] + v * kLanes) - peaks[v], Operands::kExp2Fit);
+          const Floats below = load(scores[key + term] + v * kLanes) - levels[v];
+          terms[term] = exp2(kIsInteger ? below * scales[v] : below, Operands::kExp2Fit);
         }
         const Floats weights = Operands::join_across(terms);
         store(scores[key / kTerms] + v * kLanes, weights);
@@ -221,18 +193,15 @@ class UnmaskedAttention {
     }
     UNROLLED for (Index v = 0; v < NumVectors; ++v) {
       const Index lane = v * kLanes;
-      const Floats decay = exp2_nonpositive(load(band.peaks + lane) - peaks[v], FloatOperands::kExp2Fit);
-      store(decays + lane, decay);
-      store(band.peaks + lane, peaks[v]);
-      store(band.totals + lane, mul_add(load(band.totals + lane), decay, totals[v]));
+      const Floats rescale = exp2((load(band.levels + lane) - levels[v]) * scales[v], FloatOperands::kExp2Fit);
+      store(rescales + lane, rescale);
+      store(band.levels + lane, levels[v]);
+      store(band.totals + lane, mul_add(load(band.totals + lane), rescale, totals[v]));
     }
   }
 
   const Index head_size_;
-  const Index depth_;  // operands in a head
-  const Index width_;  // channels, in whole vectors
-  const Rows keys_, values_;
-  float* const scores_;  // [key][query of a band], followed by the bands
+  float* const memory_;
 };
 
 }  // namespace omnizoo
