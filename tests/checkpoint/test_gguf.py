@@ -253,7 +253,7 @@ def test_settings_of_another_model_are_refused(folder):
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     (folder / "tokenizer.json").write_text(json.dumps(saved))
     with pytest.raises(CheckpointError, match=r"is 'a' in tiny-F32\.gguf, but 'b'.*tokenizer="):
-        opened(folder)
+        LLM(folder)
 
 
 @pytest.mark.parametrize("length", [0, 100, -100])

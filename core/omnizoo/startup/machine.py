@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
+from omnizoo.model.loading.disk_cache import bytes_in_use
 from omnizoo.types import InputError
 
 LARGE_BYTES = 32 << 20
 """After freeing this much, `trim_heap` is worth its time."""
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CGROUP_FILES = (
-    ("/sys/fs/cgroup", "memory.max", "anon"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+    ("/sys/fs/cgroup", "memory.max", "anon", "file_mapped"),
+    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss", "total_mapped_file"),
 )
 
 
@@ -31,12 +32,17 @@ def usable_bytes(device: torch.device, share: float) -> int:
 
 
 def _free_bytes() -> int:
-    available = _figure(Path("/proc/meminfo"), "MemAvailable:")
-    bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if available is None else available << 10]
-    for folder, limit_file, used_key in _CGROUP_FILES:
+    """Weights that other engines have mapped from the disk cache are not free, although the system counts them so."""
+    available, held = _figure(Path("/proc/meminfo"), "MemAvailable:"), bytes_in_use()
+    if available is None:
+        bounds = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    else:
+        bounds = [(available << 10) - min(held, (_figure(Path("/proc/meminfo"), "Mapped:") or 0) << 10)]
+    for folder, limit_file, *keys in _CGROUP_FILES:
         if (limit := _figure(Path(folder, limit_file), "")) is not None:
-            bounds.append(limit - (_figure(Path(folder, "memory.stat"), used_key) or 0))
-    return min(bounds)
+            used, mapped = (_figure(Path(folder, "memory.stat"), key) or 0 for key in keys)
+            bounds.append(limit - used - min(held, mapped))
+    return max(min(bounds), 0)
 
 
 def _figure(path: Path, key: str) -> int | None:

@@ -20,6 +20,8 @@ def prompt_builder(config: EngineConfig) -> PromptBuilder:
     _ = family.prompt_format.checkpoint_template  # downloaded now, so that chat works offline later
     placeholders = [modality.placeholder for modality in family.modalities if not modality.is_cross_attended]
     tokenizer = PromptTokenizer(family.prompt_format, _stop_tokens(config), placeholders)
+    if isinstance(checkpoint := config.checkpoint, GgufCheckpoint):
+        checkpoint.gguf.check_vocabulary(tokenizer.backend.id_to_token, checkpoint.tokenizer_files.name)
     return PromptBuilder(
         family,
         tokenizer,

@@ -27,7 +27,6 @@ class GgufCheckpoint(Checkpoint):
             "Reading %s, with settings from %s and the tokenizer of %s.",
             *(" and ".join(filter(None, (gguf.name, gguf.mmproj))), origin, self.tokenizer_files.name),
         )
-        gguf.check_vocabulary(self.tokenizer_files)
         self._warn_of_other_settings()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """A GGUF file's metadata, and where its tensors lie."""
 
+import mmap
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType
@@ -42,13 +43,14 @@ class _Reader(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
         if raw_type != GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        data, end = np.asarray(self.data).data, orig_offs + 12
+        data, end = cast(mmap.mmap, self.data.base), orig_offs + 12
         item_type, count = struct.unpack_from("<IQ", data, orig_offs)
         items: list[Any] = []
         if item_type == GGUFValueType.STRING:
+            length_at = struct.Struct("<Q").unpack_from
             for _ in range(count):
-                start, end = end + 8, end + 8 + struct.unpack_from("<Q", data, end)[0]
-                items.append(str(data[start:end], "utf-8", "replace"))
+                end = (start := end + 8) + length_at(data, end)[0]
+                items.append(data[start:end].decode("utf-8", "replace"))
         else:
             numbers = np.frombuffer(data, self.gguf_scalar_to_np[item_type], count, end)
             items, end = numbers.tolist(), end + numbers.nbytes

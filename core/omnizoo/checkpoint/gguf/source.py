@@ -55,23 +55,17 @@ class Gguf:
     def tensors(self, mapping: GgufMapping | None = None, *, with_mmproj: bool = True) -> GgufTensors:
         return GgufTensors(self.entries | (self.mmproj_entries if with_mmproj else {}), mapping)
 
-    def check_vocabulary(self, files: Files) -> None:
+    def check_vocabulary(self, spelling_of: Callable[[int], str | None], origin: str) -> None:
         """The converter respells or invents the tokens of other types. Once checked, the long lists are dropped."""
         tokens, types = (self.metadata.get(f"tokenizer.ggml.{key}", ()) for key in ("tokens", "token_type"))
         self.metadata = {key: value for key, value in self.metadata.items() if not key.startswith("tokenizer.ggml.")}
-        saved = files.json("tokenizer.json")
-        if not (vocabulary := saved.get("model", {}).get("vocab")):
-            return
-        pairs = vocabulary.items() if isinstance(vocabulary, dict) else ((t, i) for i, (t, _) in enumerate(vocabulary))
-        known = {number: text for text, number in pairs}
-        known.update((token["id"], token["content"]) for token in saved.get("added_tokens") or ())
         for number, (token, kind) in enumerate(zip(tokens, types, strict=False)):
-            if token != known.get(number) and (
-                kind == TokenType.NORMAL or (kind == TokenType.CONTROL and number in known)
+            if token != (known := spelling_of(number)) and (
+                kind == TokenType.NORMAL or (kind == TokenType.CONTROL and known is not None)
             ):
                 raise CheckpointError(
-                    f"Token {number} is {token!r} in {self.name}, but {known.get(number)!r} in the tokenizer of "
-                    f"{files.name}. Pass tokenizer= with the model that the GGUF was made from."
+                    f"Token {number} is {token!r} in {self.name}, but {known!r} in the tokenizer of {origin}. "
+                    "Pass tokenizer= with the model that the GGUF was made from."
                 )
 
     def settings(self, open_files: Callable[[str], Files], tokenizer: Files | None) -> tuple[Files, str]:

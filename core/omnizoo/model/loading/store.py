@@ -6,6 +6,7 @@ import mmap
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 
@@ -74,7 +75,10 @@ def _temporary(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     """Outside the heap. There the holes between thousands of experts would stay resident, and add up to half again."""
     if (size := rows * columns * dtype.itemsize) < _LEAST_MAPPED_BYTES:
         return torch.empty(rows, columns, dtype=dtype)
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(rows, columns)
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # faulting in small pages would take longer than filling them
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(rows, columns)
 
 
 def _untied(spec: MatrixSpec, ties: Mapping[str, str]) -> MatrixSpec:
