@@ -33,15 +33,16 @@ def draw(results: Results) -> str:
         for column, measure in enumerate(panels):
             shapes += _panel(results, names, measure, _MARGIN + _LABELS + column * _PANEL, top)
         top += _HEADING + _ROW * len(names)
-    caption = escape(f"{models(results)}. {results.machine}")
-    width, height = 2 * _MARGIN + _LABELS + _COLUMNS * _PANEL, top + _MARGIN
+    work, machine = escape(models(results)), escape(results.machine)
+    width, height = 2 * _MARGIN + _LABELS + _COLUMNS * _PANEL, top + _MARGIN + _ROW
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" role="img">',
-        f"<title>omnizoo beside its peers: {caption}</title>",
+        f"<title>omnizoo beside its peers: {work}, on {machine}</title>",
         f"<style>{_STYLE}</style>",
         f'<rect class="paper" width="{width}" height="{height}" rx="8"/>',
         *shapes,
-        _text(_MARGIN, top + 4, caption, "faint"),
+        _text(_MARGIN, top + 4, work, "faint"),
+        _text(_MARGIN, top + 4 + _ROW, machine, "faint"),
         "</svg>\n",
     ]
     return "\n".join(lines)

@@ -27,6 +27,8 @@ class Entrant:
     is_default: bool = True
     extra_image_tokens: int = 0
     """How many more tokens of markup it may put round an image."""
+    spin_seconds: float = 0
+    """How long its threads stay busy after an answer, which the next engine must not pay for."""
 
     @property
     def missing(self) -> list[Path]:
@@ -137,4 +139,5 @@ def _vllm(peers: Path, model: str, dtype: str, is_compiled: bool = False) -> Ent
             "OMP_NUM_THREADS": str(count_cpus()),
         },
         is_default=not is_compiled,
+        spin_seconds=0.25,  # Intel OpenMP's
     )

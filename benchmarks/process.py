@@ -82,6 +82,7 @@ class EngineProcess:
         with suppress(BrokenPipeError):  # the missing reply explains it better
             print(json.dumps(asdict(call)), file=self._process.stdin, flush=True)
         timed = Timed(**self._receive())
+        time.sleep(self.entrant.spin_seconds)
         if call.is_page:
             return timed
         most = call.num_prompt_tokens + (self.entrant.extra_image_tokens if call.images else 0)

@@ -1,5 +1,6 @@
 from importlib.metadata import version
 
+import torch
 import transformers
 from optimum.intel import OVModelForVisualCausalLM
 
@@ -15,6 +16,11 @@ class Engine(TransformersEngine):
         self._weights = weights
         self._processor = transformers.AutoProcessor.from_pretrained(model)
         self._model = OVModelForVisualCausalLM.from_pretrained(model, device="CPU", ov_config=config)
+        # Equal work: beside transformers 4.57 it puts each patch one row and column off, which changes the answers.
+        encode = self._model.vision_embeddings.forward
+        self._model.vision_embeddings.forward = lambda patch_position_ids, **inputs: encode(
+            patch_position_ids=torch.arange(patch_position_ids.shape[1]).repeat(len(patch_position_ids), 1), **inputs
+        )
 
     def describe(self) -> Description:
         """OpenVINO chooses its own types for the CPU, so the compiled model is asked for them."""
