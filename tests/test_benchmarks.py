@@ -6,11 +6,12 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from benchmarks import chart, report
+from benchmarks import chart, report, sizes
 from benchmarks.__main__ import Run, choose_entrants
 from benchmarks.entrants import AUTO, INT8, NO_DRAFTS, Entrant, list_entrants, list_page_entrants
 from benchmarks.pages import read_pages
 from benchmarks.process import BenchmarkError
+from benchmarks.published_sizes import write_published_size
 from benchmarks.results import Results
 from PIL import Image
 
@@ -114,3 +115,19 @@ def test_slow_engines_convert_pages_only_when_named():
 def test_a_folder_without_the_documents_is_refused(tmp_path):
     with pytest.raises(BenchmarkError, match=r"--pages cannot use .*pg9\.pdf"):
         read_pages([tmp_path], 100, tmp_path)
+
+
+def test_published_sizes_are_compared_with_the_best_peer_on_the_same_new_pictures(scripted, tmp_path):
+    checkpoint = write_published_size("qwen2-vl", tmp_path / "qwen2-vl-2b")
+    names = [sizes.title(checkpoint.name, 8, engine) for engine in sizes.ENGINES]
+    entrants = [scripted(name, scan=seconds) for name, seconds in zip(names, (2, 5, 3), strict=True)]
+    sizes.SizesRun(tmp_path, tmp_path / "run.json").measure_contest(checkpoint, entrants, repeats=2)
+    lines = sizes.write(Results.load(tmp_path / "run.json")).splitlines()
+    assert [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:4]] == [
+        ["qwen2-vl-2b", "8", "First token, s", "1.00", "1.00", "1.00", "1.00"],
+        ["qwen2-vl-2b", "8", "Decode, tokens/s", "127", "31.8", "63.5", "2.00"],
+    ]
+    assert len({(tmp_path / name).read_text() for name in names}) == 1
+    warm_up, first, second = map(json.loads, (tmp_path / names[0]).read_text().splitlines())
+    assert first["images"] != second["images"] and Image.open(first["images"][0]).size == (1024, 768)
+    assert first["num_prompt_tokens"] - warm_up["num_prompt_tokens"] == 37 * 27 - 9 * 9
