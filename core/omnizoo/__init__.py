@@ -64,6 +64,9 @@ def __getattr__(name: str) -> Any:
         globals()[name] = getattr(import_module(f"omnizoo.{_MODULE_OF[name]}"), name)
     finally:
         if was_collecting:
+            if not gc.get_freeze_count():  # straight to the oldest generation, without a visit in each younger one
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
     return globals()[name]
 
