@@ -19,7 +19,7 @@ from benchmarks.entrants import NO_DRAFTS, PAGE_FOLDER, Entrant, list_entrants, 
 from benchmarks.inputs import MODEL, PAGE_MODEL, Inputs
 from benchmarks.process import ROOT, BenchmarkError, EngineProcess, isolation
 from benchmarks.results import Record, Results
-from benchmarks.workloads import WORKLOADS, Figures, cold_start, first_call, warm_up
+from benchmarks.workloads import WORKLOADS, Figures, cold_start, first_call, wake, warm_up
 from omnizoo.cli.bench import describe_machine
 
 _STARTED = time.monotonic()
@@ -123,6 +123,7 @@ class Run:
                     for process in self._turns(repeat):
                         with self._dropped_on_failure(process):
                             inputs = Inputs(f"{workload} {repeat}", self._folder)
+                            wake(process, inputs)
                             self._record(process.entrant.name, WORKLOADS[workload](process, inputs))
 
     def measure_pages(self, entrants: list[Entrant], given: list[pages.Page], repeats: int) -> None:

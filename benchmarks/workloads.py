@@ -67,6 +67,11 @@ def warm_up(engine: EngineProcess, inputs: Inputs) -> None:
     engine.run(texts(inputs, BATCH_SIZE, num_new_tokens=3))
 
 
+def wake(engine: EngineProcess, inputs: Inputs) -> None:
+    """While the others worked, the system may have dropped its mapped weights and code from memory."""
+    engine.run(texts(inputs, 1, num_new_tokens=2))
+
+
 def one_image(engine: EngineProcess, inputs: Inputs) -> Figures:
     first = engine.run(small_images(inputs, 1, num_new_tokens=1))
     whole = engine.run(small_images(inputs, 1, num_new_tokens=64))
