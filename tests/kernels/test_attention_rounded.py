@@ -52,7 +52,7 @@ def test_many_small_weights_still_count_beside_a_large_one(rounding, reference, 
     queries, keys, values = torch.ones(1, 1, 16), torch.zeros(2001, 1, 16), torch.ones(2001, 1, 16)
     keys[sink], values[sink] = torch.tensor(2000.0).log() / 4, 0
     attended = rounding.attention(queries, keys, values, [Window(0, 1, 0, 2001)])
-    torch.testing.assert_close(attended, torch.full((1, 16), 0.5), rtol=0, atol=0.02)  # its own block's 63 are lost
+    torch.testing.assert_close(attended, torch.full((1, 16), 0.5), rtol=0, atol=0.02)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-20, 1000, 1e12])

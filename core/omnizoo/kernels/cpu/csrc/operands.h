@@ -94,11 +94,6 @@ struct IntegerOperands {
 
   static ALWAYS_INLINE Floats repeat(const float* operand) { return Floats(splat_word(operand)); }
 
-  static ALWAYS_INLINE Floats add_terms(Floats weights, Floats sums) {
-    const Words start = Words{} + kTerms * (128 - kWeightOffset);
-    return sums + to_floats(Ints(add_integer_products(start, Words(weights), Words{} + kOnes)));
-  }
-
   static ALWAYS_INLINE Words add_products(Floats a, Floats b, Words sums) {
     return add_integer_products(sums, Words(b), Words(a));
   }

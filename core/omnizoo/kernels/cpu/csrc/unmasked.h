@@ -52,7 +52,7 @@ class UnmaskedAttention {
       }
     }
     for (Index first = 0; first < num_queries; first += kLanes) {
-      write_results(first, std::min(kLanes, num_queries - first), head.num_keys > 0, output);
+      write_results(first, std::min(kLanes, num_queries - first), head.num_keys > 0, reader, output);
     }
   }
 
@@ -90,7 +90,7 @@ class UnmaskedAttention {
 
   // A query that saw no keys gives zeros.
   template <class Output>
-  void write_results(Index first, Index count, bool has_keys, Output output) const {
+  void write_results(Index first, Index count, bool has_keys, const HeadReader<Operands>& reader, Output output) const {
     const Band band = band_of(first);
     const Floats scale = 1 / load(band.totals);
     float* heads[kLanes];
@@ -102,7 +102,8 @@ class UnmaskedAttention {
         square[i] = has_keys && i < num_channels ? load(sums) * scale : Floats{};
       }
       transpose(square);
-      for (Index lane = 0; lane < count; ++lane) store(heads[lane] + channel, square[lane], num_channels);
+      const Floats centre = reader.centre_of_values(channel);
+      for (Index lane = 0; lane < count; ++lane) store(heads[lane] + channel, square[lane] + centre, num_channels);
     });
   }
 
@@ -151,7 +152,8 @@ class UnmaskedAttention {
   template <Index NumVectors>
   [[gnu::noinline]] Index absorb(const Band& band, const BlockFactors& block, bool is_first) const {
     float *const scores = this->scores().data, *const weighted = band.weighted;
-    multiply<NumVectors>(block.keys, band.queries, [=](Index place, Index, Floats sums) { store(scores + place, sums); });
+    multiply<NumVectors>(block.keys, band.queries,
+                         [=](Index place, Index, Floats sums) { store(scores + place, sums); });
     alignas(kCacheLine) float rescales[NumVectors * kLanes];
     weigh<NumVectors>(band, block.keys.num_rows, rescales);
     multiply<NumVectors>(block.values, scores, [&](Index place, Index v, Floats sums) {
@@ -188,7 +190,11 @@ class UnmaskedAttention {
         }
         const Floats weights = Operands::join_across(terms);
         store(scores[key / kTerms] + v * kLanes, weights);
-        totals[v] = Operands::add_terms(weights, totals[v]);
+        if constexpr (kIsInteger) {  // so that what rounding takes from the weights goes to the values' centre
+          totals[v] += terms[0] + terms[1] + (terms[2] + terms[3]);
+        } else {
+          totals[v] = Operands::add_terms(weights, totals[v]);
+        }
       }
     }
     UNROLLED for (Index v = 0; v < NumVectors; ++v) {

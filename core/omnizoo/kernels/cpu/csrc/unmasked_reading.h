@@ -75,6 +75,9 @@ class HeadReader {
             {values_.data, head_size_, 1, ceil_div(num_keys, kTerms), values_.stride}};
   }
 
+  // What has been taken from every value.
+  Floats centre_of_values(Index) const { return Floats{}; }
+
  private:
   static constexpr Index kTerms = Operands::kTerms;
 
@@ -95,8 +98,8 @@ class HeadReader {
   const Rows keys_, values_;
 };
 
-// Each query and key has a scale, and so has each channel of a block's values. Two changes leave the softmax as it is,
-// and make the rounding finer: keys lose what they share, and queries and keys are rotated, which spreads outliers.
+// Each query and key has a scale, and so has each channel of a block's values. Two changes leave the result as it is,
+// and make the rounding finer: keys and values are centred, and queries and keys are rotated, which spreads outliers.
 template <>
 class HeadReader<IntegerOperands> {
  public:
@@ -107,15 +110,14 @@ class HeadReader<IntegerOperands> {
         depth_(round_up(head_size, kRotated) / kTerms),
         keys_{memory, kKeys},
         values_{keys_[width_ / kTerms + 2], width_},
-        centre_(values_[kKeys / kTerms + 2]),
-        terms_(centre_ + width_) {
-    const Index step = ceil_div(head.num_keys, kCentreKeys);
-    for_vectors(head_size, [&](Index channel, Index count) {
-      Floats sum{};
-      for (Index key = 0; key < head.num_keys; key += step) sum += load(head.keys[key] + channel, count);
-      store(centre_ + channel, step ? sum / float(ceil_div(head.num_keys, step)) : sum);
-    });
+        key_centre_(values_[kKeys / kTerms + 2]),
+        value_centre_(key_centre_ + width_),
+        terms_(value_centre_ + width_) {
+    find_centre(head.keys, key_centre_);
+    find_centre(head.values, value_centre_);
   }
+
+  Floats centre_of_values(Index channel) const { return load(value_centre_ + channel); }
 
   Floats read_queries(const float* const (&heads)[kLanes], Rows to) const {
     const uint32_t offsets = kWeightOffset ? kQuadOffsets : 0;
@@ -126,7 +128,7 @@ class HeadReader<IntegerOperands> {
     float *key_starts = keys_[depth_], *key_scales = keys_[depth_ + 1];
     for (Index key = 0; key < num_keys; key += kLanes) {
       const float* heads[kLanes];
-      for (Index lane = 0; lane < kLanes; ++lane) heads[lane] = head_.keys[first_key + std::min(key + lane, num_keys - 1)];
+      for (Index i = 0; i < kLanes; ++i) heads[i] = head_.keys[first_key + std::min(key + i, num_keys - 1)];
       const Rounded rounded = round_heads(heads, true, keys_.from_column(key), 0);
       store_words(key_starts + key, rounded.totals * -kWeightOffset);
       store(key_scales + key, rounded.scales);
@@ -134,10 +136,10 @@ class HeadReader<IntegerOperands> {
     const Index depth = ceil_div(num_keys, kTerms);
     float *value_starts = values_[depth], *value_scales = values_[depth + 1];
     for_vectors(head_size_, [&](Index channel, Index count) {
+      const Floats centre = centre_of_values(channel);
       Floats largest{};
       for (Index key = 0; key < depth * kTerms; ++key) {
-        const float* from = head_.values[first_key + key] + channel;
-        const Floats value = key < num_keys ? load(from, count) : Floats{};
+        const Floats value = key < num_keys ? load(head_.values[first_key + key] + channel, count) - centre : Floats{};
         store(terms_ + key * kLanes, value);
         largest = larger(largest, abs(value));
       }
@@ -154,14 +156,23 @@ class HeadReader<IntegerOperands> {
   static constexpr Index kTerms = IntegerOperands::kTerms, kKeys = IntegerOperands::kKeys;
   // Channels that are rotated together. Every published head size is a multiple.
   static constexpr Index kRotated = 8;
-  // Any centre gives the same softmax, so the mean of a few keys will do.
-  static constexpr Index kCentreKeys = 16;
+  static constexpr Index kCentreRows = 32;
+
+  // Any centre is exact, so the mean of a few rows will do. An odd step does not follow one column of a picture.
+  void find_centre(Rows rows, float* centre) const {
+    const Index step = head_.num_keys / kCentreRows | 1, num_rows = ceil_div(head_.num_keys, step);
+    for_vectors(head_size_, [&](Index channel, Index count) {
+      Floats sum{};
+      for (Index row = 0; row < num_rows; ++row) sum += load(rows[row * step] + channel, count);
+      store(centre + channel, sum / float(std::max<Index>(num_rows, 1)));
+    });
+  }
 
   // Gives each head a lane of `to`.
   Rounded round_heads(const float* const (&heads)[kLanes], bool are_keys, Rows to, uint32_t offsets) const {
     std::fill(terms_ + head_size_ * kLanes, terms_ + depth_ * kTerms * kLanes, 0.0f);
     for_vectors(head_size_, [&](Index channel, Index count) {
-      const Floats centre = are_keys ? load(centre_ + channel) : Floats{};
+      const Floats centre = are_keys ? load(key_centre_ + channel) : Floats{};
       Floats square[kLanes];
       UNROLLED for (Index lane = 0; lane < kLanes; ++lane) square[lane] = load(heads[lane] + channel, count) - centre;
       transpose(square);
@@ -185,7 +196,7 @@ class HeadReader<IntegerOperands> {
   const Index width_;
   const Index depth_;
   const Rows keys_, values_;  // each [operand][key or channel], then the starts and the scales
-  float* const centre_;
+  float *const key_centre_, *const value_centre_;
   float* const terms_;  // vectors on their way to being rounded
 };
 
