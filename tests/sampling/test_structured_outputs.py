@@ -147,8 +147,8 @@ def test_what_cannot_be_honoured_is_refused(options, cause):
         ask(engine(), **options)
 
 
-def test_the_engine_imports_neither_llguidance_nor_pydantic():
-    code = "import sys, omnizoo.llm; assert not {'llguidance', 'pydantic'} & sys.modules.keys()"
+def test_the_engine_imports_no_library_that_a_bare_checkout_lacks():
+    code = "import sys, omnizoo.llm; assert not {'llguidance', 'pydantic', 'xxhash'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save, save_file
 
 from checkpoint.quantisers import gptq, write_pair
@@ -18,7 +19,7 @@ from omnizoo import LLM, InputError
 from omnizoo.kernels.cpu import available_instruction_sets
 from omnizoo.model.loading.store import WeightStore
 from omnizoo.plugin import hookimpl, register_plugin
-from omnizoo.startup import cache_key, machine
+from omnizoo.startup import cache_key, config, machine
 from omnizoo_qwen2_vl import omnizoo_family, omnizoo_plugin
 
 pytestmark = pytest.mark.skipif(not available_instruction_sets(), reason="the native kernels were not built")
@@ -112,6 +113,22 @@ def test_weights_that_change_during_a_start_are_not_kept(cache, model, monkeypat
     assert not cache.files()
 
 
+def test_a_link_that_moves_during_a_start_spoils_no_later_one(cache, model, tmp_path, monkeypatch):
+    old = write_text(tmp_path / "old.gguf", quantized=True)
+    new = write_text(tmp_path / "new.gguf", quantized=True, numbers={"a.key.that.moves.every.tensor": 1})
+    (link := model / "model-Q4_0.gguf").symlink_to(old)
+    choose = config.choose_kernels
+
+    def start():
+        cache.start(link, None, language_model_only=True, limit_mm_per_prompt=None).shutdown()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(config, "choose_kernels", lambda *args: link.unlink() or link.symlink_to(new) or choose(*args))
+        start()
+    start()
+    assert cache.packed
+
+
 def test_other_settings_and_plugins_have_their_own_files(cache, monkeypatch):
     class Swapping:
         aliases = None
@@ -168,6 +185,39 @@ def test_two_first_starts_at_once_and_deleting_under_a_running_engine(cache):
         assert bits(llm) == first == second
 
 
+def test_a_file_that_is_deleted_while_it_is_being_opened(cache, monkeypatch):
+    wanted, from_file = cache.answer(), torch.UntypedStorage.from_file
+    [path] = cache.files()
+
+    def deleting_first(name, *args, **options):
+        if Path(name) == path:
+            path.unlink()
+        return from_file(name, *args, **options)
+
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", deleting_first)
+    assert cache.answer() == wanted and cache.packed
+
+
+def test_only_its_owner_reads_a_file_and_a_killed_writers_is_evicted(cache, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", lambda draft, _: os.link(draft, draft.replace(".packed", "_.packed")))
+        cache.answer()
+    [left] = cache.files()
+    monkeypatch.setenv("OMNIZOO_CACHE_GIB", str(1.5 * left.stat().st_size / 2**30))
+    cache.answer()
+    [path] = cache.files()
+    assert path != left and path.stat().st_mode & 0o077 == 0
+
+
+def test_a_user_without_a_home_gets_no_folder_named_tilde(cache, monkeypatch, tmp_path, caplog):
+    for name in ("OMNIZOO_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 7)
+    monkeypatch.chdir(tmp_path)
+    cache.answer()
+    assert "no home folder" in caplog.text and not list(tmp_path.iterdir())
+
+
 def test_the_least_recently_used_file_makes_room(cache, monkeypatch):
     def file_for(eps):
         before = cache.files()
@@ -175,7 +225,7 @@ def test_the_least_recently_used_file_makes_room(cache, monkeypatch):
         return cache.files() - before
 
     [used], [idle] = file_for(1e-4), file_for(2e-4)
-    (stranger := cache.folder / "notes.txt").touch()
+    (stranger := cache.folder / "my-model.packed").touch()
     os.utime(used, (1, 1)), os.utime(idle, (2, 2)), os.utime(stranger, (0, 0))
     monkeypatch.setenv("OMNIZOO_CACHE_GIB", str(2.5 * used.stat().st_size / 2**30))
     assert not file_for(1e-4)

@@ -1,17 +1,19 @@
 """Which models the disk cache serves, and under which key."""
 
 import math
+import os
 import re
 import time
 from pathlib import Path
 
 import torch
-from xxhash import xxh3_128
 
+from omnizoo.checkpoint import Checkpoint
+from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
 from omnizoo.kernels import Kernels
 from omnizoo.kernels.cpu import CpuKernels
 from omnizoo.model.loading.blueprint import Blueprint
-from omnizoo.model.loading.disk_cache import DiskCache, allowed_bytes
+from omnizoo.model.loading.disk_cache import DiskCache, allowed_bytes, digest
 from omnizoo.model.loading.formats import Formats
 from omnizoo.plugin.discovery import FoundPlugin
 
@@ -49,11 +51,18 @@ def disk_cache(
         *(kernels.instruction_set, kernels.is_approximate, kernels.rounds_inputs),
         *(plugin.name, plugin.origin, family.aliases, family.decoder.names, blueprint.ties),
         re.sub(r" at 0x\w+", "", repr(family.gguf)),
+        _places(checkpoint),
     )
-    digest = xxh3_128(repr(settings).encode())
-    for path in code:
-        digest.update(path.read_bytes())
-    return DiskCache(digest.hexdigest(), lambda: list(map(_identity, weights)) == identities)
+    key = digest([repr(settings).encode(), *map(Path.read_bytes, code)])
+    return DiskCache(key, lambda: list(map(_identity, weights)) == identities)
+
+
+def _places(checkpoint: Checkpoint) -> list[object]:
+    """A GGUF is read by its header as it was. A link may since lead to another file, and change no time in doing so."""
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return []
+    entries = checkpoint.gguf.entries | checkpoint.gguf.mmproj_entries
+    return [(name, entry.offset, int(entry.type), entry.shape) for name, entry in entries.items()]
 
 
 def _modules_of(plugin: FoundPlugin) -> list[Path]:
@@ -69,9 +78,7 @@ def _are_older(paths: list[Path], time_ns: int) -> bool:
 
 def _identity(path: Path) -> tuple[object, ...]:
     """No program can set back `ctime`. The samples are for file systems whose times are coarse or made up."""
-    stat, samples = path.stat(), xxh3_128()
+    stat = path.stat()
     with path.open("rb") as file:
-        for index in range(_SAMPLES):
-            file.seek(stat.st_size * index // _SAMPLES)
-            samples.update(file.read(_SAMPLE_BYTES))
-    return path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, samples.digest()
+        samples = digest(os.pread(file.fileno(), _SAMPLE_BYTES, stat.st_size * i // _SAMPLES) for i in range(_SAMPLES))
+    return path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, samples

@@ -17,10 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from platformdirs import user_cache_dir
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from xxhash import xxh3_128
 
 from omnizoo.kernels import Matrix, WeightScheme
 from omnizoo.kernels.cpu.arguments import PanelMatrix, PrequantizedMatrix
@@ -37,6 +35,7 @@ _DEFAULT_GIB = 20
 _CACHE_LINE = 64
 _PADDING = torch.zeros(_CACHE_LINE, dtype=torch.uint8, device="cpu")
 _SUFFIX = ".packed"
+_OWN_FILES = f"{'[0-9a-f]' * 32}*{_SUFFIX}"  # the folder may hold the user's files too
 
 
 class DiskCache:
@@ -47,7 +46,7 @@ class DiskCache:
         self._path, self._is_current = _folder() / f"{key}{_SUFFIX}", is_current
         self._descriptions: dict[str, str] = {}
         self._is_complete = True
-        with suppress(OSError, SafetensorError):
+        with suppress(OSError, SafetensorError, RuntimeError):  # the last is PyTorch's, which opens the file again
             self._file = safe_open(self._path, "pt")
             self._descriptions = self._file.metadata() or {}
             weakref.finalize(self, os.close, lock := os.open(self._path, os.O_RDONLY))
@@ -87,10 +86,12 @@ class DiskCache:
         text = json.dumps(header).encode()
         text += b" " * (-(8 + len(text)) % _CACHE_LINE)
         size += 8 + len(text)
+        if self._path.parts[0] == "~":
+            raise OSError("this user has no home folder. Set OMNIZOO_CACHE_DIR.")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.unlink(missing_ok=True)
         _make_room(size)
-        descriptor, draft = tempfile.mkstemp(_SUFFIX, dir=self._path.parent)
+        descriptor, draft = tempfile.mkstemp(_SUFFIX, f"{self._path.stem}.", self._path.parent)
         try:
             with open(descriptor, "wb") as file:
                 file.truncate(size)  # so that another writer counts all of it
@@ -102,10 +103,16 @@ class DiskCache:
         logger.info("Kept %.2f GiB of packed weights in %s for the next start.", size / 2**30, self._path.parent)
 
     def _checksum(self, name: str, description: str, pieces: Iterable[Tensor]) -> str:
-        digest = xxh3_128(f"{self._path.name} {name} {description}".encode())
-        for piece in pieces:
-            digest.update(piece.numpy().data)
-        return digest.hexdigest()
+        return digest([f"{self._path.name} {name} {description}".encode(), *(piece.numpy().data for piece in pieces)])
+
+
+def digest(pieces: Iterable[bytes | memoryview]) -> str:
+    from xxhash import xxh3_128  # a bare checkout runs without it
+
+    whole = xxh3_128()
+    for piece in pieces:
+        whole.update(piece)
+    return whole.hexdigest()
 
 
 def allowed_bytes() -> int:
@@ -128,14 +135,15 @@ def bytes_in_use() -> int:
 
 
 def _folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("OMNIZOO_CACHE_DIR") or user_cache_dir("omnizoo")), "weights")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "omnizoo")
+    return Path(os.path.expanduser(os.environ.get("OMNIZOO_CACHE_DIR") or default), "weights")
 
 
 def _files() -> list[tuple[Path, os.stat_result]]:
     """The least recently used first. Among them is whatever a killed writer left."""
     found = []
     with suppress(OSError):
-        for path in _folder().glob(f"*{_SUFFIX}"):
+        for path in _folder().glob(_OWN_FILES):
             with suppress(OSError):
                 found.append((path, path.stat()))
     return sorted(found, key=lambda each: each[1].st_mtime_ns)
