@@ -20,6 +20,7 @@ from omnizoo.batch.settings import describe_settings
 from omnizoo.checkpoint.gguf.blocks import as_quantized
 from omnizoo.checkpoint.gguf.header import read_header
 from omnizoo.checkpoint.gguf.tensors import GgufTensors
+from omnizoo.cli import main
 from omnizoo.plugin import GgufMapping, GgufTensor
 from omnizoo.startup.config import configure
 
@@ -239,7 +240,7 @@ def test_another_models_mmproj_is_left_alone_and_images_are_then_refused(folder,
         ask(llm, about(picture(0)))
 
 
-def test_settings_of_another_model_are_refused(folder):
+def test_settings_of_another_model_are_refused(folder, capsys):
     with pytest.raises(CheckpointError, match=r"attention\.head_count is \d+, not 8.*hf_config_path="):
         opened(folder, hf_overrides={"num_attention_heads": 8, "head_dim": 32})
     with pytest.raises(CheckpointError, match="of the wrong shape"):
@@ -254,6 +255,7 @@ def test_settings_of_another_model_are_refused(folder):
     (folder / "tokenizer.json").write_text(json.dumps(saved))
     with pytest.raises(CheckpointError, match=r"is 'a' in tiny-F32\.gguf, but 'b'.*tokenizer="):
         LLM(folder)
+    assert main(["inspect", str(folder)]) != 0 and "but 'b'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("length", [0, 100, -100])

@@ -26,12 +26,16 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     args = read_engine_args(arguments)
+    from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
     from omnizoo.model.loading.formats import own_quantization
     from omnizoo.startup.config import configure
     from omnizoo.startup.description import describe_options
+    from omnizoo.startup.prompting import prompt_builder
     from omnizoo.startup.quantization import stored_format
 
     config = configure(args, needs_weights=False)
+    if isinstance(config.checkpoint, GgufCheckpoint) and config.checkpoint.tokenizer_files.has("tokenizer.json"):
+        prompt_builder(config)  # refuses another model's tokenizer, as a start would
     family, rotary, sizing = config.family, config.family.decoder.rotary, config.sizing
     report = {
         "family": family.name,
