@@ -131,6 +131,7 @@ class Run:
             for repeat in range(1, repeats + 1):
                 for process in self._turns(repeat):
                     with self._dropped_on_failure(process):
+                        pages.warm_up(process, Inputs(f"W7 {repeat}", self._folder))  # as `wake` does
                         name, (figures, conversions) = process.entrant.name, pages.convert(process, given)
                         for each in conversions if repeat == 1 else ():
                             note(f"{each.page}, {name}: {each.num_new_tokens} tokens, from {each.opening!r}")

@@ -88,6 +88,8 @@ def test_pages_are_compared_with_the_right_peer_and_unequal_work_shows(scripted,
     assert {"W7 pages as PDF", "W7 pages as scans", "24.0"} <= drawn and NO_DRAFTS not in str(drawn)
 
     _warm_up, *calls = map(json.loads, (tmp_path / "exact").read_text().splitlines())
+    assert [call["num_new_tokens"] for call in calls] == [4, 100, 100] * 2  # each turn begins with an untimed call
+    del calls[::3]
     assert [call["images"] for call in calls] == [page.as_scan.images for page in pages] * 2
     assert Image.open(calls[0]["images"][0]).size == (60, 80)
 
