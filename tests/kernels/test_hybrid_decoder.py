@@ -144,6 +144,22 @@ def test_fusing_changes_no_bit(kernels, quantization):
         assert torch.equal(logits, decode_op_by_op(kernels, blocks, head, *inputs, expected_cache))
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_dropping_unread_rows_changes_no_bit(kernels, quantization):
+    """The decoder ends in experts with a norm after them, in an MLP with one, in two such blocks, or in a mixer."""
+    kernels = CpuKernels(is_approximate=True)
+    blocks, head = random_blocks(kernels, quantization)
+    steps = [((5, 20, 0), []), ((1, 1, 9), [10, 0, 10, 1]), ((0, 2, 0), [1, 1, 0]), ((1, 1, 1), [2])]
+    for ending in (blocks[1:2], blocks[13:], [blocks[3], blocks[13]], []):
+        chosen, sequences = [blocks[0], *ending], RecurrentSequences(3, 150)
+        decoder = fuse(kernels, chosen, head)
+        cache, expected_cache = (new_cache(kernels, chosen[:1], sequences) for _ in range(2))
+        for counts, rows in steps:
+            inputs = random_step(sequences, counts)
+            _, logits = decoder(*inputs, cache, int32(rows))
+            assert torch.equal(logits, decode_op_by_op(kernels, chosen, head, *inputs, expected_cache)[rows])
+
+
 def test_a_norm_after_a_branch_of_many_slabs(kernels):
     """The last product's results replace its inputs, a slab of rows at a time."""
     (blocks, head), x = random_blocks(kernels), torch.randn(1100, HIDDEN)
