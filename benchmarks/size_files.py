@@ -1,6 +1,6 @@
 """Make the files for `benchmarks.sizes`, with each peer's own tools: python -m benchmarks.size_files --peers FOLDER
 
-They take 30 GB. Whatever is there already is kept.
+They take 30 GB, and the larger OpenVINO export needs 17 GB of memory. Whatever is there already is kept.
 """
 
 import argparse

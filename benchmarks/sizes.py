@@ -82,7 +82,9 @@ def entrant(peers: Path, model: str, bits: int, engine: str) -> Entrant:
             "tower": Path(f"{stem}-gguf/mmproj-{TOWER}.gguf"),
             "precision": f"{GGUF_TYPES[bits]} text, {TOWER} tower",
         }
-        return Entrant(module="llama_cpp", settings=settings | {"threads": count_cpus(), "slots": 1}, **common)
+        settings |= {"threads": count_cpus(), "slots": 1}
+        # The system may drop mapped weights during the others' turns, and reading them again would count.
+        return Entrant(module="llama_cpp", settings=settings, environment={"LLAMA_ARG_LOAD_MODE": "none"}, **common)
     weights = OPENVINO_TYPES[bits]
     settings = {"model": Path(f"{stem}-openvino-{weights}"), "precision": f"{weights} weights"}
     return Entrant(module="openvino_genai", settings=settings, python=peers / "openvino-genai/bin/python", **common)

@@ -26,7 +26,9 @@ class Engine:
     """`VLMPipeline` with its defaults. It takes one request at a time."""
 
     def __init__(self, model: str, precision: str) -> None:
-        self._pipeline, self._precision = openvino_genai.VLMPipeline(model, "CPU"), precision
+        # The system may drop mapped weights during the others' turns, and reading them again would count.
+        self._pipeline = openvino_genai.VLMPipeline(model, "CPU", ENABLE_MMAP=False)
+        self._precision = precision
 
     def describe(self) -> Description:
         arithmetic = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
