@@ -23,11 +23,12 @@ class _Clock(openvino_genai.StreamerBase):
 
 
 class Engine:
-    """`VLMPipeline` with its defaults. It takes one request at a time."""
+    """It takes one request at a time."""
 
     def __init__(self, model: str, precision: str) -> None:
+        # The default, paged attention, is several times slower on Qwen3.5's prompt, and no quicker on Qwen2-VL's.
         # The system may drop mapped weights during the others' turns, and reading them again would count.
-        self._pipeline = openvino_genai.VLMPipeline(model, "CPU", ENABLE_MMAP=False)
+        self._pipeline = openvino_genai.VLMPipeline(model, "CPU", ATTENTION_BACKEND="SDPA", ENABLE_MMAP=False)
         self._precision = precision
 
     def describe(self) -> Description:
@@ -35,7 +36,7 @@ class Engine:
         return Description(
             version=f"OpenVINO GenAI {openvino_genai.__version__}",
             precision=self._precision,
-            settings=f"defaults, which compute in {arithmetic}",
+            settings=f"SDPA attention, {arithmetic} arithmetic",
         )
 
     def generate(self, call: Call, images: list[Image]) -> Generated:
