@@ -105,6 +105,7 @@ class SizesRun(Run):
             for repeat in range(1, repeats + 1):
                 for process in self._turns(repeat):
                     with self._dropped_on_failure(process):
+                        answer(process, SMALL, f"wake {repeat}")  # the system may have paged an idle engine out
                         self._record(process.entrant.name, answer(process, FULL, f"sizes {repeat}"))
 
 

@@ -73,3 +73,10 @@ def test_a_query_depends_on_neither_other_queries_nor_threads(rounding, set_num_
     set_num_threads(3)
     windows = [Window(start, stop, 0, 211) for start, stop in [(0, 1), (1, 14), (14, 211)]]
     assert torch.equal(rounding.attention(*inputs, windows), whole)
+
+
+@pytest.mark.parametrize("spoilt", [0, 2], ids=["query", "value"])
+def test_a_nan_is_not_rounded_away(rounding, spoilt):
+    inputs = random_inputs(150, 32)
+    inputs[spoilt][77, 0, 5] = torch.nan
+    assert rounding.attention(*inputs, [Window(0, 150, 0, 150)])[77, 5].isnan()

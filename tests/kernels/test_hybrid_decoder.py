@@ -149,7 +149,7 @@ def test_dropping_unread_rows_changes_no_bit(kernels, quantization):
     """The decoder ends in experts with a norm after them, in an MLP with one, in two such blocks, or in a mixer."""
     kernels = CpuKernels(is_approximate=True)
     blocks, head = random_blocks(kernels, quantization)
-    steps = [((5, 20, 0), []), ((1, 1, 9), [10, 0, 10, 1]), ((0, 2, 0), [1, 1, 0]), ((1, 1, 1), [2])]
+    steps = [((5, 20, 0), []), ((1, 1, 30), [31, 0, 31, 1]), ((0, 2, 0), [1, 1, 0]), ((1, 1, 6), [2])]
     for ending in (blocks[1:2], blocks[13:], [blocks[3], blocks[13]], []):
         chosen, sequences = [blocks[0], *ending], RecurrentSequences(3, 150)
         decoder = fuse(kernels, chosen, head)

@@ -63,9 +63,8 @@ class Sampler:
         self._most_ranked = self._most_reported = 0
         self._rules: list[Callable[[Tensor], None]] = []
         self._scored_rules: list[Callable[[Tensor], None]] = []
-        # On a CPU a row alone stays in the caches, and none pays for another's options.
-        self._takes_turns = device.type == "cpu" and len(rows) > 1
-        for index, row in enumerate(() if self._takes_turns else rows):
+        self._takes_turns = False
+        for index, row in enumerate(rows):
             if row.completion:
                 self._note_adjustments(index, row.completion, row.context)
                 self._note_draw(index, row.completion)
@@ -74,6 +73,11 @@ class Sampler:
                 self._lists["reported_tokens"].append(row.token)
                 count = vocab_size if row.num_logprobs < 0 else min(row.num_logprobs, vocab_size)
                 self._most_reported = max(self._most_reported, count)
+            # On a CPU a row alone stays in the caches, and none pays for another's options.
+            if device.type == "cpu" and len(rows) > 1 and (self._lists or self._rules or self._scored_rules):
+                self._takes_turns = True
+                self._lists.clear()
+                break
         self.arrays: Arrays = {
             name: np.array(values, _DTYPES.get(name, np.int64)) for name, values in self._lists.items()
         }

@@ -62,8 +62,9 @@ inline void decode(Index num_threads, const Decoder& decoder, Rows embeddings, c
   });
   require(all_below(outputs.rows, outputs.num_rows, batch.num_tokens), "output_rows must name rows being fed");
 
-  // After the last block that mixes tokens, only the rows that are asked for go on, in a step of their own.
-  const bool drops_rows = outputs.num_rows < batch.num_tokens;
+  // After the last block that mixes tokens, only the rows that are asked for go on, in a step of their own. If they
+  // are many, that would save little and take much memory.
+  const bool drops_rows = 8 * outputs.num_rows <= batch.num_tokens;
   const Block* cut = all.end;
   while (drops_rows && cut > all.begin && !cut[-1].mixes_tokens()) --cut;
   const Blocks body{all.begin, cut}, tail{cut, outputs.num_rows ? all.end : cut};

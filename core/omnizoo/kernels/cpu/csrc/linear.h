@@ -72,11 +72,13 @@ class Linear {
            Index first_row = 0) const {
     const StagedRows staged{staged_.data(), bands.num_rows()};
     for (Index part = 0; part < projections->matrix.num_parts; ++part) {
+      if (bands.end - bands.begin == 1) expect_share(worker, projections[bands.begin->projection].matrix.part(part));
       worker.for_each(staged.num_rows, [&](Index row) {
         const Band* band = bands.begin;
         while (row >= band->first_row + band->num_rows) ++band;
         stage(worker, staged, row, projections[band->projection].matrix.part(part), input(first_row + row));
       });
+      worker.expect(nullptr, 0);
       multiply(worker, {staged, first_row, epilogue}, bands, projections, part);
     }
   }
@@ -94,6 +96,11 @@ class Linear {
     if (__builtin_cpu_is("znver1")) return 1 << 10;
 #endif
     return 16 << 10;
+  }
+
+  // While one worker stages a lone row, the others would leave memory idle.
+  static void expect_share(Worker& worker, const Matrix& matrix) {
+    worker.expect(matrix.panel<char>(worker.share_start(matrix.num_panels(), worker.id())), 2 * streaming_lookahead());
   }
 
   struct Slab {

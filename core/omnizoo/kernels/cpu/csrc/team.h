@@ -31,6 +31,12 @@ class Worker {
   Index id() const { return id_; }
   Index team_size() const { return Index(cursors_.size()); }
 
+  // The first item of a worker's share.
+  Index share_start(Index num_items, Index owner) const { return num_items * owner / team_size(); }
+
+  // Memory that this worker reads next, and fetches whenever it waits for the others.
+  void expect(const char* start, Index num_bytes) { expected_ = start, num_expected_ = num_bytes; }
+
   // Runs `body(item)` once for each item, and returns when the team has finished them all. Each worker has a share of
   // consecutive items, which keeps its reads sequential; after that it helps with the others' shares.
   template <class Body>
@@ -39,7 +45,7 @@ class Worker {
     num_issued_ += num_items;
     for (Index turn = 0; turn < team_size() && !is_finished(); ++turn) {
       const Index owner = (id_ + turn) % team_size();
-      const Index start = base + num_items * owner / team_size(), stop = base + num_items * (owner + 1) / team_size();
+      const Index start = base + share_start(num_items, owner), stop = base + share_start(num_items, owner + 1);
       Index num_done = 0;
       for (Index item; (item = claim(cursors_[owner], start, stop)) < stop; ++num_done) body(item - base);
       if (num_done > 0) finished_.value.fetch_add(num_done, std::memory_order_release);
@@ -61,7 +67,10 @@ class Worker {
 
   bool is_finished() const { return finished_.value.load(std::memory_order_acquire) >= num_issued_; }
 
-  void wait() const {
+  void wait() {
+    for (; num_expected_ > 0 && !is_finished(); expected_ += kCacheLine, num_expected_ -= kCacheLine) {
+      prefetch(expected_);
+    }
     for (Index spins = 0; !is_finished(); ++spins) {
       if (spins >= kSpinsBeforeYielding) std::this_thread::yield();
 #if defined(__x86_64__)
@@ -76,6 +85,8 @@ class Worker {
   std::vector<Counter>& cursors_;
   Counter& finished_;
   Index num_issued_ = 0;
+  const char* expected_ = nullptr;
+  Index num_expected_ = 0;
 };
 
 // Runs `job(worker)`, which must not throw, on up to `num_threads` threads.

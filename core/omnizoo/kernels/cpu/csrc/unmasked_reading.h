@@ -28,6 +28,7 @@ struct BlockFactors {
 };
 
 // Floats of working memory, for any operands.
+static_assert(IntegerOperands::kKeys <= FloatOperands::kKeys);
 constexpr Index reader_size(Index head_size) { return 2 * FloatOperands::kKeys * round_up(head_size, 16); }
 
 // With it, scores are powers of two.
