@@ -130,6 +130,6 @@ def test_published_sizes_are_compared_with_the_best_peer_on_the_same_new_picture
         ["qwen2-vl-2b", "8", "Decode, tokens/s", "127", "31.8", "63.5", "2.00"],
     ]
     assert len({(tmp_path / name).read_text() for name in names}) == 1
-    warm_up, first, second = map(json.loads, (tmp_path / names[0]).read_text().splitlines())
+    warm_up, _, first, _, second = map(json.loads, (tmp_path / names[0]).read_text().splitlines())
     assert first["images"] != second["images"] and Image.open(first["images"][0]).size == (1024, 768)
     assert first["num_prompt_tokens"] - warm_up["num_prompt_tokens"] == 37 * 27 - 9 * 9

@@ -4,7 +4,6 @@ A model has one safetensors file, named by a hash of all that decides its bytes.
 is mapped and not copied. Its fields and its checksum are in the file's metadata.
 """
 
-import fcntl
 import json
 import math
 import os
@@ -50,7 +49,7 @@ class DiskCache:
             self._file = safe_open(self._path, "pt")
             self._descriptions = self._file.metadata() or {}
             weakref.finalize(self, os.close, lock := os.open(self._path, os.O_RDONLY))
-            fcntl.flock(lock, fcntl.LOCK_SH)  # for `bytes_in_use`
+            _lock(lock, is_shared=True)  # for `bytes_in_use`
             os.utime(lock)
 
     def get(self, spec: MatrixSpec) -> Matrix | None:
@@ -128,10 +127,16 @@ def bytes_in_use() -> int:
     for path, stat in _files():
         with suppress(OSError), path.open("rb") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(file.fileno(), is_shared=False)
             except BlockingIOError:
                 total += stat.st_size
     return total
+
+
+def _lock(descriptor: int, *, is_shared: bool) -> None:
+    import fcntl  # not at the top, since Windows lacks it
+
+    fcntl.flock(descriptor, fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _folder() -> Path:
