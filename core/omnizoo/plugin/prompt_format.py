@@ -1,7 +1,6 @@
 """How a family turns messages into text, and which tokenizer reads it."""
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -68,9 +67,6 @@ class PromptFormat:
     def load_tokenizer(self) -> Tokenizer:
         """The core adds the tokens that only tokenizer_config.json lists."""
         files = self.checkpoint.tokenizer_files
-        path = files.path("tokenizer.json")
-        with suppress(Exception):  # a fifth quicker, but it reads only plain UTF-8
-            return Tokenizer.from_file(str(path))
         text = files.text("tokenizer.json")
         try:
             return Tokenizer.from_str(text)
