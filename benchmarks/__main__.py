@@ -217,9 +217,7 @@ def main() -> int:
 
 def report_workloads(arguments: argparse.Namespace) -> bool:
     """Whether any engine failed."""
-    results, *later_runs = map(Results.load, arguments.load) if arguments.load else [measure(arguments)]
-    for later in later_runs:
-        results.merge(later)
+    results = Results.load_merged(arguments.load) if arguments.load else measure(arguments)
     print(report.write(results))
     if arguments.save:
         results.save(arguments.save)
@@ -228,11 +226,15 @@ def report_workloads(arguments: argparse.Namespace) -> bool:
     return any(record.failure for record in results.records.values())
 
 
-if __name__ == "__main__":
+def exit_with(command: Callable[[], int]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines end too
     try:
-        sys.exit(main())
+        sys.exit(command())
     except (BenchmarkError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    exit_with(main)

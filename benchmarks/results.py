@@ -79,3 +79,10 @@ class Results:
             return cls(**saved | {"records": records})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise BenchmarkError(f"{path} is not a file that --save wrote: {error}") from None
+
+    @classmethod
+    def load_merged(cls, paths: Iterable[Path]) -> Self:
+        results, *later_runs = map(cls.load, paths)
+        for later in later_runs:
+            results.merge(later)
+        return results

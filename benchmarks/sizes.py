@@ -5,15 +5,13 @@
 
 import argparse
 import itertools
-import signal
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from benchmarks.__main__ import Run
+from benchmarks.__main__ import Run, exit_with
 from benchmarks.calls import Call
 from benchmarks.entrants import Entrant
 from benchmarks.inputs import Inputs
@@ -159,9 +157,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3, help="With 0, the engines only start and warm up.")
     parser.add_argument("--save", type=Path, metavar="JSON", help="Write the results here, after every figure.")
     arguments = parser.parse_args()
-    results, *later_runs = map(Results.load, arguments.load) if arguments.load else [measure(arguments)]
-    for later in later_runs:
-        results.merge(later)
+    results = Results.load_merged(arguments.load) if arguments.load else measure(arguments)
     if arguments.save:
         results.save(arguments.save)
     print(write(results))
@@ -169,8 +165,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines end too
-    try:
-        sys.exit(main())
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"error: {error}")
+    exit_with(main)

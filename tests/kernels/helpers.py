@@ -186,6 +186,11 @@ def fused(kernels, weights):
     )
 
 
+def random_heads(num_tokens, head_size):
+    """Queries, keys and values."""
+    return [strided(num_tokens, num_heads, head_size) for num_heads in (4, 2, 2)]
+
+
 def int8_attention_error(queries, keys, values):
     """A bound on the root mean square error of one head's result, for inputs that are roughly normal.
 

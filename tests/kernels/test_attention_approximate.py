@@ -8,7 +8,7 @@ import torch
 from omnizoo.kernels import Window
 from omnizoo.kernels.cpu import CpuKernels
 
-from .helpers import Sequences, strided
+from .helpers import Sequences, random_heads
 
 # Rounding to bfloat16 changes a weight by at most 2^-8 of itself, and the cheap exponential by at most half of that.
 WEIGHT_ERROR = 1.5 * 2**-8
@@ -20,10 +20,6 @@ def approximate(kernels):
     return CpuKernels(is_approximate=True)
 
 
-def random_inputs(num_tokens, head_size):
-    return [strided(num_tokens, num_heads, head_size) for num_heads in (4, 2, 2)]
-
-
 def rounded(queries, keys, values):
     """What the products see. Queries are rounded once they are scaled for a softmax in base 2."""
     scale = 1 / (math.log(2) * math.sqrt(queries.shape[2]))
@@ -32,7 +28,7 @@ def rounded(queries, keys, values):
 
 @pytest.mark.parametrize("head_size", [1, 17, 33, 64, 72, 80, 112, 300])
 def test_windows_are_within_bfloat16_rounding_of_reference(approximate, reference, head_size):
-    inputs = random_inputs(300, head_size)
+    inputs = random_heads(300, head_size)
     windows = [Window(0, 65, 3, 148), Window(65, 90, 7, 8), Window(90, 130, 9, 12), Window(130, 300, 0, 300)]
     queries, keys, values = rounded(*inputs) if approximate.instruction_set == "avx512_bf16" else inputs
     expected = reference.attention(queries, keys, values, windows)
@@ -42,19 +38,19 @@ def test_windows_are_within_bfloat16_rounding_of_reference(approximate, referenc
 
 
 def test_only_bf16_instructions_change_the_result(approximate, kernels):
-    inputs = (*random_inputs(40, 64), [Window(0, 40, 0, 40)])
+    inputs = (*random_heads(40, 64), [Window(0, 40, 0, 40)])
     is_changed = not torch.equal(approximate.attention(*inputs), kernels.attention(*inputs))
     assert is_changed == (kernels.instruction_set == "avx512_bf16")
 
 
 def test_weights_sum_to_one_however_large_the_scores(approximate):
-    queries, keys, values = random_inputs(201, 32)
+    queries, keys, values = random_heads(201, 32)
     attended = approximate.attention(queries * 1000, keys, torch.full_like(values, 3), [Window(0, 201, 0, 201)])
     torch.testing.assert_close(attended, torch.full_like(attended, 3))
 
 
 def test_a_query_depends_on_neither_other_queries_nor_threads(approximate, set_num_threads):
-    inputs = random_inputs(211, 72)
+    inputs = random_heads(211, 72)
     set_num_threads(1)
     whole = approximate.attention(*inputs, [Window(0, 211, 0, 211)])
     set_num_threads(3)
@@ -63,7 +59,7 @@ def test_a_query_depends_on_neither_other_queries_nor_threads(approximate, set_n
 
 
 def test_paged_attention_stays_exact(approximate, kernels):
-    inputs, sequences = random_inputs(40, 64), Sequences(1, 40)
+    inputs, sequences = random_heads(40, 64), Sequences(1, 40)
     batch = sequences.feed([40])
     results = [k.paged_attention(*inputs, batch, sequences.new_cache(k, 1, 2, 64)[0]) for k in (approximate, kernels)]
     assert torch.equal(*results)
