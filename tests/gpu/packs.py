@@ -23,7 +23,7 @@ def engine(name, **options):
             _running.popitem()[1].shutdown()
         gc.collect()
         torch.cuda.empty_cache()
-        _running[key] = pack(name).llm(kernels="triton", max_num_seqs=6, memory="8GiB", **options)
+        _running[key] = pack(name).llm(kernels="triton", max_num_seqs=6, memory="4GiB", **options)
     return _running[key]
 
 
@@ -45,7 +45,7 @@ def test_the_smallest_case_without_graphs(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_quantised_checkpoint_in_graphs(name):
-    check_cases(name, kernels="triton", memory="8GiB")
+    check_cases(name, kernels="triton", memory="4GiB")
 
 
 def take_the_path_of_graphs(patch):
@@ -74,4 +74,4 @@ def test_a_shrinking_batch_samples_as_on_the_cpu(name, monkeypatch):
 def test_quantised_experts_in_graphs(quantiser, tmp_path, monkeypatch):
     if not torch.cuda.is_available():
         take_the_path_of_graphs(monkeypatch)
-    check_against_twin("qwen3.5-moe", tmp_path, quantiser, kernels="triton", memory="8GiB")
+    check_against_twin("qwen3.5-moe", tmp_path, quantiser, kernels="triton", memory="4GiB")
