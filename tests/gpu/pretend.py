@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class _Rules(TorchFunctionMode):
             assert name in ("copy_", "__setitem__", "__getitem__"), f"{name} mixes devices"
             assert isinstance(args[0], OnDevice), f"{name} on the host with a GPU's tensor"
             self.gpu.count("uploads", "waits")
-        if was_there and (name in _READS or name == "numpy" or not is_there):
+        if was_there and (name in _READS or name == "numpy" or not (is_there or kwargs.get("non_blocking"))):
             self.gpu.count("waits")
         if is_there and (name in ("tensor", "as_tensor", "new_tensor") or (name == "to" and not was_there)):
             self.gpu.count("uploads", *([] if kwargs.get("non_blocking") else ["waits"]))
@@ -172,11 +173,13 @@ class PretendedGpu:
 
     @contextmanager
     def installed(self, patch):
+        event = SimpleNamespace(synchronize=lambda: self.count("waits"))
         answers = {
             "is_available": lambda: True,
             "device_count": lambda: 2,
             "current_device": lambda: DEVICE.index,
             "device": self._made_current,
+            "current_stream": lambda device=None: SimpleNamespace(record_event=lambda: event),
             "mem_get_info": lambda device: (self.memory, self.memory),
             "reset_peak_memory_stats": lambda device: None,
             "memory_allocated": lambda device: 0,

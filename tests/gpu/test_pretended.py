@@ -43,7 +43,7 @@ def test_every_family_keeps_its_tensors_on_the_device(name, gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("enforce_eager", [False, True])
-def test_a_step_uploads_once_and_waits_once_as_the_batch_shrinks(gpu, enforce_eager):
+def test_a_step_uploads_for_decoder_and_sampler_and_waits_once_as_the_batch_shrinks(gpu, enforce_eager):
     prompts = [{"prompt_token_ids": list(range(n, 2 * n + 9))} for n in range(6)]
     params = [greedy(2 + n, temperature=n % 2, top_p=0.9, seed=n, repetition_penalty=1.2) for n in range(6)]
     wanted = QWEN.llm(device="cpu", **SMALL).generate(prompts, params, use_tqdm=False)
@@ -51,7 +51,7 @@ def test_a_step_uploads_once_and_waits_once_as_the_batch_shrinks(gpu, enforce_ea
     gpu.traffic.clear()
     for got, expected in zip(llm.generate(prompts, params, use_tqdm=False), wanted, strict=True):
         assert_same(got, expected)
-    assert gpu.traffic == {"uploads": 7, "waits": 7}
+    assert gpu.traffic == {"uploads": 2 * 7, "waits": 7}
     assert gpu.replayed == ([] if enforce_eager else [6, 6, 4, 4, 2, 1])
 
 

@@ -32,7 +32,7 @@ def _spellings(name):
 @contextmanager
 def wanting(*pieces, vocabulary="qwen3.5", end="<|im_end|>"):
     """No token spans two pieces. The longest that fits is preferred, and at last the stop token `end`."""
-    spellings, sample = _spellings(vocabulary), Sampler.sample
+    spellings, sample = _spellings(vocabulary), Sampler.start
 
     def rest_after(token_ids):
         rest = [piece.encode() for piece in (*pieces, end)]
@@ -41,13 +41,13 @@ def wanting(*pieces, vocabulary="qwen3.5", end="<|im_end|>"):
             rest = rest[not rest[0] :] or [end.encode()]
         return rest[0]
 
-    def leaning(self, logits, placed, at):
-        for row, own in zip(self._rows, (logits[place] for place in at), strict=True):
+    def leaning(self, rows, logits, at):
+        for row, own in zip(rows, (logits[place] for place in at), strict=True):
             rest = rest_after(row.completion.token_ids) if row.completion else b""
             for token, spelling in spellings.items():
                 if rest.startswith(spelling):
                     own[token] += 200 * len(spelling)
-        return sample(self, logits, placed, at)
+        return sample(self, rows, logits, at)
 
-    with mock.patch.object(Sampler, "sample", leaning):
+    with mock.patch.object(Sampler, "start", leaning):
         yield

@@ -24,13 +24,13 @@ def saying(llm, *answers, language="de", no_speech=0.0):
 
     Gives a list that gains each attempt's prompt and temperature.
     """
-    sample, tokenizer, attempts, scripts = Sampler.sample, llm._front.builder.tokenizer, [], {}
+    sample, tokenizer, attempts, scripts = Sampler.start, llm._front.builder.tokenizer, [], {}
 
     def tokens_of(part):
         return tokenizer.encode(part) if isinstance(part, str) else [FIRST_TIME + round(50 * part)]
 
-    def leaning(self, logits, placed, at):
-        for row, own in zip(self._rows, (logits[place] for place in at), strict=True):
+    def leaning(self, rows, logits, at):
+        for row, own in zip(rows, (logits[place] for place in at), strict=True):
             own[:] = -30
             if row.context[-1] == START and row.completion.rule is None:
                 own[IDS[f"<|{language}|>"]], own[IDS["<|nospeech|>"]] = np.log([1 - no_speech, no_speech + 1e-9])
@@ -44,7 +44,7 @@ def saying(llm, *answers, language="de", no_speech=0.0):
             wanted = [*(token for part in parts[is_unsure:] for token in tokens_of(part)), END]
             token = wanted[min(len(row.completion.token_ids), len(wanted) - 1)]
             own[token] = 30 if token >= END else 0
-        return sample(self, logits, placed, at)
+        return sample(self, rows, logits, at)
 
-    with mock.patch.object(Sampler, "sample", leaning):
+    with mock.patch.object(Sampler, "start", leaning):
         yield attempts

@@ -22,14 +22,14 @@ from omnizoo.engine.sequence import Sequence
 from omnizoo.engine.states import StateSlots
 from omnizoo.engine.windows import WindowPages
 from omnizoo.kernels import PAGE_SIZE
-from omnizoo.model.device import out_of_memory, upload
+from omnizoo.model.device import out_of_memory
 from omnizoo.model.model import Model
 from omnizoo.outputs import Logprob, Logprobs
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.items import MediaItem
 from omnizoo.prompt.tokenizer import PromptTokenizer
 from omnizoo.sampling.detokenizer import TokenTexts
-from omnizoo.sampling.sampler import Sample, Sampler
+from omnizoo.sampling.sampler import Sample, Sampler, Sampling
 from omnizoo.startup.config import EngineConfig, longest_draft
 from omnizoo.startup.cross_cache import IDLE_SLOTS
 from omnizoo.types import EngineError, InputError
@@ -41,7 +41,7 @@ class Engine:
     ) -> None:
         """`wake` is called, from another thread, when a step that found nothing to do is worth repeating."""
         args, plan, sizing, spec = config.args, config.plan, config.sizing, config.family.decoder
-        self._spec, self._device = spec, model.kernels.device
+        self._spec = spec
         self._max_span, self._max_cross_rows = sizing.max_span, sizing.cross.num_rows
         pool = PagePool(plan.kv_cache_tokens // PAGE_SIZE, sizing.warm_cache.tokens // PAGE_SIZE)
         windows, states = (
@@ -57,6 +57,7 @@ class Engine:
         self._encoding = Encoding(config, self.media, model.kernels, wake)
         self._scheduler = Scheduler(pool, windows, states, self.media, args, tokenizer.stop_ids, self._cross)
         self._runner = Runner(config, model, self.media, self._cross)
+        self._sampler = Sampler(spec.vocab_size, model.kernels, args.max_num_seqs)
         longest = longest_draft(config, model.kernels)
         self._drafter = Drafter(config, self._scheduler, longest, self._runner.head) if longest else None
         self._token_texts = TokenTexts(tokenizer)
@@ -146,9 +147,8 @@ class Engine:
         firsts = list(accumulate((chunk.num_outputs for chunk in chunks), initial=0))[:-1]
         has_drafts = any(chunk.draft for chunk in chunks)
         try:
-            sampler, at = self._sampler(chunks, firsts)
-            hidden, logits, placed = self._runner.run(chunks, sampler.arrays)
-            samples = sampler.sample(logits, placed, at)
+            hidden, logits = self._runner.run(chunks)
+            samples = self._sample(chunks, firsts, logits).samples()
             if has_drafts and (fault := next((each for each in samples if isinstance(each, Exception)), None)):
                 raise fault  # a wrong guess that overflows may spoil the rows before it
         except Exception as error:
@@ -166,11 +166,11 @@ class Engine:
                 self._scheduler.take_back(chunk)
                 self._run([chunk._replace(draft=())])
 
-    def _sampler(self, chunks: list[Chunk], firsts: list[int]) -> tuple[Sampler, list[int]]:
-        """For the chunks' outputs, and where these lie among the logits. `firsts` has where each chunk's begin."""
+    def _sample(self, chunks: list[Chunk], firsts: list[int], logits: Tensor) -> Sampling:
+        """For the chunks' outputs. `firsts` has where each chunk's begin among the logits."""
         rows = [chunk.sequence.row(index) for chunk in chunks for index in chunk.outputs]
         at = [first + index for chunk, first in zip(chunks, firsts, strict=True) for index in range(len(chunk.outputs))]
-        return Sampler(rows, self._spec.vocab_size, self._device), at
+        return self._sampler.start(rows, logits, at)
 
     def _commit(
         self, chunks: list[Chunk], firsts: list[int], samples: list[Sample | Exception], hidden: Tensor | None
@@ -206,8 +206,7 @@ class Engine:
         pairs = zip(chunks, firsts, strict=True)
         while right := {rest: first + 1 for chunk, first in pairs if (rest := chunk.after_right_guess())}:
             try:
-                sampler, at = self._sampler([*right], [*right.values()])
-                samples = sampler.sample(logits, upload(sampler.arrays, self._device), at)
+                samples = self._sample([*right], [*right.values()], logits).samples()
             except Exception:
                 return
             for (chunk, first), sample in zip(right.items(), samples, strict=True):
@@ -256,6 +255,7 @@ class Engine:
 
     def _remove(self, sequence: Sequence) -> None:
         self._scheduler.remove(sequence)
+        self._sampler.forget(sequence.completion)
         if self._drafter:
             self._drafter.forget(sequence)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from omnizoo.blocks.block import Group
 from omnizoo.kernels import PAGE_SIZE, Cache
 from omnizoo.model.batch import Batch
-from omnizoo.model.device import Arrays, upload
+from omnizoo.model.device import upload
 from omnizoo.model.model import Model
 from omnizoo.startup.memory import MemoryPlan
 from omnizoo.types import EngineError
@@ -74,17 +74,17 @@ class Graphs:
             and not (batch.media_rows or batch.cross_fills)
         )
 
-    def replay(self, batch: Batch, others: Arrays) -> tuple[Tensor, dict[str, Tensor]]:
-        """The logits, and `others` as tensors."""
+    def replay(self, batch: Batch) -> Tensor:
+        """The logits."""
         columns, tables = self._padding.copy(), {name: batch.arrays[name] for name in self._tables}
         count = len(tables["page_table"])
         columns[:, :count] = [*(batch.arrays[name] for name in self._rows), *batch.arrays["positions"].T]
-        placed = upload({"columns": columns, **tables, **others}, self._model.kernels.device)
+        placed = upload({"columns": columns, **tables}, self._model.kernels.device)
         self._columns.copy_(placed.pop("columns"))
         for name, table in self._tables.items():
             table[:count, : tables[name].shape[1]] = placed.pop(name)  # the rest lies beyond the lengths
         self._replays[bisect_left(self._sizes, count)]()
-        return self._logits[:count], placed
+        return self._logits[:count]
 
     def _decode(self, size: int) -> None:
         """What a graph holds. It reads and writes only tensors that stay where they are."""

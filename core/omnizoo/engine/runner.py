@@ -13,7 +13,7 @@ from omnizoo.engine.scheduler import Chunk
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.model.batch import CrossFeed, Feed, build_batch
-from omnizoo.model.device import Arrays, upload
+from omnizoo.model.device import upload
 from omnizoo.model.model import Model
 from omnizoo.startup.config import EngineConfig, graph_sizes
 
@@ -36,23 +36,22 @@ class Runner:
         with torch.inference_mode():
             self._graphs = Graphs(model, self._cache, sizes, plan, cross_width) if sizes else None
 
-    def run(self, chunks: list[Chunk], others: Arrays) -> tuple[Tensor | None, Tensor, dict[str, Tensor]]:
-        """The hidden states and the logits of the chunks' outputs, good until the next step, and `others` as tensors.
+    def run(self, chunks: list[Chunk]) -> tuple[Tensor | None, Tensor]:
+        """The hidden states and the logits of the chunks' outputs, good until the next step.
 
-        Those share the step's one upload. Chunks that share an adapter should lie together.
+        Chunks that share an adapter should lie together.
         """
         batch = build_batch([self._feed(chunk) for chunk in chunks])
         if self._graphs and self._graphs.holds(batch) and all(c.sequence.request.awaited_state is None for c in chunks):
-            return None, *self._graphs.replay(batch, others)
-        placed = upload({**batch.arrays, **others}, self._device)
-        arrays = {name: placed.pop(name) for name in batch.arrays}
+            return None, self._graphs.replay(batch)
+        arrays = upload(batch.arrays, self._device)
         hidden, logits = self._decoder(replace(batch, arrays=arrays, wants_all_hidden=bool(self.head)), self._cache)
         if self.head and hidden is not None:
             rows = map(slice, starts := batch.arrays["query_starts"].tolist(), starts[1:])
             following = (self._media_rows(chunk.sequence, chunk.start + 1, chunk.outputs.stop + 1) for chunk in chunks)
             self.head.take({c.sequence: (hidden[r], m) for c, r, m in zip(chunks, rows, following, strict=True)})
             hidden = hidden if len(hidden) == len(logits) else hidden[arrays["output_rows"]]
-        return hidden, logits, placed
+        return hidden, logits
 
     def _feed(self, chunk: Chunk) -> Feed:
         sequence, start, stop, outputs, draft = chunk

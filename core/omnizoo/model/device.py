@@ -1,6 +1,6 @@
-"""Working with a device: making it current, moving a step's arrays in one copy each way, and running out of memory."""
+"""Working with a device: making it current, moving a step's arrays without waiting, and running out of memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -38,13 +38,19 @@ def upload(arrays: Mapping[str, NDArray[Any]], device: torch.device) -> dict[str
     }
 
 
-def download(tensors: Mapping[str, Tensor]) -> Arrays:
-    """With one wait. From a GPU all arrive as float64, which holds token ids and float32 values exactly."""
-    if next(iter(tensors.values())).is_cpu:
-        return {name: tensor.numpy() for name, tensor in tensors.items()}
-    joined = torch.cat([tensor.flatten().double() for tensor in tensors.values()]).cpu().numpy()
-    parts = np.split(joined, list(accumulate(tensor.numel() for tensor in tensors.values())))
-    return {name: part.reshape(tensor.shape) for (name, tensor), part in zip(tensors.items(), parts, strict=False)}
+def download(tensors: Mapping[str, Tensor]) -> Callable[[], Arrays]:
+    """Starts the copies. What it returns waits for them, and not for work that is queued later."""
+    first = next(iter(tensors.values()))
+    if first.is_cpu:
+        return lambda: {name: tensor.numpy() for name, tensor in tensors.items()}
+    copies = {name: tensor.to("cpu", non_blocking=True) for name, tensor in tensors.items()}  # into pinned memory
+    done = torch.cuda.current_stream(first.device).record_event()
+
+    def arrays() -> Arrays:
+        done.synchronize()
+        return {name: copy.numpy() for name, copy in copies.items()}
+
+    return arrays
 
 
 def out_of_memory(where: str) -> EngineError:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from omnizoo.kernels import Kernels
 from omnizoo.model.device import Arrays, download, upload
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling.penalties import banned_tokens, penalties, repeating_tokens
@@ -51,8 +52,44 @@ class Sample(NamedTuple):
     """Each reported token's value and rank, the row's own first."""
 
 
+class Sampling(NamedTuple):
+    tokens: Tensor
+    """Each row's choice, on the logits' device. It lies in the vocabulary even if the row fails."""
+    samples: Callable[[], list[Sample | Exception]]
+    """Waits for these results alone."""
+
+
 class Sampler:
-    """For some rows of one step: place its `arrays` on the logits' device, then `sample`. It changes no completion.
+    def __init__(self, vocab_size: int, kernels: Kernels, max_num_seqs: int) -> None:
+        self._vocab_size, self._device = vocab_size, kernels.device
+
+    def start(self, rows: Sequence[Row], logits: Tensor, at: Sequence[int]) -> Sampling:
+        """`at` rises, and has each row's place in `logits`. It neither waits nor changes a completion."""
+        if not rows:
+            return Sampling(logits.new_empty(0, dtype=torch.int64), list)
+        step = _Step(rows, self._vocab_size, self._device)
+        if not step.takes_turns:
+            return step.start(logits, at)
+        turns = [self.start([row], logits, [place]) for row, place in zip(rows, at, strict=True)]
+        return Sampling(torch.cat([turn.tokens for turn in turns]), lambda: [turn.samples()[0] for turn in turns])
+
+    def forget(self, completion: Completion) -> None:
+        """Frees what is kept for one that has ended."""
+
+    def run_costliest(self, logits: Tensor, num_drawn: int) -> None:
+        """Takes the most working memory that these logits can, if so many rows choose a token."""
+        arrays = {
+            "banned_at": np.zeros(1, np.int64),
+            "sorted_rows": np.arange(num_drawn),
+            "sorted_settings": np.tile([1, 0, self._vocab_size, 0.5, 0.5], (num_drawn, 1)),
+            "reported_rows": np.arange(len(logits)),
+            "reported_tokens": np.full(len(logits), -1),
+        }
+        choose_tokens(logits, upload(arrays, self._device), most_ranked=self._vocab_size, most_reported=1)
+
+
+class _Step:
+    """The options of some rows, as arrays.
 
     An array whose name ends in `_at` has indices into the flattened logits.
     """
@@ -63,7 +100,7 @@ class Sampler:
         self._most_ranked = self._most_reported = 0
         self._rules: list[Callable[[Tensor], None]] = []
         self._scored_rules: list[Callable[[Tensor], None]] = []
-        self._takes_turns = False
+        self.takes_turns = False
         for index, row in enumerate(rows):
             if row.completion:
                 self._note_adjustments(index, row.completion, row.context)
@@ -75,23 +112,25 @@ class Sampler:
                 self._most_reported = max(self._most_reported, count)
             # On a CPU a row alone stays in the caches, and none pays for another's options.
             if device.type == "cpu" and len(rows) > 1 and (self._lists or self._rules or self._scored_rules):
-                self._takes_turns = True
+                self.takes_turns = True
                 self._lists.clear()
                 break
         self.arrays: Arrays = {
             name: np.array(values, _DTYPES.get(name, np.int64)) for name, values in self._lists.items()
         }
 
-    def sample(self, logits: Tensor, placed: Mapping[str, Tensor], at: Sequence[int]) -> list[Sample | Exception]:
-        """With one wait for the device. `at` rises, and has each row's place in `logits`."""
-        if self._takes_turns or not self._rows:
-            turns = zip((Sampler([row], self._vocab_size, logits.device) for row in self._rows), at, strict=True)
-            return [one.sample(logits, upload(one.arrays, logits.device), [place])[0] for one, place in turns]
-        if len(at) < len(logits):
-            logits = logits[at[0] : at[0] + 1] if len(at) == 1 else logits[list(at)]
+    def start(self, logits: Tensor, at: Sequence[int]) -> Sampling:
+        has_gaps = at[-1] - at[0] >= len(at)
+        arrays = self.arrays | ({"places": np.array(at)} if has_gaps else {})
+        placed = upload(arrays, logits.device) if arrays else {}
+        logits = logits.index_select(0, placed["places"]) if has_gaps else logits[at[0] : at[-1] + 1]
         for rule in self._scored_rules:
             rule(logits)
-        results = download(choose_tokens(logits, placed, self._most_ranked, self._most_reported, self._rules))
+        results = choose_tokens(logits, placed, self._most_ranked, self._most_reported, self._rules)
+        arrived = download(results)
+        return Sampling(results["tokens"], lambda: self._samples(arrived()))
+
+    def _samples(self, results: Arrays) -> list[Sample | Exception]:
         reports = {row: place for place, row in enumerate(self._lists.get("reported_rows", ()))}
         return [_read(results, index, row, reports.get(index)) for index, row in enumerate(self._rows)]
 
@@ -134,17 +173,6 @@ class Sampler:
         )
         if order == "sorted":
             self._most_ranked = max(self._most_ranked, top_k)
-
-
-def costliest_arrays(num_drawn: int, num_rows: int, vocab_size: int) -> Arrays:
-    """Those that take the most memory, with `most_ranked` at the vocabulary's size."""
-    return {
-        "banned_at": np.zeros(1, np.int64),
-        "sorted_rows": np.arange(num_drawn),
-        "sorted_settings": np.tile([1, 0, vocab_size, 0.5, 0.5], (num_drawn, 1)),
-        "reported_rows": np.arange(num_rows),
-        "reported_tokens": np.full(num_rows, -1),
-    }
 
 
 def choose_tokens(

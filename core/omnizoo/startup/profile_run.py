@@ -16,7 +16,7 @@ from omnizoo.model.device import upload
 from omnizoo.model.encoder import encode_pieces
 from omnizoo.model.model import Model
 from omnizoo.plugin import AnyModality, Budget
-from omnizoo.sampling.sampler import choose_tokens, costliest_arrays
+from omnizoo.sampling.sampler import Sampler
 from omnizoo.startup.config import EngineConfig, graph_sizes
 from omnizoo.startup.memory import GIB, MemoryPlan, cache_fields, parts_of
 from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, step_tokens
@@ -106,7 +106,7 @@ def _decode_dummy(config: EngineConfig, model: Model) -> None:
         feeds = [feed._replace(cross=cross) for feed in feeds]
     batch = build_batch([feeds[0]._replace(whole_spans=[(0, span)] if span else ()), *feeds[1:]])
     arrays = {**batch.arrays, "output_rows": batch.arrays["output_rows"][:num_rows]}
-    placed = upload(arrays | costliest_arrays(num_sequences, num_rows, spec.vocab_size), model.kernels.device)
+    placed = upload(arrays, model.kernels.device)
     cache = model.decoder.allocate_cache(len(pages), config.precision.kv_cache, 1, None, len(cross_pages))
     _, logits = model.decoder(replace(batch, arrays=placed), cache)
-    choose_tokens(logits, placed, most_ranked=spec.vocab_size, most_reported=1)
+    Sampler(spec.vocab_size, model.kernels, args.max_num_seqs).run_costliest(logits, num_sequences)
