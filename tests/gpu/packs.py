@@ -1,6 +1,7 @@
 """The tiny packs on the Triton back end. check.py runs this file; the ordinary test run does not collect it."""
 
 import gc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from families.conftest import TINY_PACKS
 from families.support import cheapest_with_each_kind
 from gpu.quantised import NAMES, check_against_twin, check_cases
 from omnizoo.engine import graphs, runner
+from omnizoo.startup.graph_shapes import graph_shapes
 
+ON_A_GPU = {"name": "triton", "device": torch.device("cuda")}
 _running = {}
 
 
@@ -50,8 +53,9 @@ def test_a_quantised_checkpoint_in_graphs(name):
 
 def take_the_path_of_graphs(patch):
     """For a rehearsal: the real kernels get padded batches, and only the recording is left out."""
-    patch.setattr(graphs, "capture", list)
-    patch.setattr(runner, "graph_sizes", lambda config, kernels: [1, 2, 4, 6])
+    patch.setattr(graphs.Recorder, "__init__", lambda self: None)
+    patch.setattr(graphs.Recorder, "capture", lambda self, function: function)
+    patch.setattr(runner, "graph_shapes", lambda config, kernels: graph_shapes(config, SimpleNamespace(**ON_A_GPU)))
 
 
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen3.5-moe"])

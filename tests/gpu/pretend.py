@@ -111,8 +111,10 @@ class _Kernels(ReferenceKernels):
         with self._as_one_launch():
             sources, targets = set(batch.state_sources.tolist()), set(batch.state_targets.tolist())
             assert sources & targets <= {-1}, "programs run at once, so none may write a slot that another reads"
-            assert (batch.state_targets[batch.slots < 0] == -1).all(), "padding must write no state"
-            return super().gated_delta_rule(x, gates, rule, batch, states)
+            result = x.new_full((len(x), x.shape[1] - rule.num_channels), torch.nan)
+            if count := len((batch := _without_padding(batch)).slots):
+                result[:count] = super().gated_delta_rule(x[:count], gates[:count], rule, batch, states)
+            return result
 
     def mix_experts(self, x, scores, experts):
         if self.gpu.is_hollow:
@@ -131,21 +133,26 @@ class _Kernels(ReferenceKernels):
         assert all(
             t is None or (t.is_cuda and t.is_contiguous() and t.dtype == torch.int32) for t in vars(batch).values()
         )
-        result = queries.new_zeros(queries.shape).flatten(1)
+        result = queries.new_full(queries.shape, torch.nan).flatten(1)
         if self.gpu.is_hollow:
             return result
         with self._as_one_launch():
-            count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
-            assert len(batch.lengths) - count == len(batch.slots) - tokens, "padding must have neither length nor slot"
-            assert batch.window_slots is None or (batch.window_slots[tokens:] < 0).all()
-            stops = {"query_starts": count + 1, "lengths": count, "page_table": count, "window_page_table": count}
-            stops |= {"cross_page_table": count, "cross_lengths": count}
-            assert batch.cross_lengths is None or not batch.cross_lengths[count:].any()
-            arrays = {name: t[: stops.get(name, tokens)] for name, t in vars(batch).items() if t is not None}
-            if tokens:
-                heads = (None if t is None else t[:tokens] for t in (queries, keys, values))
-                result[:tokens] = attend(*heads, replace(batch, **arrays), *others)
+            if count := len((batch := _without_padding(batch)).slots):
+                heads = (None if t is None else t[:count] for t in (queries, keys, values))
+                result[:count] = attend(*heads, batch, *others)
         return result
+
+
+def _without_padding(batch):
+    count, tokens = int((batch.lengths > 0).sum()), int((batch.slots >= 0).sum())
+    only_decodes, fed = len(batch.lengths) == len(batch.slots), batch.query_starts.diff()
+    assert (fed == 1).all() if only_decodes else fed[:count].all() and not fed[count:].any()
+    assert batch.query_starts[count] == tokens, "padding must have neither length nor slot"
+    assert all(t is None or (t[tokens:] < 0).all() for t in (batch.window_slots, batch.state_targets))
+    assert batch.cross_lengths is None or not batch.cross_lengths[count:].any()
+    by_sequence = ("lengths", "page_table", "window_page_table", "cross_page_table", "cross_lengths", "state_sources")
+    stops = {"query_starts": count + 1, **dict.fromkeys(by_sequence, count)}
+    return replace(batch, **{name: t[: stops.get(name, tokens)] for name, t in vars(batch).items() if t is not None})
 
 
 class _Thread(threading.local):
@@ -158,7 +165,7 @@ class PretendedGpu:
         self.is_hollow = is_hollow
         self.traffic = Counter()
         self.replayed = []
-        """The batch size of each graph that ran."""
+        """Of each graph that ran: its batch size if it only decodes, or else its tokens and rows."""
         self.memory = 8 << 30
         self.peak_bytes = 0
         """What every measurement of working memory finds."""
@@ -188,7 +195,7 @@ class PretendedGpu:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, answer)
         patch.setattr(backends, "_triton_kernels", lambda precision: _Kernels(self, precision.activations))
-        patch.setattr(graphs, "capture", lambda functions: [self._captured(f) for f in functions])
+        patch.setattr(graphs, "Recorder", lambda: SimpleNamespace(capture=self._captured))
         serve = EngineThread._serve
 
         def serve_by_the_rules(thread, engine):
@@ -213,7 +220,7 @@ class PretendedGpu:
         assert self.traffic == traffic, "a graph can neither upload nor wait"
 
         def replay():
-            self.replayed += function.args
+            self.replayed.append(shape.rows if (shape := function.args[0]).only_decodes else tuple(shape))
             function()
 
         return replay

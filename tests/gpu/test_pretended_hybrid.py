@@ -18,11 +18,11 @@ def test_after_the_profile_run_padded_graphs_give_the_tokens_of_the_cpu(monkeypa
         gpu.traffic.clear()
         for got, expected in zip(llm.generate(prompts, params, use_tqdm=False), wanted, strict=True):
             assert_same(got, expected)
-    assert gpu.traffic == {"uploads": 6, "waits": 6}
-    assert gpu.replayed == [6, 4, 4, 2, 1]
+    assert gpu.traffic == {"uploads": 2 * 6, "waits": 6}
+    assert gpu.replayed == [(64, 16), 8, 4, 4, 2, 1]
 
 
 def test_a_quantised_checkpoint_decodes_in_graphs(tmp_path, monkeypatch):
     with PretendedGpu().installed(monkeypatch) as gpu:
         check_against_twin("qwen3.5-moe", tmp_path, gptq(desc_act=True, sym=False))
-    assert gpu.replayed == [4, 2, 1]
+    assert gpu.replayed == [(32, 16), 4, 2, 1]

@@ -4,7 +4,6 @@ import random
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -14,9 +13,10 @@ from omnizoo.engine.drafter import Drafter
 from omnizoo.engine.encode_requests import EncodeRequest, EncodeRequests
 from omnizoo.engine.encoder_cache import EncoderCache
 from omnizoo.engine.encoding import Encoding
+from omnizoo.engine.overlap import Overlap
 from omnizoo.engine.pages import PagePool
 from omnizoo.engine.request import Request
-from omnizoo.engine.runner import Runner
+from omnizoo.engine.runner import Launched, Runner
 from omnizoo.engine.scheduler import Chunk, Scheduler
 from omnizoo.engine.sequence import Sequence
 from omnizoo.engine.states import StateSlots
@@ -60,6 +60,7 @@ class Engine:
         self._sampler = Sampler(spec.vocab_size, model.kernels, args.max_num_seqs)
         longest = longest_draft(config, model.kernels)
         self._drafter = Drafter(config, self._scheduler, longest, self._runner.head) if longest else None
+        self._overlap = Overlap(self._scheduler, self._runner) if self._runner.never_waits and not longest else None
         self._token_texts = TokenTexts(tokenizer)
         self._seeds = random.Random(args.seed)
         self._requests: dict[Request, list[Sequence]] = {}
@@ -107,9 +108,9 @@ class Engine:
                 self._fail(holder.request, error)
             elif isinstance(holder, EncodeRequest):
                 self.encode_requests.settle(holder, error)
-        if chunks := self._scheduler.plan():
-            chunks = self._drafter.add_drafts(chunks) if self._drafter else chunks
-            self._run(sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity))
+        launched = self._overlap.take() if self._overlap else None
+        if chunks := launched.chunks if launched else self._scheduler.plan():
+            self._run(self._drafter.add_drafts(chunks) if self._drafter else chunks, launched, self._overlap)
         return served or encoded or bool(chunks)
 
     def forget_prefixes(self) -> None:
@@ -142,16 +143,20 @@ class Engine:
             **{f"spec_decode_num_{name}": drafted[name] for name in ("drafts", "draft_tokens", "accepted_tokens")},
         }
 
-    def _run(self, chunks: list[Chunk]) -> None:
+    def _run(self, chunks: list[Chunk], launched: Launched | None = None, overlap: Overlap | None = None) -> None:
         """Until the commit only pages and slots that nobody else can find change, so what fails can run again."""
-        firsts = list(accumulate((chunk.num_outputs for chunk in chunks), initial=0))[:-1]
-        has_drafts = any(chunk.draft for chunk in chunks)
+        has_drafts = bool(self._drafter) and any(chunk.draft for chunk in chunks)
         try:
-            hidden, logits = self._runner.run(chunks)
-            samples = self._sample(chunks, firsts, logits).samples()
+            chunks, firsts, hidden, logits = launched = launched or self._runner.launch(chunks)
+            sampling = self._sample(chunks, firsts, logits)
+            if overlap:
+                overlap.launch_after(launched, sampling.tokens)
+            samples = sampling.samples()
             if has_drafts and (fault := next((each for each in samples if isinstance(each, Exception)), None)):
                 raise fault  # a wrong guess that overflows may spoil the rows before it
         except Exception as error:
+            if overlap:
+                overlap.drop()
             if len(chunks) == 1 and not has_drafts:
                 self._fail(chunks[0].sequence.request, _as_request_error(error))
                 return

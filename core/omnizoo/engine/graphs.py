@@ -1,100 +1,145 @@
-"""Decoding on a GPU by replaying a CUDA graph of the next larger batch size."""
+"""Running a step on a GPU by padding it to the next larger shape, and replaying that shape's CUDA graph."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+import gc
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
+from typing import TypeAlias
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from omnizoo.blocks.block import Group
-from omnizoo.kernels import PAGE_SIZE, Cache
+from omnizoo.blocks.head import Output
+from omnizoo.engine.graph_inputs import GraphInputs
+from omnizoo.kernels import Cache
 from omnizoo.model.batch import Batch
-from omnizoo.model.device import upload
 from omnizoo.model.model import Model
-from omnizoo.startup.memory import MemoryPlan
+from omnizoo.startup.config import EngineConfig
+from omnizoo.startup.graph_shapes import GraphShape
 from omnizoo.types import EngineError
 
-# The rows of a graph's input, which has a column for each sequence. A row for each axis of the positions follows.
-_ROWS = ("token_ids", "lengths", "long_rotary", "slots", "state_sources", "state_targets")
-_FIRST_SLOT_ROW = _ROWS.index("slots")
+Replay: TypeAlias = Callable[[], None]
+_SIGHTINGS = 3
+"""Capturing costs about as much as so many steps without a graph."""
+_MOST_ADAPTED = 64
+_ALONE = Group(*[slice(0, None)] * 3)
 
 
-def capture(functions: Sequence[Callable[[], None]]) -> list[Callable[[], None]]:
-    """Record each as a CUDA graph. They share their working memory, so the largest should come first."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    replays: list[Callable[[], None]] = []
-    for function in functions:
-        with torch.cuda.stream(stream):
-            function()  # compiles kernels and sets cuBLAS up, which cannot be recorded
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            function()
-        replays.append(graph.replay)
-    torch.cuda.current_stream().wait_stream(stream)
-    return replays
+class Recorder:
+    """Its graphs share their working memory, so the largest should come first."""
+
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def capture(self, function: Callable[[], None]) -> Replay:
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        gc.disable()  # freeing another graph, as of an engine that was dropped, would spoil the recording
+        try:
+            with torch.cuda.stream(self._stream):
+                function()  # compiles kernels and sets cuBLAS up, which cannot be recorded
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    function()
+                finally:
+                    graph.capture_end()
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
+            if was_collecting:
+                gc.enable()
+        return graph.replay
 
 
 class Graphs:
-    def __init__(self, model: Model, cache: Cache, sizes: Sequence[int], plan: MemoryPlan, cross_width: int) -> None:
-        """Captures a graph for each batch size of `sizes`, which rise. `cross_width` is the pages of an item, or 0."""
-        self._model, self._cache, self._sizes = model, cache, sizes
-        spec, device, most = model.family.decoder, model.kernels.device, sizes[-1]
-        self._rows = [*_ROWS, *(["window_slots"] if plan.window_cache_tokens else [])]
-        slot_rows = slice(_FIRST_SLOT_ROW, len(self._rows))
-        self._rows += ["cross_lengths"] if cross_width else []
-        self._padding = np.zeros((len(self._rows) + spec.rotary.num_axes, most), np.int32)
-        self._padding[slot_rows] = -1  # such a column neither reads the cache nor writes it
-        self._columns = torch.tensor(self._padding, device=device)
-        self._tables = {
-            name: torch.zeros(most, -(-plan.max_model_len // PAGE_SIZE), dtype=torch.int32, device=device)
-            for name in ["page_table", *(["window_page_table"] if plan.window_cache_tokens else [])]
-        }
-        if cross_width:
-            self._tables["cross_page_table"] = torch.zeros(most, cross_width, dtype=torch.int32, device=device)
-        self._counting = torch.arange(most + 1, dtype=torch.int32, device=device)
-        self._logits = torch.empty(most, spec.vocab_size, dtype=torch.float32, device=device)
+    """The base model's are captured at start-up. Those with adapters are once their steps have recurred."""
+
+    def __init__(self, config: EngineConfig, model: Model, cache: Cache, shapes: list[GraphShape]) -> None:
+        spec, kernels, architecture = config.family.decoder, model.kernels, config.blueprint.architecture
+        self._decoder, self._base, self._cache = model.decoder, model.base.decoder, cache
+        self._shapes = {kind: [shape for shape in shapes if shape.only_decodes == kind] for kind in (False, True)}
+        self._takes_media = architecture.pads_media
+        self._inputs = GraphInputs(config, model, shapes)
+        empty = partial(torch.empty, device=kernels.device)
+        self._logits = empty(max(shape.rows for shape in shapes), spec.vocab_size, dtype=torch.float32)
+        self._hidden = None
+        if architecture.drafting_head:
+            self._hidden = empty(shapes[-1].tokens, spec.hidden_size, dtype=kernels.dtype)
+        self._recorder = Recorder()
+        self._adapted: OrderedDict[Hashable, Replay | None] = OrderedDict()
+        self._sightings: Counter[Hashable] = Counter()
+        self._replays = {}
         try:
-            self._replays = capture([partial(self._decode, size) for size in reversed(sizes)])[::-1]
+            for shape in reversed(shapes):
+                self._inputs.clear(shape)
+                self._replays[shape] = self._capture(shape, Batch(arrays={}, groups=[_ALONE], modules=[self._base]))
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
             raise EngineError(
-                f"A step cannot be captured as a CUDA graph, as when memory is short or a plugin's block reads values "
+                "A step cannot be captured as a CUDA graph, as when memory is short or a plugin's block reads values "
                 f"back. Pass enforce_eager=True. The cause: {error}"
             ) from error
+        torch.cuda.empty_cache()
 
-    def holds(self, batch: Batch) -> bool:
-        """Whether it only decodes, and without an adapter."""
+    def run(self, batch: Batch) -> Output | None:
+        """The logits are good until the next step. None if no graph holds this batch, whose arrays are NumPy's."""
+        if not (shape := self._shape_for(batch)):
+            return None
+        key = None if len(batch.modules) == 1 and batch.modules[0] is self._base else _key(shape, batch)
+        if key and not self._is_worth_a_graph(key):
+            return None
+        self._inputs.fill(shape, batch)
+        if not (replay := self._adapted_replay(key, shape, batch) if key else self._replays[shape]):
+            return None
+        replay()
+        hidden = None if self._hidden is None else self._hidden[: len(batch.arrays["token_ids"])].clone()
+        return hidden, self._logits[: len(batch.arrays["output_rows"])]
+
+    def _shape_for(self, batch: Batch) -> GraphShape | None:
         tokens, outputs, sequences = (len(batch.arrays[name]) for name in ("token_ids", "output_rows", "lengths"))
-        is_base = all(modules is self._model.base.decoder for modules in batch.modules)
-        return (
-            tokens == outputs == sequences <= self._sizes[-1]
-            and is_base
-            and not (batch.media_rows or batch.cross_fills)
-        )
+        only_decodes = tokens == outputs == sequences and not batch.media_rows
+        if batch.cross_fills or (batch.media_rows and not self._takes_media):
+            return None
+        if len(batch.groups) > 1 and not only_decodes:  # these would hardly recur
+            return None
+        rows = max(outputs, sequences)
+        return next((s for s in self._shapes[only_decodes] if s.tokens >= tokens and s.rows >= rows), None)
 
-    def replay(self, batch: Batch) -> Tensor:
-        """The logits."""
-        columns, tables = self._padding.copy(), {name: batch.arrays[name] for name in self._tables}
-        count = len(tables["page_table"])
-        columns[:, :count] = [*(batch.arrays[name] for name in self._rows), *batch.arrays["positions"].T]
-        placed = upload({"columns": columns, **tables}, self._model.kernels.device)
-        self._columns.copy_(placed.pop("columns"))
-        for name, table in self._tables.items():
-            table[:count, : tables[name].shape[1]] = placed.pop(name)  # the rest lies beyond the lengths
-        self._replays[bisect_left(self._sizes, count)]()
-        return self._logits[:count]
+    def _is_worth_a_graph(self, key: Hashable) -> bool:
+        if key in self._adapted:
+            self._adapted.move_to_end(key)
+            return self._adapted[key] is not None
+        if len(self._sightings) > _MOST_ADAPTED:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        return self._sightings[key] >= _SIGHTINGS
 
-    def _decode(self, size: int) -> None:
+    def _adapted_replay(self, key: Hashable, shape: GraphShape, batch: Batch) -> Replay | None:
+        if key not in self._adapted:
+            self._adapted[key] = None
+            if len(self._adapted) > _MOST_ADAPTED:
+                self._adapted.popitem(last=False)
+            with suppress(torch.OutOfMemoryError):
+                self._adapted[key] = self._capture(shape, batch)
+        return self._adapted[key]
+
+    def _capture(self, shape: GraphShape, like: Batch) -> Replay:
+        """The padding joins the last group."""
+        *groups, last = like.groups
+        groups.append(Group(*map(slice, (own.start for own in last), (shape.rows, shape.tokens, shape.rows))))
+        batch = Batch(arrays={}, groups=groups, modules=like.modules, wants_all_hidden=self._hidden is not None)
+        return self._recorder.capture(partial(self._step, shape, batch))
+
+    def _step(self, shape: GraphShape, batch: Batch) -> None:
         """What a graph holds. It reads and writes only tensors that stay where they are."""
-        columns, everyone = self._columns[:, :size], slice(0, size)
-        arrays = {name: columns[row] for row, name in enumerate(self._rows)} | {
-            "token_ids": columns[_ROWS.index("token_ids")].long(),
-            "positions": columns[len(self._rows) :].T,
-            "output_rows": self._counting[:size],
-            "query_starts": self._counting[: size + 1],
-            **{name: table[:size] for name, table in self._tables.items()},
-        }
-        batch = Batch(arrays=arrays, groups=[Group(everyone, everyone, everyone)], modules=[self._model.base.decoder])
-        _, self._logits[:size] = self._model.decoder(batch, self._cache)
+        hidden, self._logits[: shape.rows] = self._decoder(self._inputs.placed(shape, batch), self._cache)
+        if self._hidden is not None and hidden is not None:
+            self._hidden[: shape.tokens] = hidden
+
+
+def _key(shape: GraphShape, batch: Batch) -> Hashable:
+    """A graph has the addresses of its adapters' tensors. Once an adapter is freed, nothing equals its key."""
+    starts = [group.sequences.start for group in batch.groups]
+    return shape, *starts, *map(WeakIdRef, batch.modules)

@@ -1,7 +1,7 @@
 """Who holds which page of the KV cache, and which pages are kept for their prefix. No tensors live here."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 
 
 class PagePool:
@@ -64,13 +64,13 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def extend(self, pages: list[int], length: int) -> bool:
+    def extend(self, pages: MutableSequence[int], length: int) -> bool:
         """Allocate until there are so many. Whether there were enough."""
         while len(pages) < length and self.num_available:
             pages.append(self.allocate())
         return len(pages) >= length
 
-    def truncate(self, pages: list[int], length: int) -> None:
+    def truncate(self, pages: MutableSequence[int], length: int) -> None:
         self.release(pages[length:])
         del pages[length:]
 

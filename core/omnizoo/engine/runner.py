@@ -1,10 +1,14 @@
 """From a step's chunks, through the decoder, to logits."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from omnizoo.blocks.head import Output
 from omnizoo.engine.cross_slots import CrossSlots
 from omnizoo.engine.drafting_head import HeadProposer, MediaRows
 from omnizoo.engine.encoder_cache import EncoderCache
@@ -12,72 +16,93 @@ from omnizoo.engine.graphs import Graphs
 from omnizoo.engine.scheduler import Chunk
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
-from omnizoo.model.batch import CrossFeed, Feed, build_batch
+from omnizoo.model.batch import Batch, CrossFeed, Feed, build_batch
 from omnizoo.model.device import upload
 from omnizoo.model.model import Model
-from omnizoo.startup.config import EngineConfig, graph_sizes
+from omnizoo.startup.config import EngineConfig
+from omnizoo.startup.graph_shapes import graph_shapes
+
+
+class Launched(NamedTuple):
+    """A step that the decoder has been given. A GPU may still be at work on it."""
+
+    chunks: list[Chunk]
+    firsts: list[int]
+    """Where each chunk's outputs begin among the rows of the next two."""
+    hidden: Tensor | None
+    logits: Tensor
+    """Good until the next step is launched."""
 
 
 class Runner:
     def __init__(self, config: EngineConfig, model: Model, media: EncoderCache, cross: CrossSlots | None) -> None:
         self._decoder, self._device, self._media, self._cross = model.decoder, model.kernels.device, media, cross
         plan = config.plan
-        num_pages, num_window_pages = plan.kv_cache_tokens // PAGE_SIZE, plan.window_cache_tokens // PAGE_SIZE
-        cross_width = config.sizing.cross.num_pages
         self._cache = model.decoder.allocate_cache(
-            num_pages,
+            plan.kv_cache_tokens // PAGE_SIZE,
             config.precision.kv_cache,
             plan.state_slots,
-            num_window_pages,
-            plan.cross_cache_items * cross_width,
+            plan.window_cache_tokens // PAGE_SIZE,
+            plan.cross_cache_items * config.sizing.cross.num_pages,
         )
         self.head = HeadProposer(config, model, self._cache) if config.blueprint.architecture.drafting_head else None
-        sizes = graph_sizes(config, model.kernels)
+        shapes = graph_shapes(config, model.kernels)
         with torch.inference_mode():
-            self._graphs = Graphs(model, self._cache, sizes, plan, cross_width) if sizes else None
+            self._graphs = Graphs(config, model, self._cache, shapes) if shapes else None
 
-    def run(self, chunks: list[Chunk]) -> tuple[Tensor | None, Tensor]:
-        """The hidden states and the logits of the chunks' outputs, good until the next step.
+    @property
+    def never_waits(self) -> bool:
+        """Whether `launch` returns while the device works."""
+        return self._graphs is not None
 
-        Chunks that share an adapter should lie together.
-        """
-        batch = build_batch([self._feed(chunk) for chunk in chunks])
-        if self._graphs and self._graphs.holds(batch) and all(c.sequence.request.awaited_state is None for c in chunks):
-            return None, self._graphs.replay(batch)
-        arrays = upload(batch.arrays, self._device)
-        hidden, logits = self._decoder(replace(batch, arrays=arrays, wants_all_hidden=bool(self.head)), self._cache)
+    def launch(
+        self, chunks: list[Chunk], sampled: Tensor | None = None, places: Mapping[Sequence, int] | None = None
+    ) -> Launched:
+        """A chunk that was planned ahead finds its token in `sampled`, at its sequence's place."""
+        chunks = sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity)
+        feeds = [self._feed(chunk, places or {}) for chunk in chunks]
+        batch = replace(build_batch(feeds), sampled=sampled, wants_all_hidden=bool(self.head))
+        wants_hidden = any(chunk.sequence.request.awaited_state is not None for chunk in chunks) and not self.head
+        hidden, logits = (self._graphs and not wants_hidden and self._graphs.run(batch)) or self._run(batch)
         if self.head and hidden is not None:
             rows = map(slice, starts := batch.arrays["query_starts"].tolist(), starts[1:])
             following = (self._media_rows(chunk.sequence, chunk.start + 1, chunk.outputs.stop + 1) for chunk in chunks)
             self.head.take({c.sequence: (hidden[r], m) for c, r, m in zip(chunks, rows, following, strict=True)})
-            hidden = hidden if len(hidden) == len(logits) else hidden[arrays["output_rows"]]
-        return hidden, logits
+            hidden = hidden if len(hidden) == len(logits) else hidden[batch.arrays["output_rows"]]
+        return Launched(chunks, [0, *accumulate(feed.num_outputs for feed in feeds[:-1])], hidden, logits)
 
-    def _feed(self, chunk: Chunk) -> Feed:
+    def _run(self, batch: Batch) -> Output:
+        arrays = upload(batch.arrays, self._device)
+        if batch.sampled is not None:
+            arrays["token_ids"] = batch.with_sampled(arrays["token_ids"])
+        return self._decoder(replace(batch, arrays=arrays), self._cache)
+
+    def _feed(self, chunk: Chunk, places: Mapping[Sequence, int]) -> Feed:
         sequence, start, stop, outputs, draft = chunk
-        return Feed(
-            modules=sequence.request.variant.decoder,
-            start=start,
-            token_ids=[*sequence.token_ids[start:stop], *draft],
-            positions=sequence.positions(start, stop + len(draft)),
-            long_rotary=sequence.long_rotary,
-            pages=sequence.pages,
-            num_outputs=chunk.num_outputs,
-            media_rows=self._media_rows(sequence, start, stop),
-            state_source=sequence.slot,
-            state_targets=[(count - 1 - start, slot) for count, slot in sequence.new_slots.items()],
-            whole_spans=_whole_spans(chunk) if start < sequence.prompt_length else (),
-            num_seen_only=stop - outputs.stop,
-            window_pages=sequence.window_pages,
-            first_window_page=sequence.first_window_page,
-            cross=self._cross_feed(sequence),
+        is_ahead, in_prompt, slots = sequence in places, start < sequence.prompt_length, sequence.new_slots
+        return Feed(  # without keywords, which would double its cost
+            sequence.request.variant.decoder,
+            start,
+            [~places[sequence]] if is_ahead else [*sequence.token_ids[start:stop], *draft],
+            sequence.positions(start, stop + len(draft)),
+            sequence.long_rotary,
+            sequence.pages,
+            len(outputs) + len(draft),
+            self._media_rows(sequence, start, stop) if in_prompt else (),
+            slots.get(start) if is_ahead else sequence.slot,
+            [(count - 1 - start, slot) for count, slot in slots.items() if count > start] if slots else (),
+            _whole_spans(chunk) if in_prompt else (),
+            stop - outputs.stop,
+            sequence.window_pages,
+            sequence.first_window_page,
+            self._cross_feed(self._cross, sequence, is_ahead) if self._cross else None,
         )
 
-    def _cross_feed(self, sequence: Sequence) -> CrossFeed | None:
-        if not (self._cross and (item := sequence.request.prompt.cross_item)):
+    def _cross_feed(self, slots: CrossSlots, sequence: Sequence, is_ahead: bool) -> CrossFeed | None:
+        if not (item := sequence.request.prompt.cross_item):
             return None
-        rows = None if self._cross.is_filled(sequence) else self._media.rows(sequence, item)
-        return CrossFeed(self._cross.pages_of(sequence), item.layout.num_rows, rows)
+        rows = None if is_ahead or slots.is_filled(sequence) else self._media.rows(sequence, item)
+        return CrossFeed(slots.pages_of(sequence), item.layout.num_rows, rows)
 
     def _media_rows(self, sequence: Sequence, start: int, stop: int) -> MediaRows:
         found = []

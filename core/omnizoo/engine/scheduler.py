@@ -1,9 +1,10 @@
 """Which sequences run in each step, and how many tokens each feeds. No tensors live here."""
 
 import time
+from array import array
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, MutableSequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -61,6 +62,8 @@ class Scheduler:
     ) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.ahead: set[Sequence] = set()
+        """Those of the step that was planned ahead. One that is removed meanwhile has no part in it."""
         self.counts: Counter[str] = Counter()
         self._pool = pool
         self._windows = windows
@@ -85,13 +88,14 @@ class Scheduler:
         """Free all that it holds."""
         if sequence in self.running:
             self.running.remove(sequence)
+            self.ahead.discard(sequence)
             self._pool.release(sequence.pages)
             self._media.release(sequence)
             for each in self._forgetful:
                 each.release(sequence)
             if self._cross:
                 self._cross.release(sequence)
-            sequence.pages, sequence.num_computed = [], 0
+            sequence.pages, sequence.num_computed = array("i"), 0
             return
         index = bisect_left(self.waiting, sequence.rank, key=_rank)
         if self.waiting[index : index + 1] == [sequence]:
@@ -99,7 +103,7 @@ class Scheduler:
 
     def make_room(self) -> None:
         """Give running sequences the pages that they have grown into, then admit waiting ones in their order."""
-        for sequence in list(self.running):
+        for sequence in [sequence for sequence in self.running if sequence not in self.ahead]:
             if sequence.long_rotary != sequence.needs_long_rotary:
                 self._requeue(sequence)
             while sequence.pages and not self._try_grow(sequence):  # one that was preempted has none
@@ -112,41 +116,42 @@ class Scheduler:
                 self._admit()
 
     def plan(self) -> list[Chunk]:
-        """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left.
-
-        Among those the oldest and the shortest lead in turn, so that a long one holds up nobody, and is not starved.
-        The leader may overdraw the budget to finish a span that sees ahead.
-        """
-        chunks, is_leading = [], True
-        tokens_left, scored_left = self._max_num_tokens, SCORED_TOKENS_PER_STEP
-        being_filled: set[bytes] = set()
-        ready = [sequence for sequence in self.running if self._media.is_ready(sequence)]
-        prompts = [sequence for sequence in ready if sequence.num_left > 1]
-        if len(prompts) > 1 and next(self._turns):
-            prompts.sort(key=lambda sequence: (sequence.priority, sequence.num_left))
-        for sequence in [sequence for sequence in ready if sequence.num_left <= 1] + prompts:
-            if tokens_left <= 0:
-                break
-            if keys := self._skip_cached(sequence):
-                if keys[0] in being_filled:
-                    continue  # that page will soon be there to share
-                being_filled.update(keys)
-            start, wanted, end = sequence.num_computed, sequence.first_wanted_logits, len(sequence.token_ids)
-            if is_scored := wanted < end - 1:
-                end = min(end, wanted + scored_left)
-            stop = min(end, start + tokens_left)
-            if stop > start and (span := sequence.span_cut_at(stop)):
-                may_finish = span.stop - start <= tokens_left or (is_leading and span.start <= start)
-                stop = span.stop if may_finish else span.start
-            if stop > start:
-                end = min(end, stop)
-                chunks.append(Chunk(sequence, start, stop, range(min(wanted, end), end)))
-                tokens_left -= stop - start
-                scored_left -= is_scored * max(0, end - wanted)
-                is_leading &= sequence.num_left <= 1
-        if self._states:
-            self._states.assign({chunk.sequence: chunk.outputs.stop for chunk in chunks})
+        """Decoding comes first, so that streams keep flowing; prompts share the tokens that are left."""
+        chunks = self._share_tokens(self.running, self._max_num_tokens, set())
+        self._assign_slots(chunks)
         return chunks
+
+    def plan_ahead(self, current: list[Chunk]) -> list[Chunk]:
+        """The step after one that is not yet committed, or none if that must be waited for.
+
+        Each sequence that may go on feeds the token that is being chosen, with pages and a slot lent as for a draft.
+        """
+        chunks: list[Chunk] = []
+        being_filled: set[bytes] = set()
+        for sequence, start, _, outputs, _ in current:
+            if (length := len(sequence.token_ids)) - start > 1:
+                being_filled.update(self._reusable_keys(sequence))
+            if outputs.stop == length and sequence.longest_draft > 0 and self._lend_token(sequence, length):
+                chunks.append(Chunk(sequence, length, length + 1, range(length, length + 1)))
+            elif outputs.stop < length or sequence.completion.num_tokens_left > 1:
+                return self.drop_ahead(chunks)
+        if len(self.running) > len(current):
+            taken = {chunk.sequence for chunk in current}
+            others = (sequence for sequence in self.running if sequence not in taken)
+            joining = self._share_tokens(others, self._max_num_tokens - len(chunks), being_filled)
+            if self._states and not self._states.can_assign(len(joining)):
+                return self.drop_ahead(chunks)
+            self._assign_slots(joining)
+            chunks += joining
+        self.ahead = {chunk.sequence for chunk in chunks}
+        return chunks
+
+    def drop_ahead(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Take back what was lent for them. Returns no chunks."""
+        for chunk in chunks:
+            self.take_back(chunk._replace(stop=chunk.start))
+        self.ahead = set()
+        return []
 
     def lend_pages(self, sequence: Sequence, count: int) -> int:
         """For a draft, from what nobody needs in this step. Returns how many of its tokens have a place."""
@@ -177,10 +182,11 @@ class Scheduler:
         sequence.num_computed = chunk.outputs.stop
         if sequence.request.lease:
             self._media.share(sequence, sequence.request.lease)
-        first, stop = chunk.start // PAGE_SIZE, sequence.num_computed // PAGE_SIZE
-        keys = sequence.page_keys(first, stop) if stop > first and self._keeps_pages(sequence) else []
-        for index, key in enumerate(keys, first):
-            self._pool.publish(sequence.pages[index], key)
+        first, stop, keys = chunk.start // PAGE_SIZE, sequence.num_computed // PAGE_SIZE, []
+        if stop > first and self._keeps_pages(sequence):
+            keys = sequence.page_keys(first, stop)
+            for index, key in enumerate(keys, first):
+                self._pool.publish(sequence.pages[index], key)
         if self._windows:
             self._windows.commit(sequence, first, keys)
         if self._states:
@@ -189,6 +195,50 @@ class Scheduler:
             self._cross.commit(sequence)
         if chunk.start < sequence.prompt_length <= sequence.num_computed or not sequence.num_left:
             self._media.release(sequence)
+
+    def _share_tokens(self, sequences: Iterable[Sequence], tokens_left: int, being_filled: set[bytes]) -> list[Chunk]:
+        """Among prompts the oldest and the shortest lead in turn, so that a long one holds up nobody, nor is starved.
+
+        The leader may overdraw the budget to finish a span that sees ahead.
+        """
+        chunks, prompts, is_leading, scored_left = list[Chunk](), [], True, SCORED_TOKENS_PER_STEP
+        for sequence in filter(self._media.is_ready, sequences):
+            if (stop := len(sequence.token_ids)) - (start := sequence.num_computed) > 1:
+                prompts.append(sequence)
+            elif start < stop and len(chunks) < tokens_left:
+                chunks.append(Chunk(sequence, start, stop, range(start, stop)))
+        tokens_left -= len(chunks)
+        if len(prompts) > 1 and next(self._turns):
+            prompts.sort(key=lambda sequence: (sequence.priority, sequence.num_left))
+        for sequence in prompts:
+            if tokens_left <= 0:
+                break
+            if keys := self._skip_cached(sequence):
+                if keys[0] in being_filled:
+                    continue  # that page will soon be there to share
+                being_filled.update(keys)
+            start, wanted, end = sequence.num_computed, sequence.first_wanted_logits, len(sequence.token_ids)
+            if is_scored := wanted < end - 1:
+                end = min(end, wanted + scored_left)
+            stop = min(end, start + tokens_left)
+            if stop > start and (span := sequence.span_cut_at(stop)):
+                may_finish = span.stop - start <= tokens_left or (is_leading and span.start <= start)
+                stop = span.stop if may_finish else span.start
+            if stop > start:
+                end = min(end, stop)
+                chunks.append(Chunk(sequence, start, stop, range(min(wanted, end), end)))
+                tokens_left -= stop - start
+                scored_left -= is_scored * max(0, end - wanted)
+                is_leading &= sequence.num_left <= 1
+        return chunks
+
+    def _assign_slots(self, chunks: list[Chunk]) -> None:
+        if self._states:
+            self._states.assign({chunk.sequence: chunk.outputs.stop for chunk in chunks})
+
+    def _lend_token(self, sequence: Sequence, length: int) -> bool:
+        has_page = length % PAGE_SIZE or self.lend_pages(sequence, 1) > 0
+        return bool(has_page) and (not self._states or self._states.lend(sequence, 1) > 0)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self._max_num_seqs and self._try_admit(self.waiting[0]):
@@ -204,10 +254,12 @@ class Scheduler:
         has_pages = self._pool.extend(sequence.pages, sequence.num_pages_needed)
         return has_pages and (not self._windows or self._windows.grow(sequence))
 
-    def _page_lists(self, sequence: Sequence) -> list[tuple[PagePool, list[int], int]]:
+    def _page_lists(self, sequence: Sequence) -> list[tuple[PagePool, MutableSequence[int], int]]:
         """Each with its pool, and the number of its first page."""
-        windows = [(self._windows.pool, sequence.window_pages, sequence.first_window_page)] if self._windows else []
-        return [(self._pool, sequence.pages, 0), *windows]
+        if self._windows:
+            windows = self._windows.pool, sequence.window_pages, sequence.first_window_page
+            return [(self._pool, sequence.pages, 0), windows]
+        return [(self._pool, sequence.pages, 0)]
 
     def _try_admit(self, sequence: Sequence) -> bool:
         request = sequence.request
@@ -227,7 +279,7 @@ class Scheduler:
         if self._cross:
             self._cross.take(sequence)
         self._pool.share(found)
-        sequence.pages = found + [self._pool.allocate() for _ in range(num_new)]
+        sequence.pages = array("i", found + [self._pool.allocate() for _ in range(num_new)])
         if request.metrics.first_scheduled_time is None:
             request.metrics.first_scheduled_time = time.time()
         self._skip_to(sequence, len(found))
@@ -249,7 +301,7 @@ class Scheduler:
             return keys
         self._pool.share(found)
         self._pool.release(sequence.pages[first : first + len(found)])
-        sequence.pages[first : first + len(found)] = found
+        sequence.pages[first : first + len(found)] = array("i", found)
         self._skip_to(sequence, first + len(found))
         return keys[len(found) :]
 

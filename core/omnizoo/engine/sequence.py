@@ -24,7 +24,8 @@ class Sequence:
         self.prompt_length = len(self.token_ids)
         self.num_computed = 0
         """Tokens whose keys and values are in `pages`."""
-        self.pages: list[int] = []
+        self.pages = array("i")
+        """No list, since every step copies them all."""
         self.window_pages: list[int] = []
         """Those of layers with a window, from `first_window_page` on."""
         self.first_window_page = 0
@@ -76,15 +77,17 @@ class Sequence:
         """What is wanted of this token's logits. One before `first_scored` is there only for its hidden state."""
         params = self.request.params
         if index + 1 == len(self.token_ids):
-            return Row(params.logprobs, completion=self.completion, context=self.token_ids)
+            return Row(params.logprobs, -1, self.completion, self.token_ids)
         return Row(params.prompt_logprobs if index >= self.first_scored else None, self.token_ids[index + 1])
 
     def positions(self, start: int, stop: int) -> list[int]:
         """Each token's axes in turn. The tokens need not be there yet."""
         prompt, length = self.request.prompt, self.prompt_length
+        shift, num_axes = prompt.next_position - length, prompt.positions.shape[1]
+        if length <= start == stop - 1:
+            return [start + shift] * num_axes
         positions: list[int] = prompt.positions[start:stop].ravel().tolist() if start < length else []
-        shift, axes = prompt.next_position - length, range(prompt.positions.shape[1])
-        return positions + [index + shift for index in range(max(start, length), stop) for _ in axes]
+        return positions + [index + shift for index in range(max(start, length), stop) for _ in range(num_axes)]
 
     def switch_rotary(self) -> None:
         self.long_rotary = self.needs_long_rotary

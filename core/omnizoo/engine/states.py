@@ -60,6 +60,10 @@ class StateSlots:
         if sequence.num_computed in self._marks.get(sequence, ()):
             self._keep(key)
 
+    def can_assign(self, count: int) -> bool:
+        """Beyond the slots that running sequences are sure of."""
+        return count <= self._num_spare
+
     def assign(self, stops: dict[Sequence, int]) -> None:
         """Give a step's sequences the slots to fill. Snapshots get what is left."""
         for sequence, stop in stops.items():
@@ -72,8 +76,9 @@ class StateSlots:
 
     def lend(self, sequence: Sequence, count: int) -> int:
         """A slot for the state after each token of a draft, since any may be the last accepted. Returns how many."""
-        count = min(count, self.pool.num_available - min(self.pool.num_idle, _SNAPSHOTS_BEFORE_DRAFTS))
-        sequence.new_slots |= {len(sequence.token_ids) + 1 + index: self.pool.allocate() for index in range(count)}
+        count = min(count, self._num_spare)
+        for position in range(first := len(sequence.token_ids) + 1, first + count):
+            sequence.new_slots[position] = self.pool.allocate()
         return count
 
     def take_back(self, sequence: Sequence, stop: int) -> None:
@@ -98,6 +103,10 @@ class StateSlots:
         self._drop_origin(sequence)
         self._marks.pop(sequence, None)
         self._passing.pop(sequence, None)
+
+    @property
+    def _num_spare(self) -> int:
+        return self.pool.num_available - min(self.pool.num_idle, _SNAPSHOTS_BEFORE_DRAFTS)
 
     def _publish(self, sequence: Sequence, slot: int, key: bytes, is_marked: bool) -> None:
         if is_marked:

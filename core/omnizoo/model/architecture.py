@@ -105,6 +105,21 @@ class Architecture:
     def sees_ahead(self) -> bool:
         return any(block.sees_ahead for _, block in self.blocks)
 
+    @property
+    def pads_prompts(self) -> bool:
+        """Whether a step with prompts reads nothing back to the host, as a plugin's own recurrence does."""
+        return not any(isinstance(state, Recurrent) for block in self._foreign for state in block.states)
+
+    @property
+    def pads_media(self) -> bool:
+        """Whether, after the embedding, features of zero are as good as none."""
+        return all(isinstance(block, DeepStack) for block in self._foreign)
+
+    @property
+    def _foreign(self) -> list[DecoderBlock[Any]]:
+        """The blocks whose arithmetic no back end knows."""
+        return [block for _, block in self.blocks[1:] if type(block).fused is DecoderBlock.fused]
+
     def states_by_block(self) -> list[slice]:
         """Which of the `states` each block is given: its own, or the keys and values that it borrows."""
         given, lent, start = [], {}, 0

@@ -1,8 +1,9 @@
 """A step's inputs as one record, and its one builder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, chain, compress, groupby, pairwise, repeat
+from operator import add, sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,61 +77,76 @@ class Batch:
     """What the step begins with as its `carried`."""
     wants_all_hidden: bool = False
     """The hidden states of every token, not only of the output rows."""
+    embeddings: Tensor | None = None
+    """The first block's result, if that has been run already."""
+    sampled: Tensor | None = None
+    """Tokens that the host does not know yet. A token id of `~i` stands for the one at index i."""
+
+    def with_sampled(self, token_ids: Tensor) -> Tensor:
+        assert self.sampled is not None
+        return self.sampled.index_select(0, (~token_ids).clamp_(min=0)).where(token_ids < 0, token_ids)
 
 
 def build_batch(feeds: Sequence[Feed]) -> Batch:
-    """Feeds that share an adapter should lie together."""
-    token_ids, positions, long_rotary, slots, output_rows = (
-        list[int](),
-        list[int](),
-        list[int](),
-        list[int](),
-        list[int](),
-    )
-    media_rows, groups, modules, starts = [], [], [], [0]
-    page_table = np.zeros((len(feeds), max(len(feed.pages) for feed in feeds)), np.int32)
-    state_targets = np.full(sum(len(feed.token_ids) for feed in feeds), -1, np.int32)
-    for _, members in groupby(feeds, lambda feed: id(feed.modules)):
-        firsts = len(starts) - 1, len(slots), len(output_rows)
-        for feed in members:
-            count, pages = len(feed.token_ids), feed.pages
-            media_rows += [(len(slots) + index, rows) for index, rows in feed.media_rows]
-            for index, slot in feed.state_targets:
-                state_targets[len(slots) + index] = slot
-            token_ids += feed.token_ids
-            positions += feed.positions
-            long_rotary += [feed.long_rotary] * count
-            slots += [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(feed.start, feed.start + count)]
-            output_rows += range((end := len(slots) - feed.num_seen_only) - feed.num_outputs, end)
-            page_table[len(starts) - 1, : len(pages)] = pages
-            starts.append(len(slots))
-        groups.append(Group(*map(slice, firsts, (len(starts) - 1, len(slots), len(output_rows)))))
-        modules.append(feed.modules)
-    arrays = {
-        "token_ids": np.array(token_ids, np.int64),
-        "positions": np.array(positions, np.int32).reshape(len(slots), -1),
-        "long_rotary": np.array(long_rotary, np.int32),
-        "output_rows": np.array(output_rows, np.int32),
-        "query_starts": np.array(starts, np.int32),
-        "lengths": np.array([feed.start + len(feed.token_ids) for feed in feeds], np.int32),
-        "page_table": page_table,
-        "slots": np.array(slots, np.int32),
-        "state_sources": np.array([-1 if feed.state_source is None else feed.state_source for feed in feeds], np.int32),
+    """Feeds that share an adapter should lie together. It works field by field, since a step may have thousands."""
+    of = dict(zip(Feed._fields, zip(*feeds, strict=True), strict=True))
+    counts = list(map(len, of["token_ids"]))
+    starts, lengths = list(accumulate(counts, initial=0)), list(map(add, of["start"], counts))
+    ends = list(map(sub, starts[1:], of["num_seen_only"]))
+    page_table = np.zeros((len(feeds), max(map(len, of["pages"]))), np.int32)
+    for row, pages in enumerate(of["pages"]):
+        page_table[row, : len(pages)] = pages
+    state_targets = [-1] * starts[-1]
+    for first, targets in compress(zip(starts, of["state_targets"], strict=False), of["state_targets"]):
+        for index, slot in targets:
+            state_targets[first + index] = slot
+    lists = {
+        "positions": list(chain.from_iterable(of["positions"])),
+        "long_rotary": list(chain.from_iterable(map(repeat, of["long_rotary"], counts))),
+        "output_rows": list(chain.from_iterable(map(range, map(sub, ends, of["num_outputs"]), ends))),
+        "query_starts": starts,
+        "lengths": lengths,
+        "slots": _slots(of["pages"], of["start"], lengths),
+        "state_sources": [-1 if slot is None else slot for slot in of["state_source"]],
         "state_targets": state_targets,
     }
-    if any(feed.whole_spans for feed in feeds):
+    arrays: dict[str, NDArray[Any]] = {name: np.array(values, np.int32) for name, values in lists.items()}
+    arrays["token_ids"] = np.array(list(chain.from_iterable(of["token_ids"])), np.int64)
+    arrays["positions"], arrays["page_table"] = arrays["positions"].reshape(starts[-1], -1), page_table
+    if any(of["whole_spans"]):
         arrays["horizons"] = np.concatenate([_horizons(feed) for feed in feeds])
     if feeds[0].window_pages:
         arrays["window_page_table"], arrays["window_slots"] = _window_arrays(feeds, page_table.shape)
-    if crosses := [feed.cross for feed in feeds if feed.cross]:
-        arrays["cross_page_table"] = np.array([np.arange(c.pages.start, c.pages.stop) for c in crosses], np.int32)
+    fills = {}
+    if crosses := list(filter(None, of["cross"])):
+        firsts = np.array([cross.pages.start for cross in crosses], np.int32)
+        arrays["cross_page_table"] = firsts[:, None] + np.arange(len(crosses[0].pages), dtype=np.int32)
         arrays["cross_lengths"] = np.array([cross.num_rows for cross in crosses], np.int32)
-    fills = {
-        cross.pages: CrossFill(feed.modules, cross.rows, cross.pages.start * PAGE_SIZE)
-        for feed in feeds
-        if (cross := feed.cross) and cross.rows is not None
-    }
-    return Batch(arrays=arrays, groups=groups, modules=modules, media_rows=media_rows, cross_fills=[*fills.values()])
+        fills = {
+            cross.pages: CrossFill(modules, cross.rows, cross.pages.start * PAGE_SIZE)
+            for modules, cross in zip(of["modules"], crosses, strict=True)
+            if cross.rows is not None
+        }
+    bounds = list(accumulate((len(list(run)) for _, run in groupby(of["modules"], id)), initial=0))
+    outputs = list(accumulate(of["num_outputs"], initial=0))
+    with_media = compress(zip(starts, of["media_rows"], strict=False), of["media_rows"])
+    return Batch(
+        arrays=arrays,
+        groups=[
+            Group(slice(a, b), slice(starts[a], starts[b]), slice(outputs[a], outputs[b])) for a, b in pairwise(bounds)
+        ],
+        modules=[of["modules"][first] for first in bounds[:-1]],
+        media_rows=[(first + index, rows) for first, own in with_media for index, rows in own],
+        cross_fills=[*fills.values()],
+    )
+
+
+def _slots(pages: Iterable[Sequence[int]], starts: Iterable[int], stops: Iterable[int]) -> list[int]:
+    return [
+        own[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+        for own, start, stop in zip(pages, starts, stops, strict=True)
+        for index in range(start, stop)
+    ]
 
 
 def _horizons(feed: Feed) -> NDArray[np.int32]:

@@ -75,7 +75,7 @@ class Decoder:
             self._fill(fill, cache)
         step = self._step(batch)
         needs_more = batch.wants_all_hidden and len(step.output_rows) < len(step.token_ids)
-        x: Any = self._blocks[0].run([own[0] for own in batch.modules], step.token_ids, step, ())
+        x: Any = self._embed(batch, step) if batch.embeddings is None else batch.embeddings
         is_base = all(own is self._base for own in batch.modules)
         if self._fused and is_base and not self.observer and (self._fuses_media or not step.media_rows):
             rotations = list(step.rotations.values())
@@ -101,13 +101,21 @@ class Decoder:
             logits.div_(cap).tanh_().mul_(cap)
         return hidden, logits
 
-    def _step(self, batch: Batch) -> Step:
-        arrays = batch.arrays
+    def embed(self, batch: Batch) -> Tensor:
+        """Its `embeddings`."""
+        return self._embed(batch, self._step(batch, rotates=False))
+
+    def _embed(self, batch: Batch, step: Step) -> Tensor:
+        x: Tensor = self._blocks[0].run([own[0] for own in batch.modules], step.token_ids, step, ())
+        return x
+
+    def _step(self, batch: Batch, *, rotates: bool = True) -> Step:
+        arrays, tables = batch.arrays, self._rotations if rotates else {}
         return Step(
             kernels=self._kernels,
             token_ids=arrays["token_ids"],
             positions=arrays["positions"],
-            rotations={key: own(arrays["positions"], arrays["long_rotary"]) for key, own in self._rotations.items()},
+            rotations={key: own(arrays["positions"], arrays["long_rotary"]) for key, own in tables.items()},
             batch=PagedBatch(**{name: arrays[name] for name in _PAGED if name in arrays}),
             shares_keys=self._shares_keys,
             media_rows=batch.media_rows,

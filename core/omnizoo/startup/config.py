@@ -25,17 +25,18 @@ from omnizoo.startup.budgets import Budgets
 from omnizoo.startup.cache_key import disk_cache
 from omnizoo.startup.gguf import open_gguf
 from omnizoo.startup.hf_overrides import apply_overrides
+from omnizoo.startup.machine import vacate_gpu
 from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
 from omnizoo.startup.quantization import check_quantization
 from omnizoo.types import CheckpointError, InputError, Kind
 
-_LARGEST_GRAPH = 256
 _WEIGHT_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class EngineConfig:
     args: EngineArgs
+    """With the values that were chosen for the device."""
     plugins: Plugins
     checkpoint: Checkpoint
     opened_ns: int
@@ -51,6 +52,8 @@ class EngineConfig:
     plan: MemoryPlan
     sizing: Sizing
     budgets: Budgets
+    fallback: "EngineConfig | None"
+    """The same with the least steps, if these are larger. It serves should they take more memory than was planned."""
 
 
 def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
@@ -82,30 +85,35 @@ def configure(args: EngineArgs, *, needs_weights: bool = True) -> EngineConfig:
         for m in family.modalities
         if limits.declared[m.kind].count != 0
     }
-    plan, sizing = plan_memory(args, blueprint, precision, worst_cases)
-    budgets = Budgets(sizing, args)
-    limits = replace(
-        limits,
-        budgets={kind: worst.budget for kind, worst in worst_cases.items() if kind != "audio"},
-        max_piece_costs=sizing.max_piece_costs,
-        max_model_len=plan.max_model_len,
-    )
-    return EngineConfig(
-        args=args,
-        plugins=plugins,
-        checkpoint=checkpoint,
-        opened_ns=opened_ns,
-        plugin=plugin,
-        family=family,
-        precision=precision,
-        blueprint=blueprint,
-        worst_cases=worst_cases,
-        limits=limits,
-        items=ItemReader(family, options, limits, replace(settings, room=budgets.requests)),
-        plan=plan,
-        sizing=sizing,
-        budgets=budgets,
-    )
+    vacate_gpu(precision.device)
+    config = None
+    for plan, sizing in reversed(plan_memory(args, blueprint, precision, worst_cases)):
+        budgets = Budgets(sizing, args)
+        limits = replace(
+            limits,
+            budgets={kind: worst.budget for kind, worst in worst_cases.items() if kind != "audio"},
+            max_piece_costs=sizing.max_piece_costs,
+            max_model_len=plan.max_model_len,
+        )
+        config = EngineConfig(
+            args=replace(args, max_num_seqs=plan.max_num_seqs, max_num_batched_tokens=plan.max_num_batched_tokens),
+            plugins=plugins,
+            checkpoint=checkpoint,
+            opened_ns=opened_ns,
+            plugin=plugin,
+            family=family,
+            precision=precision,
+            blueprint=blueprint,
+            worst_cases=worst_cases,
+            limits=limits,
+            items=ItemReader(family, options, limits, replace(settings, room=budgets.requests)),
+            plan=plan,
+            sizing=sizing,
+            budgets=budgets,
+            fallback=config,
+        )
+    assert config
+    return config
 
 
 def load_model(config: EngineConfig) -> Model:
@@ -121,20 +129,9 @@ def load_model(config: EngineConfig) -> Model:
 
 
 def longest_draft(config: EngineConfig, kernels: Kernels) -> int:
-    """0 without speculation. Only the cpu kernels give a row the same bits in any chunk, and no graph holds a draft."""
+    """0 without speculation. Only the cpu kernels give a row the same bits in any chunk, so others wait to be asked."""
     speculation = config.args.speculation
     return 0 if speculation is None or (speculation.is_default and kernels.name != "cpu") else speculation.num_tokens
-
-
-def graph_sizes(config: EngineConfig, kernels: Kernels) -> list[int]:
-    """The batch sizes that decode in CUDA graphs. Only the Triton back end decodes without reading values back."""
-    args = config.args
-    if args.enforce_eager or args.tensor_parallel_size > 1 or (kernels.name, kernels.device.type) != ("triton", "cuda"):
-        return []
-    if config.blueprint.architecture.drafting_head:  # it needs hidden states, which a graph does not keep
-        return []
-    largest = min(args.max_num_seqs, args.max_num_batched_tokens, _LARGEST_GRAPH)
-    return [size for size in (1, 2, 4, *range(8, 64, 8), *range(64, largest, 32)) if size < largest] + [largest]
 
 
 def _blueprint(args: EngineArgs, family: Family, checkpoint: Checkpoint, on: Precision, *, dummy: bool) -> Blueprint:

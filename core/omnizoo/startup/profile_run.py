@@ -17,7 +17,8 @@ from omnizoo.model.encoder import encode_pieces
 from omnizoo.model.model import Model
 from omnizoo.plugin import AnyModality, Budget
 from omnizoo.sampling.sampler import Sampler
-from omnizoo.startup.config import EngineConfig, graph_sizes
+from omnizoo.startup.config import EngineConfig
+from omnizoo.startup.graph_shapes import graph_shapes
 from omnizoo.startup.memory import GIB, MemoryPlan, cache_fields, parts_of
 from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, step_tokens
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
@@ -40,7 +41,8 @@ def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
     ]
     encoder_bytes = max((_peak_bytes(dummy, device) for dummy in dummies), default=0)
     decoder_bytes = _peak_bytes(partial(_decode_dummy, config, model), device)
-    graph_logits = max(graph_sizes(config, model.kernels), default=0) * config.family.decoder.vocab_size
+    graph_logits = max((s.rows for s in graph_shapes(config, model.kernels)), default=0)
+    graph_logits *= config.family.decoder.vocab_size
     torch.cuda.empty_cache()
     plan = replace(
         plan,
