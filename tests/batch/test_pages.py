@@ -65,6 +65,15 @@ def test_each_page_has_the_row_of_that_picture_alone_and_resumes_alone(batch, tm
     assert [row["page"] for row in rows("out.jsonl") if row["source"] == "book.tif"] == [1]
 
 
+def test_pages_past_the_end_get_one_warning_for_each_file(batch):
+    write_book("long.tif", ["red"] * 4)
+    write_book("short.tif", ["red"] * 3)
+    files = ("-i", "long.tif", "-i", "short.tif", "-o", "out.jsonl")
+    batch(*files, "--prompt", "What?", "--per-page", "--ordered", "--media-io-kwargs.image.pages", "2-4")
+    warned = [(row["source"], row["page"]) for row in rows("out.jsonl") if "it has 3 pages" in str(row["warnings"])]
+    assert (len(rows("out.jsonl")), warned) == (5, [("short.tif", 2)])
+
+
 def test_a_document_family_gives_the_prompt_and_the_markdown(batch, tmp_path, monkeypatch):
     def as_reader(self, front, *rest, start=runner.BatchRunner.__init__):
         document = DocumentFormat(prompt="Read.", to_markdown=lambda answer: f"# {answer}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from omnizoo.batch.records import Job
 from omnizoo.batch.scratch import JobList
 from omnizoo.engine_args import EngineArgs
-from omnizoo.media.images import page_numbers
+from omnizoo.media.images import chosen_pages
 from omnizoo.media.settings import MediaSettings
 from omnizoo.types import InputError
 
@@ -20,8 +20,10 @@ def by_page(files: Iterable[Job], args: EngineArgs, takes_clips: bool) -> JobLis
             jobs.add(file)
             continue
         try:
-            for page in page_numbers(Path(file.path or ""), settings):
-                jobs.add(replace(file, page=page))
+            pages, warning = chosen_pages(Path(file.path or ""), settings)
+            for page in pages:
+                jobs.add(replace(file, page=page, warning=warning and f"document: {warning}"))
+                warning = None  # once for a file
         except InputError as error:
             jobs.add(replace(file, error=f"Its pages cannot be listed: {error}"))
     return jobs

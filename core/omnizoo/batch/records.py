@@ -32,6 +32,8 @@ class Job:
     body: Any = None
     error: str | None = None
     """Why it cannot be answered."""
+    warning: str | None = None
+    """What listing it found, for its row."""
     num_bytes: int = field(default=0, compare=False)
     """Of its line."""
 

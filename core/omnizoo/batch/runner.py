@@ -111,12 +111,13 @@ class BatchRunner:
         outputs = [output for prompt in request.prompts async for output in self._front.stream(prompt, *settings)]
         body = ResponseBuilder(request, self._model, self._tokenizer).whole(outputs)
         answers = [answer for output in outputs for answer in output.outputs]
+        listed = [job.warning] if job.warning else []
         result = replace(
             result,
             reasoning=_one_or_all([answer.reasoning for answer in answers]) if request.include_reasoning else None,
             prompt_tokens=body["usage"]["prompt_tokens"],
             completion_tokens=body["usage"]["completion_tokens"],
-            warnings=body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
+            warnings=listed + body["warnings"] + self._warnings(request.body.model, answers, body["warnings"]),
         )
         try:
             if unanswered := [warning for output in outputs for warning in output.warnings if NO_ANSWER in warning]:

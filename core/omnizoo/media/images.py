@@ -17,7 +17,7 @@ from omnizoo.media.blobs import is_blob, open_blob
 from omnizoo.media.decoders.appearance import as_seen, bytes_for_each_pixel, pixels_of, upright_size
 from omnizoo.media.decoders.images import ImageReader, Page, Pdf, only_first_frame, reader_for
 from omnizoo.media.decoders.worker import decoding, run_in_worker
-from omnizoo.media.page_selection import select_pages
+from omnizoo.media.page_selection import Selection, select_pages
 from omnizoo.media.settings import ImageSettings, MediaSettings
 from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import ImageSize, InputError
@@ -50,11 +50,11 @@ def load_pages(source: Any, pages: int | str | None = None, *, dpi: float = Imag
     return [image.load() for image in images]
 
 
-def page_numbers(source: Any, settings: MediaSettings) -> list[int]:
+def chosen_pages(source: Any, settings: MediaSettings) -> Selection:
     """Those that the settings choose in a file, however many. Nothing is decoded."""
     reader = _reader_of(source, settings)
     count = None if reader.is_routine() else reader.blob.in_worker(reader.count_pages)
-    return [1] if count is None else select_pages(settings.image.pages, count).numbers
+    return Selection([1]) if count is None else select_pages(settings.image.pages, count)
 
 
 def open_images(
