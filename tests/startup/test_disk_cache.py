@@ -17,6 +17,7 @@ from checkpoint.test_gguf import write_mmproj, write_text
 from engine.support import QWEN, about, ask, chosen_logprobs, greedy, picture
 from omnizoo import LLM, InputError
 from omnizoo.kernels.cpu import available_instruction_sets
+from omnizoo.model.loading import disk_cache
 from omnizoo.model.loading.store import WeightStore
 from omnizoo.plugin import hookimpl, register_plugin
 from omnizoo.startup import cache_key, config, machine
@@ -198,15 +199,32 @@ def test_a_file_that_is_deleted_while_it_is_being_opened(cache, monkeypatch):
     assert cache.answer() == wanted and cache.packed
 
 
-def test_only_its_owner_reads_a_file_and_a_killed_writers_is_evicted(cache, monkeypatch):
+def test_only_its_owner_reads_a_file_and_a_killed_writers_is_removed(cache, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", lambda draft, _: os.link(draft, draft.replace(".packed", "_.packed")))
         cache.answer()
     [left] = cache.files()
-    monkeypatch.setenv("OMNIZOO_CACHE_GIB", str(1.5 * left.stat().st_size / 2**30))
     cache.answer()
     [path] = cache.files()
     assert path != left and path.stat().st_mode & 0o077 == 0
+
+
+def test_a_live_writers_file_is_spared(cache, monkeypatch):
+    def replace_after_another_start(draft, path, replace=os.replace):
+        disk_cache._make_room(0)
+        replace(draft, path)
+
+    monkeypatch.setattr(os, "replace", replace_after_another_start)
+    cache.start().shutdown()
+    assert len(cache.files()) == 1
+
+
+def test_another_release_of_gguf_packs_anew(cache, model, monkeypatch):
+    path, _ = as_gguf(model, None)
+    cache.start(path, None).shutdown()
+    monkeypatch.setattr(cache_key, "version", lambda package: "99")
+    cache.start(path, None).shutdown()
+    assert len(cache.files()) == 2
 
 
 def test_a_user_without_a_home_gets_no_folder_named_tilde(cache, monkeypatch, tmp_path, caplog):

@@ -4,11 +4,11 @@ import math
 import os
 import re
 import time
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from omnizoo.checkpoint import Checkpoint
 from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
 from omnizoo.kernels import Kernels
 from omnizoo.kernels.cpu import CpuKernels
@@ -51,16 +51,14 @@ def disk_cache(
         *(kernels.instruction_set, kernels.is_approximate, kernels.rounds_inputs),
         *(plugin.name, plugin.origin, family.aliases, family.decoder.names, blueprint.ties),
         re.sub(r" at 0x\w+", "", repr(family.gguf)),
-        _places(checkpoint),
+        (version("gguf"), _places(checkpoint)) if isinstance(checkpoint, GgufCheckpoint) else None,
     )
     key = digest([repr(settings).encode(), *map(Path.read_bytes, code)])
     return DiskCache(key, lambda: list(map(_identity, weights)) == identities)
 
 
-def _places(checkpoint: Checkpoint) -> list[object]:
+def _places(checkpoint: GgufCheckpoint) -> list[object]:
     """A GGUF is read by its header as it was. A link may since lead to another file, and change no time in doing so."""
-    if not isinstance(checkpoint, GgufCheckpoint):
-        return []
     entries = checkpoint.gguf.entries | checkpoint.gguf.mmproj_entries
     return [(name, entry.offset, int(entry.type), entry.shape) for name, entry in entries.items()]
 

@@ -93,10 +93,12 @@ class DiskCache:
         descriptor, draft = tempfile.mkstemp(_SUFFIX, f"{self._path.stem}.", self._path.parent)
         try:
             with open(descriptor, "wb") as file:
+                _lock(descriptor, is_shared=True)  # or it passes for a killed writer's
                 file.truncate(size)  # so that another writer counts all of it
                 file.write(len(text).to_bytes(8, "little") + text)
                 file.writelines(piece.numpy().data for piece in pieces)
-            os.replace(draft, self._path)
+                file.flush()
+                os.replace(draft, self._path)
         finally:
             Path(draft).unlink(missing_ok=True)
         logger.info("Kept %.2f GiB of packed weights in %s for the next start.", size / 2**30, self._path.parent)
@@ -123,14 +125,20 @@ def allowed_bytes() -> int:
 
 def bytes_in_use() -> int:
     """Of the files that running engines have mapped, whose pages the system reports as free."""
-    total = 0
-    for path, stat in _files():
-        with suppress(OSError), path.open("rb") as file:
-            try:
-                _lock(file.fileno(), is_shared=False)
-            except BlockingIOError:
-                total += stat.st_size
-    return total
+    return sum(stat.st_size for path, stat in _files() if not _is_draft(path) and _is_locked(path))
+
+
+def _is_draft(path: Path) -> bool:
+    return "." in path.stem
+
+
+def _is_locked(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        try:
+            _lock(file.fileno(), is_shared=False)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def _lock(descriptor: int, *, is_shared: bool) -> None:
@@ -145,7 +153,7 @@ def _folder() -> Path:
 
 
 def _files() -> list[tuple[Path, os.stat_result]]:
-    """The least recently used first. Among them is whatever a killed writer left."""
+    """The least recently used first. Among them are drafts."""
     found = []
     with suppress(OSError):
         for path in _folder().glob(_OWN_FILES):
@@ -155,6 +163,9 @@ def _files() -> list[tuple[Path, os.stat_result]]:
 
 
 def _make_room(size: int) -> None:
+    for path, _ in _files():
+        if _is_draft(path) and not _is_locked(path):  # its writer was killed
+            path.unlink(missing_ok=True)
     files = _files()
     held = sum(stat.st_size for _, stat in files)
     room = min(allowed_bytes(), (shutil.disk_usage(_folder()).free + held) // 2)
