@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from omnizoo.engine_args import EngineArgs
+from omnizoo.engine_args import EngineArgs, Unset
 from omnizoo.types import InputError
 
 LOCAL = "local"
+_SEQUENCES_ON_A_GPU = 256  # only a replica knows its card, and many more would leave others without work
 _LOCAL_OBJECT_STORE_BYTES = 1 << 30  # only requests and answers pass through it; the default is 30% of memory
 
 
@@ -61,7 +62,8 @@ class Replicas:
     @property
     def max_requests(self) -> int:
         """Of each: twice what can run, so that the next are ready when a place falls free."""
-        return 2 * self.args.max_num_seqs
+        is_open = self.gpus and isinstance(self.args.max_num_seqs, Unset)
+        return 2 * (_SEQUENCES_ON_A_GPU if is_open else self.args.max_num_seqs)
 
     def places_on(self, machine: Mapping[str, float]) -> int:
         by_gpus = int(machine.get("GPU", 0)) // self.gpus if self.gpus else self.count

@@ -29,6 +29,10 @@ _ADAPTIVE = ("prompt_lookup_min", "prompt_lookup_max", "disable_by_batch_size", 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?B|I)?|B)?\s*", re.IGNORECASE)
 
 
+class Unset(int):
+    """A default that the user did not choose, and that may therefore follow the device."""
+
+
 def _without_effect(default: Any = None) -> Any:
     """An argument of vLLM's that tunes something this engine does not have. No value could change a result."""
     return dataclasses.field(default=default, metadata={"without_effect": True})
@@ -74,8 +78,14 @@ class EngineArgs(Checked):
     tensor_parallel_size: int = option(1, "Share the model among this many GPUs, or processes on a CPU.", minimum=1)
     seed: int | None = option(0, "Seeds requests that have no seed of their own; None differs from run to run.")
     max_model_len: int | None = option(None, "Most tokens in a prompt and its answer. Default: the model's.", minimum=2)
-    max_num_seqs: int = option(64, "Most sequences running at once.", minimum=1)
-    max_num_batched_tokens: int = option(512, "Most tokens in one step; longer prompts go in chunks.", minimum=1)
+    max_num_seqs: int = option(
+        Unset(64), "Most sequences running at once. A GPU raises the default, up to 1,024.", minimum=1
+    )
+    max_num_batched_tokens: int = option(
+        Unset(512),
+        "Most tokens in one step; longer prompts go in chunks. A GPU raises the default, up to 8,192.",
+        minimum=1,
+    )
     kv_cache_memory_bytes: int | None = option(
         None, "Size of the KV cache, instead of what the plan leaves.", minimum=1
     )

@@ -14,10 +14,12 @@ from dataclasses import replace
 from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from omnizoo.checkpoint import Files, open_files
 from omnizoo.engine.encode_requests import EncodeRequest
+from omnizoo.engine.failures import detached
 from omnizoo.engine.handle import RequestHandle
 from omnizoo.engine.lookup import spelt
 from omnizoo.engine.request import Request
@@ -26,7 +28,7 @@ from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
 from omnizoo.model.device import made_current
-from omnizoo.model.model import Variant
+from omnizoo.model.model import Model, Variant
 from omnizoo.outputs import Abilities, LoRARequest, Metric, RequestMetrics, RequestOutput
 from omnizoo.plugin import Embedded, Features
 from omnizoo.prompt.builder import Prompt
@@ -43,8 +45,8 @@ from omnizoo.sampling.structured.constraint import Constraint
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
 from omnizoo.speech.voices import Voices, check_script, wants_audio
 from omnizoo.startup.abilities import abilities_of
-from omnizoo.startup.config import configure, load_model, longest_draft
-from omnizoo.startup.machine import give_back_memory
+from omnizoo.startup.config import EngineConfig, configure, load_model, longest_draft
+from omnizoo.startup.machine import give_back_memory, gpu_memory_for, vacate_gpu
 from omnizoo.startup.profile_run import profile_run
 from omnizoo.startup.prompting import default_params, prompt_builder
 from omnizoo.startup.threads import settle_thread_count
@@ -57,6 +59,10 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 _MOST_PREDICTED_CHARACTERS = 1 << 18
+_REMEDIES = (
+    "It has less free than was planned with, as when another process has taken some. Free that, or lower memory or "
+    "gpu_memory_utilization; enforce_eager=True and quantization also save some."
+)
 
 
 class Frontend:
@@ -68,31 +74,43 @@ class Frontend:
         self.builder, self.default_params = prompt_builder(config), default_params(config)
         form = self.builder.reasoning_format
         self._thought_tags = ThoughtTags(form, self.builder.tokenizer) if form else None
-        self.model = model = load_model(config)
         try:
-            with made_current(model.kernels.device):
-                if model.kernels.device.type == "cuda":
-                    config = replace(config, plan=profile_run(config, model))
-                model.kernels.release_threads()
-                self.thread = EngineThread(config, model, self.builder.tokenizer)
-        except BaseException:
-            model.close()
+            self._start(config)
+        except BaseException as error:
+            if config.precision.device.type == "cuda":
+                detached(error)  # its frames would keep the card full for as long as anybody keeps the error
+                give_back_memory(config.precision.device)
             raise
-        self.config = config
+        config, model = self.config, self.model
         self.abilities: Abilities = abilities_of(config)
-        self._stop = weakref.finalize(self, self.thread.stop)
         self._voices = Voices(config, self.builder.tokenizer, model.kernels, self.thread)
+        self._stop = weakref.finalize(self, _stop, self.thread, self._voices, model.kernels.device)
         self._numbers = itertools.count()
         self._hub_adapters: dict[str, Files] = {}
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
         logger.info("%s on the %s kernels\n%s", config.family.name, self.model.kernels.name, config.plan)
 
+    def _start(self, planned: EngineConfig) -> None:
+        with gpu_memory_for("as the weights load", _REMEDIES):
+            self.model = model = load_model(planned)
+        try:
+            with made_current(device := model.kernels.device):
+                self.config = config = _confirmed(planned, model) if device.type == "cuda" else planned
+                if (config.items, config.plan.max_model_len) != (planned.items, planned.plan.max_model_len):
+                    self.builder = prompt_builder(config)
+                model.kernels.release_threads()
+                with gpu_memory_for("for the KV cache and CUDA graphs", _REMEDIES):
+                    self.thread = EngineThread(config, model, self.builder.tokenizer)
+        except BaseException:
+            model.close()
+            raise
+
     def shutdown(self) -> None:
         if self._stop.alive:
             self._stop()
-            self._voices.close()
-            give_back_memory(self.model.kernels.device)
+            if self.model.kernels.device.type == "cpu":
+                give_back_memory(self.model.kernels.device)
 
     def __enter__(self) -> Self:
         return self
@@ -196,7 +214,7 @@ class Frontend:
         words = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
         bad_words = [ids for word in words if (ids := tokenizer.encode(word))]
         think, rule = partial(self._thoughts, prompt, params), self.config.family.logit_rule
-        loops = partial(loop_detector, params, self.config.family.document, tokenizer)
+        loops = partial(loop_detector, params, self.config.family.document_format, tokenizer)
         request = Request(
             request_id=request_id,
             prompt=prompt,
@@ -323,6 +341,24 @@ class Frontend:
             if (count := getattr(own, name)) and most >= 0 and not 0 <= count <= most:
                 raise InputError(f"{name} is {count}, but at most {most} are allowed. Raise max_logprobs.")
         return own
+
+
+def _confirmed(config: EngineConfig, model: Model) -> EngineConfig:
+    """With the plan that a profile run gives. Steps that nobody asked for yield if they do not fit."""
+    try:
+        return replace(config, plan=profile_run(config, model))
+    except InputError:
+        if not config.fallback:
+            raise
+    give_back_memory(model.kernels.device)
+    return _confirmed(config.fallback, model)
+
+
+def _stop(thread: EngineThread, voices: Voices, device: torch.device) -> None:
+    """Also when the last reference goes. Other processes get a GPU's memory only once PyTorch has given it back."""
+    thread.stop()
+    voices.close()
+    vacate_gpu(device)
 
 
 def checks_keywords(method: Callable[P, T]) -> Callable[P, T]:

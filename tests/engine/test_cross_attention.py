@@ -68,8 +68,7 @@ def start(folder, **options):
 
 def with_room_for(monkeypatch, num_items):
     def plan_memory(*arguments, usual=config.plan_memory):
-        plan, sizing = usual(*arguments)
-        return replace(plan, **sizing.cross.fields(num_items)), sizing
+        return [(replace(plan, **sizing.cross.fields(num_items)), sizing) for plan, sizing in usual(*arguments)]
 
     monkeypatch.setattr(config, "plan_memory", plan_memory)
 

@@ -5,6 +5,8 @@ import gc
 import os
 import platform
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,6 +16,8 @@ from omnizoo.types import InputError
 
 LARGE_BYTES = 32 << 20
 """After freeing this much, `trim_heap` is worth its time."""
+# For the kernels' code, which the driver loads as it is needed, and for the holes in PyTorch's allocator.
+_HEADROOM_SHARE, _LEAST_HEADROOM = 20, 384 << 20
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _CGROUP_FILES = (
     ("/sys/fs/cgroup", "memory.max", "anon", "file_mapped"),
@@ -22,13 +26,13 @@ _CGROUP_FILES = (
 
 
 def usable_bytes(device: torch.device, share: float) -> int:
-    """That share of a GPU's memory, as far as it is free, or of what the machine or its container has free."""
+    """That share of a GPU, as far as it is free beside headroom, or of what the machine or its container has free."""
     if device.type == "cpu":
         return int(_free_bytes() * share)
     if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f'PyTorch finds no device {device} here. Pass device="cpu", or to inspect its plan, memory.')
     free, total = torch.cuda.mem_get_info(device)
-    return min(free, int(total * share))
+    return min(max(free - max(free // _HEADROOM_SHARE, _LEAST_HEADROOM), 0), int(total * share))
 
 
 def _free_bytes() -> int:
@@ -59,6 +63,23 @@ def give_back_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()
     trim_heap()
+
+
+def vacate_gpu(device: torch.device) -> None:
+    """Of what earlier engines and models have left there. It costs nothing if they have left nothing."""
+    if device.type == "cuda" and (device.index or 0) < torch.cuda.device_count() and torch.cuda.memory_reserved(device):
+        give_back_memory(device)
+
+
+@contextmanager
+def gpu_memory_for(purpose: str, remedies: str) -> Iterator[None]:
+    """Running out becomes our own error. CUDA, cuBLAS and Triton say so only in their messages."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|_ALLOC_FAILED", str(error)):
+            raise InputError(f"The GPU runs out of memory {purpose}. {remedies}") from None
+        raise
 
 
 def trim_heap() -> None:

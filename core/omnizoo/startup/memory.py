@@ -1,7 +1,9 @@
 """The memory plan: weights, working memory and the encoder cache, and the rest for keys and values."""
 
+import sys
 from bisect import bisect_left
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import get_args
@@ -19,13 +21,15 @@ from omnizoo.quota import capacity_for
 from omnizoo.startup.cache_size import CacheCost, CacheSize
 from omnizoo.startup.cross_cache import IDLE_ITEMS, IDLE_SLOTS, CrossCost
 from omnizoo.startup.machine import usable_bytes
-from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, runtime_bytes, speech_bytes
+from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, driver_bytes, runtime_bytes, speech_bytes
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE, SlotCost
-from omnizoo.startup.working_memory import MediaCost, logit_bytes, longest_whole_span, step_tokens
+from omnizoo.startup.step_sizes import StepSize, larger_steps, least_step
+from omnizoo.startup.working_memory import MediaCost, graph_bytes, logit_bytes, longest_whole_span, step_tokens
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
-_SHORTEST_USEFUL_CONTEXT = 256
+SHORTEST_USEFUL_CONTEXT = 256
+_STEP_SHARE = 8  # larger steps may take this part of the caches' memory
 _REQUESTS_IN_CACHE = 4
 _LEFT_TO_THE_CONTEXT = 288 << 20
 _LEAST_BUDGET, _MOST_BUDGET = 32 << 20, 4 * GIB
@@ -52,7 +56,7 @@ class MemoryPlan:
     request_bytes: int = 0
     """For bodies and downloads. 0 on a GPU."""
     runtime_bytes: int = 0
-    """Libraries beyond PyTorch, the tokenizer and worker processes. 0 on a GPU."""
+    """Libraries beyond PyTorch, the tokenizer and worker processes. On a GPU, what cuBLAS and CUDA graphs keep."""
     speech_bytes: int = 0
     adapter_bytes: int = 0
     state_bytes: int = 0
@@ -65,6 +69,9 @@ class MemoryPlan:
     cross_cache_bytes: int = 0
     cross_cache_items: int = 0
     """Cross attention's keys and values, and the number of items that they are for."""
+    max_num_seqs: int = EngineArgs.max_num_seqs
+    max_num_batched_tokens: int = EngineArgs.max_num_batched_tokens
+    """These two as they were given, or chosen for the device."""
 
     def __str__(self) -> str:
         table = "\n".join(f"{name:<24}{size / GIB:8.2f} GiB" for name, size in parts_of(self).items() if size)
@@ -78,7 +85,8 @@ class MemoryPlan:
             notes += f"; the states suffice for {max(self.state_slots // SLOTS_PER_SEQUENCE, 1):,} at once"
         if self.cross_cache_items:
             notes += f"; cross attention holds {self.cross_cache_items:,} items"
-        return f"{table}  ({notes})"
+        steps = f"A step takes up to {self.max_num_batched_tokens:,} tokens of {self.max_num_seqs:,} sequences."
+        return f"{table}  ({notes})\n{steps}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +94,8 @@ class Sizing:
     """What the engine needs to keep to the plan."""
 
     encoder_step_cost: int
+    token_bytes: int
+    """The decoder's working memory for each token of a step."""
     max_piece_costs: Mapping[Kind, int]
     """How far a request's own options may take a piece."""
     idle_feature_bytes: int
@@ -112,10 +122,26 @@ class Sizing:
 
 def plan_memory(
     args: EngineArgs, blueprint: Blueprint, precision: Precision, worst_cases: Mapping[Kind, WorstCase]
-) -> tuple[MemoryPlan, Sizing]:
-    """`worst_cases` has each kind of media that is loaded."""
+) -> list[tuple[MemoryPlan, Sizing]]:
+    """The plan with the least steps, after that with the largest if there is room for any larger.
+
+    `worst_cases` has each kind of media that is loaded.
+    """
     planner = _Planner(args, blueprint, precision, worst_cases)
-    return planner.share_out(planner.with_reserves(planner.least_for(planner.longest_context())))
+    least = planner.least_for(planner.longest_context())
+    plans = [planner.share_out(least)]
+    if larger := planner.with_larger_steps(least, plans[0][0]):
+        plans.insert(0, planner.share_out(larger))
+    if (length := plans[0][0].max_model_len) < planner.wanted:
+        warn_of_context(length, planner.wanted, args)
+    return plans
+
+
+def warn_of_context(length: int, wanted: int, args: EngineArgs) -> None:
+    see = "kv_cache_memory_bytes" if args.kv_cache_memory_bytes else "memory and limit_mm_per_prompt"
+    logger.warning(
+        "Memory holds a context of %d tokens, so max_model_len is that instead of %d. See %s.", length, wanted, see
+    )
 
 
 class _Planner:
@@ -130,16 +156,19 @@ class _Planner:
         self.holds_sessions = self.on_cpu or bool(session_format and session_format.carried_values)
         """Rows always wait on the host; only an encoder's carried state stays on the device."""
         self.context = spec.context_length
+        self.wanted = args.max_model_len or self.context
         size = args.tensor_parallel_size
         shards = [blueprint.shard(rank, size) for rank in range(size)]
         # Ranks on a CPU share one memory. Each GPU has its own, and the last rank's shard is the largest.
         self.shards = shards if self.on_cpu else shards[-1:]
-        self.step_cost = (1024 if self.on_cpu else 4096) * size
+        step = least_step(args, precision.device)
+        self.step_cost, self.feature_rows = step.encoder_cost * size, step.feature_rows
         devices = [precision.device] if self.on_cpu else _gpus(precision.device, size)
         self.total = int(args.memory or min(usable_bytes(device, args.gpu_memory_utilization) for device in devices))
         self.blueprint, self.precision, self.kinds = blueprint, precision, list(worst_cases)
         self.weight_bytes = self._weight_bytes(own_quantization(args))
-        self.working_values = sum(shard.decoder.working_values(native) for shard in self.shards)
+        self.token_bytes = sum(shard.decoder.working_values(native) for shard in self.shards) * value_bytes
+        self.vocab_size = spec.vocab_size
         decoder = self.shards[0].decoder
         self.span = longest_whole_span(blueprint.family, worst_cases) if decoder.sees_ahead else 0
         self.row_bytes = spec.feature_size * value_bytes
@@ -159,7 +188,7 @@ class _Planner:
             for kind, worst in worst_cases.items()
         }
         self.reserves = Reserves(
-            runtime=runtime_bytes(args, blueprint, self.kinds) if self.on_cpu else 0,
+            runtime=runtime_bytes(args, blueprint, self.kinds) if self.on_cpu else driver_bytes(args, blueprint),
             speech=speech_bytes(blueprint, (precision.matrices or stored_dtype(blueprint.checkpoint)).itemsize),
             adapters=max(self.weight_bytes // 8, _LEAST_BUDGET) * (args.enable_lora and not args.lora_memory_bytes),
             requests=REQUEST_BYTES * (self.on_cpu and not args.request_memory_bytes),
@@ -173,7 +202,8 @@ class _Planner:
     def least_for(self, length: int) -> MemoryPlan:
         """The smallest plan that serves one request of this length."""
         rows = _REQUESTS_IN_CACHE * sum(cost.worst.rows_in_a_request(length) for cost in self.media.values())
-        cache_bytes = max(self.idle_bytes, (min(rows, length) + self.cross.num_rows) * self.row_bytes)
+        rows = max(min(rows, length) + self.cross.num_rows, self.feature_rows * bool(self.media))
+        cache_bytes = max(self.idle_bytes, rows * self.row_bytes)
         given = self.args.kv_cache_memory_bytes
         size = self.cache.within(given, length) if given else self._least_cache(length)
         one_session = min(length, _SESSION_ROWS) * self.row_bytes if self.media else 0
@@ -193,9 +223,30 @@ class _Planner:
             state_bytes=num_slots * self.slots.num_bytes,
             state_slots=num_slots,
             **self.cross.fields(1),
+            max_num_seqs=int(self.args.max_num_seqs),
+            max_num_batched_tokens=int(self.args.max_num_batched_tokens),
         )
 
-    def with_reserves(self, least: MemoryPlan) -> MemoryPlan:
+    def with_larger_steps(self, least: MemoryPlan, whole: MemoryPlan) -> MemoryPlan | None:
+        """Take the largest that cost the caches little, and give their least plan. `least` and `whole` are without.
+
+        They shorten no context but one that memory has cut anyway.
+        """
+        args, length = self.args, least.max_model_len
+        room = (_spare(least) + least.kv_cache_bytes) // _STEP_SHARE
+        slot_bytes = SLOTS_PER_SEQUENCE * self.slots.num_bytes
+        state_bytes = args.state_memory_bytes or (whole.state_bytes + whole.kv_cache_bytes) // 2
+        most_sequences = state_bytes // slot_bytes if slot_bytes else sys.maxsize
+        shortest = length if length == self.wanted else length - length // _STEP_SHARE
+        for step in larger_steps(args, self.precision.device, length, most_sequences):
+            self._take(step)
+            with suppress(InputError):
+                longest = self.longest_context()
+                if longest >= shortest and _spare(least) - _spare(self.least_for(length)) <= room:
+                    return self.least_for(longest)
+        return None
+
+    def _with_reserves(self, least: MemoryPlan) -> MemoryPlan:
         reserves = self._reserves_beside(least).within(min(self._room_for_reserves, _spare(least)))
         return replace(
             least,
@@ -209,7 +260,7 @@ class _Planner:
     def longest_context(self) -> int:
         """The one asked for, or else the longest that fits. A shorter one also bounds pieces and the encoder cache."""
         args = self.args
-        wanted = longest = args.max_model_len or self.context
+        wanted = longest = self.wanted
         if wanted > self.context:
             raise InputError(f"max_model_len is {wanted}, but this model's context is {self.context}. Lower it.")
         if given := args.kv_cache_memory_bytes:
@@ -226,15 +277,11 @@ class _Planner:
             raise self._refusal(self.least_for(shortest), length)
         if args.memory:  # a promise, which the reserves keep. The default total leaves a margin for them
             length = shortest + bisect_left(range(shortest + 1, length + 1), True, key=self._crowds_reserves)
-        if length < wanted:
-            logger.warning(
-                "Memory holds a context of %d tokens, so max_model_len is that instead of %d. See %s.",
-                *(length, wanted, "kv_cache_memory_bytes" if length == longest else "memory and limit_mm_per_prompt"),
-            )
         return length
 
     def share_out(self, least: MemoryPlan) -> tuple[MemoryPlan, Sizing]:
         """Give the KV cache what it can use of the rest. What is still left lets requests raise their options."""
+        least = self._with_reserves(least)
         share = _spare(least) // (8 if self.on_cpu else 32)  # on a GPU, the KV cache can use every byte
         growing = {
             "session_bytes": GIB * (self.args.session_memory_bytes is None and self.holds_sessions),
@@ -275,6 +322,7 @@ class _Planner:
             )
         return plan, Sizing(
             encoder_step_cost=self.step_cost,
+            token_bytes=self.token_bytes,
             max_piece_costs=max_costs,
             idle_feature_bytes=self.idle_bytes,
             session_bytes=plan.session_bytes if self.holds_sessions else args.session_memory_bytes or GIB,
@@ -293,10 +341,18 @@ class _Planner:
             has_room_for_speech=plan.speech_bytes == self.reserves.speech or not args.memory,
         )
 
+    def _take(self, step: StepSize) -> None:
+        self.args = args = replace(self.args, max_num_seqs=step.sequences, max_num_batched_tokens=step.tokens)
+        self.step_cost, self.feature_rows = step.encoder_cost * args.tensor_parallel_size, step.feature_rows
+        self.cache = replace(self.cache, step_tokens=max(step.tokens, self.span), max_num_seqs=step.sequences)
+        self.slots = replace(self.slots, args=args)
+        self.media = {kind: replace(cost, step_cost=self.step_cost) for kind, cost in self.media.items()}
+        vars(self).pop("_room_for_reserves", None)
+
     @cached_property
     def _shortest_context(self) -> int:
         declared = max((cost.worst.num_rows for cost in self.media.values() if cost.worst.is_declared), default=0)
-        return self.args.max_model_len or min(declared + _SHORTEST_USEFUL_CONTEXT, self.context)
+        return self.args.max_model_len or min(declared + SHORTEST_USEFUL_CONTEXT, self.context)
 
     @cached_property
     def _room_for_reserves(self) -> int:
@@ -335,10 +391,15 @@ class _Planner:
         return self.cache.least(length, 0 if args.max_model_len else room // 4)
 
     def _decoder_bytes(self, span: int) -> int:
-        rows = step_tokens(self.args, span) * self.working_values * self.precision.activations.itemsize
-        return max(rows, self.cross.working_bytes) + len(self.shards) * logit_bytes(
-            self.args, self.blueprint.family.decoder.vocab_size
-        )
+        rows = max(step_tokens(self.args, span) * self.token_bytes, self.cross.working_bytes)
+        return rows + len(self.shards) * logit_bytes(self.args, self.vocab_size) + self._graph_bytes
+
+    @property
+    def _graph_bytes(self) -> int:
+        args = self.args
+        if self.on_cpu or args.enforce_eager or args.tensor_parallel_size > 1:
+            return 0
+        return graph_bytes(args.max_num_batched_tokens, args.max_num_seqs, self.token_bytes, self.vocab_size)
 
     def _refusal(self, least: MemoryPlan, length_that_fits: int) -> InputError:
         args, needed = self.args, self.total - _spare(least)
@@ -357,6 +418,8 @@ class _Planner:
             remedies.append("lower mm_processor_kwargs or mm_processor_cache_gb")
         if self.blueprint.architecture.drafting_head:
             remedies.append('leave the drafting head out with speculative_config={"method": "ngram"}')
+        if self._graph_bytes:
+            remedies.append("pass enforce_eager=True")
         remedies.append("lower max_num_batched_tokens or max_num_seqs")
         return InputError(
             f"With max_model_len={least.max_model_len} the engine needs {_amount(needed)} ({parts}), but has "

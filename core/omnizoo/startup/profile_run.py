@@ -1,5 +1,6 @@
 """Confirming the memory plan on a GPU, by running the costliest inputs before the KV cache takes the rest."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -19,20 +20,23 @@ from omnizoo.plugin import AnyModality, Budget
 from omnizoo.sampling.sampler import Sampler
 from omnizoo.startup.config import EngineConfig
 from omnizoo.startup.graph_shapes import graph_shapes
-from omnizoo.startup.memory import GIB, MemoryPlan, cache_fields, parts_of
-from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, step_tokens
+from omnizoo.startup.machine import gpu_memory_for
+from omnizoo.startup.memory import GIB, SHORTEST_USEFUL_CONTEXT, MemoryPlan, cache_fields, parts_of, warn_of_context
+from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, graph_bytes, step_tokens
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
 
 _REMEDIES = (
     "Lower max_model_len, max_num_seqs or max_num_batched_tokens, declare smaller sizes in limit_mm_per_prompt, "
     "or free some of the GPU's memory."
 )
-_GRAPH_BYTES_PER_LOGIT = 12  # the head's output, its float32 copy, and the place where graphs leave it
 
 
 def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
-    """The plan with the working memory that was measured, where that is more. The KV cache gives way."""
-    plan, device = config.plan, model.kernels.device
+    """The plan with the working memory that was measured, where that is more. The KV cache gives way.
+
+    It also compiles the kernels of encoders and prompts, so that no request waits for that.
+    """
+    args, plan, sizing, device = config.args, config.plan, config.sizing, model.kernels.device
     dummies = [
         partial(_encode_dummy, config, model, modality, size)
         for modality in config.family.modalities
@@ -40,32 +44,37 @@ def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
         for size in config.worst_cases[modality.kind].sizes.values()
     ]
     encoder_bytes = max((_peak_bytes(dummy, device) for dummy in dummies), default=0)
-    decoder_bytes = _peak_bytes(partial(_decode_dummy, config, model), device)
-    graph_logits = max((s.rows for s in graph_shapes(config, model.kernels)), default=0)
-    graph_logits *= config.family.decoder.vocab_size
+    counts = dict.fromkeys([min(args.max_num_seqs, args.max_num_batched_tokens), 1])
+    decoder_bytes = max(_peak_bytes(partial(_decode_dummy, config, model, count), device) for count in counts)
+    if shapes := graph_shapes(config, model.kernels):
+        tokens, rows = map(max, zip(*shapes, strict=True))
+        decoder_bytes += graph_bytes(tokens, rows, sizing.token_bytes, config.family.decoder.vocab_size)
     torch.cuda.empty_cache()
-    plan = replace(
-        plan,
-        encoder_bytes=max(plan.encoder_bytes, encoder_bytes),
-        decoder_bytes=max(plan.decoder_bytes, decoder_bytes + graph_logits * _GRAPH_BYTES_PER_LOGIT),
-    )
+    encoder_bytes, decoder_bytes = max(plan.encoder_bytes, encoder_bytes), max(plan.decoder_bytes, decoder_bytes)
+    return _fitted(config, replace(plan, encoder_bytes=encoder_bytes, decoder_bytes=decoder_bytes))
+
+
+def _fitted(config: EngineConfig, plan: MemoryPlan) -> MemoryPlan:
+    """With a smaller KV cache if need be. Only where no smaller step is left to try does the context yield too."""
     if (excess := sum(parts_of(plan).values()) - plan.total_bytes) <= 0:
         return plan
-    cache, room = config.sizing.cache, plan.kv_cache_bytes - excess
-    if config.args.kv_cache_memory_bytes or room < cache.num_bytes(cache.least(plan.max_model_len)):
-        remedies = "Lower kv_cache_memory_bytes." if config.args.kv_cache_memory_bytes else _REMEDIES
+    args, cache, wanted = config.args, config.sizing.cache, plan.max_model_len
+    room = plan.kv_cache_bytes - excess
+    length = bisect_left(range(1, wanted + 1), True, key=lambda n: cache.num_bytes(cache.least(n)) > room)
+    may_shorten = not args.max_model_len and not (config.fallback and wanted == config.family.decoder.context_length)
+    if args.kv_cache_memory_bytes or length < (min(wanted, SHORTEST_USEFUL_CONTEXT) if may_shorten else wanted):
+        remedies = "Lower kv_cache_memory_bytes." if args.kv_cache_memory_bytes else _REMEDIES
         raise InputError(f"The largest inputs take {excess / GIB:.3g} GiB more than the plan has room for. {remedies}")
-    return replace(plan, **cache_fields(cache, cache.within(room, plan.max_model_len)))
+    if length < wanted:
+        warn_of_context(length, wanted, args)
+    return replace(plan, max_model_len=length, **cache_fields(cache, cache.within(room, length)))
 
 
 def _peak_bytes(run: Callable[[], None], device: torch.device) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
-    try:
-        with torch.inference_mode():
-            run()
-    except torch.OutOfMemoryError:
-        raise InputError(f"The GPU runs out of memory on the largest inputs. {_REMEDIES}") from None
+    with gpu_memory_for("on the largest inputs", _REMEDIES), torch.inference_mode():
+        run()
     return torch.cuda.max_memory_allocated(device) - before
 
 
@@ -89,10 +98,9 @@ def _blank(modality: AnyModality, size: Size) -> PIL.Image.Image | Video | Audio
     return Video(np.zeros((size.num_frames, size.height, size.width, 3), np.uint8), size.timestamps, size.duration)
 
 
-def _decode_dummy(config: EngineConfig, model: Model) -> None:
-    """The most tokens in the most sequences, with the most logits, sampled in the dearest way."""
+def _decode_dummy(config: EngineConfig, model: Model, num_sequences: int) -> None:
+    """The most tokens in so many sequences, with the most logits, sampled in the dearest way."""
     args, spec, span = config.args, config.family.decoder, config.sizing.planned_span
-    num_sequences = min(args.max_num_seqs, args.max_num_batched_tokens)
     num_tokens = min(step_tokens(args, span), num_sequences * config.plan.max_model_len)
     num_rows = min(num_sequences + SCORED_TOKENS_PER_STEP, num_tokens)
     lengths = [len(share_of(num_tokens - span + bool(span), index, num_sequences)) for index in range(num_sequences)]

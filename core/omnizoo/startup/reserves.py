@@ -23,6 +23,9 @@ _TOKEN_BYTES = 1024
 _WORKER_BYTES = 56 * MIB
 _LIBROSA_BYTES = 136 * MIB
 _RANK_BYTES = 320 * MIB
+# On a GPU.
+_CUBLAS_BYTES = 96 * MIB  # a workspace each for start-up, capture and the engine's thread
+_GRAPHED_LAYER_BYTES = 16 * MIB  # its launches in up to 128 graphs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,11 @@ def runtime_bytes(args: EngineArgs, blueprint: Blueprint, kinds: list[Kind]) -> 
     workers = NUM_PROCESSES * _WORKER_BYTES * bool(kinds) + _RANK_BYTES * (args.tensor_parallel_size - 1)
     tokenizer = _TOKEN_BYTES * blueprint.family.decoder.vocab_size
     return _PROGRAM_BYTES + tokenizer + _LIBROSA_BYTES * ("audio" in kinds) + workers
+
+
+def driver_bytes(args: EngineArgs, blueprint: Blueprint) -> int:
+    """What a GPU holds beside tensors."""
+    return _CUBLAS_BYTES + (0 if args.enforce_eager else _GRAPHED_LAYER_BYTES * blueprint.family.decoder.num_layers)
 
 
 def speech_bytes(blueprint: Blueprint, value_bytes: int) -> int:

@@ -23,6 +23,8 @@ _RESIZED_COPIES = 3
 _SPECTROGRAM_BYTES = 24 << 20  # of 30 s, in double precision
 _MOST_LOADING_BYTES = 2 << 30  # what a video's decoded frames may take by default
 _MOST_SCRATCH_BYTES = 32 << 20  # what kernels keep between operations
+_GRAPH_TOKENS, _GRAPH_ROWS = 1024, 512
+_GRAPH_BYTES_PER_LOGIT = 10  # the head's output, its float32 copy, and the place where graphs leave it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +104,12 @@ def logit_bytes(args: EngineArgs, vocab_size: int) -> int:
     """On each rank, in the largest step."""
     copies = 1 if args.tensor_parallel_size == 1 else 3  # a rank's own, everyone's as gathered, and those joined
     return copies * logit_rows(args) * vocab_size * _FLOAT_BYTES
+
+
+def graph_bytes(num_tokens: int, num_rows: int, token_bytes: int, vocab_size: int) -> int:
+    """CUDA graphs keep the working memory of their largest step in a pool that nothing else can use."""
+    logits = min(num_rows, _GRAPH_ROWS) * vocab_size
+    return min(num_tokens, _GRAPH_TOKENS) * token_bytes + logits * _GRAPH_BYTES_PER_LOGIT
 
 
 def _encoder_values(encoder: MetaWeights, native: bool) -> int:
