@@ -112,7 +112,7 @@ def _running(
 
     with Frontend(args) as front:
         # Twice what can run, so that the next are ready when a place falls free.
-        yield BatchRunner(front, sampling, assignment).run(jobs, 2 * args.max_num_seqs)
+        yield BatchRunner(front, sampling, assignment).run(jobs, 2 * front.config.args.max_num_seqs)
 
 
 def _read_manifest(names: list[str]) -> "Manifest | None":
