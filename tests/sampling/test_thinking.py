@@ -9,7 +9,10 @@ import pytest
 
 from conformance import pack, published
 from omnizoo import AsyncLLM, InputError, RequestOutputKind, SamplingParams
+from omnizoo.engine_args import EngineArgs
 from omnizoo.plugin import ReasoningFormat
+from omnizoo.startup.config import configure
+from omnizoo.startup.prompting import prompt_builder
 from sampling.scripted import HELLO, thinker, wanting
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -90,6 +93,17 @@ def test_a_parser_finds_tags_of_several_tokens():
     assert (output.outputs[0].reasoning, json.loads(output.outputs[0].text)) == ("xy", {"a": 1})
     with pytest.raises(InputError, match="reasoning_parser 'granite'"):
         pack("qwen2-vl").llm(reasoning_parser="granite")
+
+
+@pytest.mark.parametrize(("model", "name"), [("gemma4-e", "gemma4"), ("glm-4.1v", "glm45")])
+def test_a_plugin_names_its_own_format(model, name):
+    def format_of(**options):
+        return prompt_builder(configure(EngineArgs(model=pack(model).model, **options))).reasoning_format
+
+    assert format_of(reasoning_parser=name) == format_of()
+    assert format_of(reasoning_parser="mistral").closing == "[/THINK]"
+    with pytest.raises(InputError, match=name):
+        format_of(reasoning_parser=f"{name}x")
 
 
 def test_tags_may_mix_special_tokens_and_words():

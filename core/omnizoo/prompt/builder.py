@@ -14,6 +14,7 @@ from omnizoo.fields import unknown_name
 from omnizoo.kernels import PAGE_SIZE
 from omnizoo.outputs import PromptItem
 from omnizoo.plugin import Family, Item, Message, Request, ToolFormat
+from omnizoo.plugin.reasoning_format import choose_reasoning_format
 from omnizoo.plugin.template import compile_template
 from omnizoo.prompt import thinking
 from omnizoo.prompt.expansion import Expansion, Span, assign_positions, expand, moved, num_equal, with_items
@@ -145,9 +146,7 @@ class PromptBuilder:
         self._sees_ahead = any(block.sees_ahead for layer in family.decoder.expand_layers() for block in layer)
         self._chat_template = chat_template
         self._template_defaults = thinking.with_switches(template_defaults or {}, None, None)
-        self.reasoning_format = (
-            thinking.parser_format(reasoning_parser) if reasoning_parser else self._format.reasoning_format
-        )
+        self.reasoning_format = choose_reasoning_format(reasoning_parser, self._format.reasoning_format)
         if self._template_defaults:
             self._check_template_defaults()
 
@@ -255,7 +254,8 @@ class PromptBuilder:
 
     def _too_many_pages(self, items: Sequence[MediaItem]) -> list[str]:
         count = sum(item.modality.kind == "image" for item in items)
-        if count < 2 or not (self._family.document and self._family.document.one_page_at_a_time):
+        document = self._family.document_format
+        if count < 2 or not (document and document.one_page_at_a_time):
             return []
         return [
             f"This model reads one page at a time, and the request has {count}, so it may drop or invent text. "

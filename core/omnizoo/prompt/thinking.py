@@ -16,16 +16,6 @@ Opening = Literal["written", "possible", "past"]
 """The prompt has opened the thoughts, or leaves that to the model, or has gone on to the answer."""
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_THINK_TAG_PARSERS = (
-    *("deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "minimax_m2"),
-    *("nemotron_v3", "olmo3", "qwen3", "step3", "step3p5"),
-)
-_PARSERS = {
-    **dict.fromkeys(_THINK_TAG_PARSERS, ReasoningFormat()),
-    "gemma4": ReasoningFormat(opening="<|channel>thought\n", closing="<channel|>"),
-    "mistral": ReasoningFormat(opening="[THINK]", closing="[/THINK]"),
-    "seed_oss": ReasoningFormat(opening="<seed:think>", closing="</seed:think>"),
-}
 
 
 class Thinking(NamedTuple):
@@ -42,12 +32,6 @@ class Switches(NamedTuple):
     unheeded: bool | None = None
     """Whether to think, if that was said and the template cannot be told."""
     warnings: tuple[str, ...] = ()
-
-
-def parser_format(name: str) -> ReasoningFormat:
-    """By vLLM's name for it."""
-    refuse_unknown("reasoning_parser", [name], _PARSERS)
-    return _PARSERS[name]
 
 
 def with_switches(variables: Mapping[str, Any], enable_thinking: Any, reasoning_effort: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ _OUTSIDE_TURNS = re.compile(r"(?<=<turn\|>\n)(?!\s*<\|turn>)")
 
 
 class ChannelFormat(TurnFormat):
-    reasoning_format = ReasoningFormat(opening="<|channel>thought\n", closing="<channel|>")
+    reasoning_format = ReasoningFormat(name="gemma4", opening="<|channel>thought\n", closing="<channel|>")
     tool_format = ToolFormat(
         opening="<|tool_call>",
         closing="<tool_call|>",

@@ -18,7 +18,7 @@ class BoxingFormat(PromptFormat):
 class AlwaysThinkingFormat(BoxingFormat):
     """GLM-4.1V's. The answer ends at `</answer>`, which is a stop token."""
 
-    reasoning_format = ReasoningFormat(answer_opening="<answer>")
+    reasoning_format = ReasoningFormat(name="glm45", answer_opening="<answer>")
 
 
 class ToolCallingFormat(BoxingFormat):
