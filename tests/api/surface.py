@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -24,6 +25,14 @@ MODULES = [
 ]
 SECOND_HOMES = ["omnizoo.engine.arg_utils", "omnizoo.utils"]
 OPERATORS = {"__call__", "__truediv__", "__enter__"}
+# The docs promise none of these: what the core alone asks of a block or an engine's options, and the page's routes.
+CORES_OWN = re.compile(
+    r"omnizoo\.plugin\.\w+(\.| takes )(acts_without_media|attended|fused|keys_and_values|run|values_per_token)\b"
+    r"|omnizoo\.plugin\.Step( |\.(batch|groups|output_rows|part|rotations|shares_keys|states)\b)"
+    r"|omnizoo\.plugin\.StackedExperts(\.| takes )is_cut"
+    r"|omnizoo\.(Async)?EngineArgs\.speculation"
+    r"|route \w+ /page/"
+)
 
 
 def parameters(name, function):
@@ -108,7 +117,7 @@ def routes():
 def current():
     from omnizoo.cli.command import build_parser
 
-    return {*python_names(), *flags(build_parser()), *routes()}
+    return {fact for fact in (*python_names(), *flags(build_parser()), *routes()) if not CORES_OWN.match(fact)}
 
 
 def recorded():

@@ -77,7 +77,7 @@ def test_pages_past_the_end_get_one_warning_for_each_file(batch):
 def test_a_document_family_gives_the_prompt_and_the_markdown(batch, tmp_path, monkeypatch):
     def as_reader(self, front, *rest, start=runner.BatchRunner.__init__):
         document = DocumentFormat(prompt="Read.", to_markdown=lambda answer: f"# {answer}")
-        front.config = replace(front.config, family=replace(front.config.family, document=document))
+        front.config = replace(front.config, family=replace(front.config.family, document_format=document))
         start(self, front, *rest)
 
     (tmp_path / "papers").mkdir()

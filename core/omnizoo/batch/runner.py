@@ -46,7 +46,7 @@ class BatchRunner:
                 "names and rare words go in --initial-prompt."
             )
         self._prompt, self._to_markdown = question and question.prompt, None
-        if question and (document := front.config.family.document):
+        if question and (document := front.config.family.document_format):
             self._prompt = document.prompt if self._prompt is None else self._prompt
             if question.markdown:
                 self._to_markdown = document.to_markdown

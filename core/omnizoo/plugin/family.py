@@ -46,7 +46,7 @@ class Family:
     """How answers are spoken. Provisional."""
     transcription: Transcriber | TranscriptionPrompts = field(default_factory=TranscriptionPrompts)
     """How it transcribes, if it hears. Provisional."""
-    document: DocumentFormat | None = None
+    document_format: DocumentFormat | None = None
     """How it converts pages, if it was trained for that. Provisional."""
     logit_rule: LogitRule | None = None
     """Applies to every answer. Log-probabilities are reported as they were before it. Provisional."""

@@ -45,7 +45,7 @@ def default_params(config: EngineConfig) -> SamplingParams:
             "transformers'. SamplingParams has min_tokens, stop, bad_words and logit_bias.",
             ", ".join(keys),
         )
-    limit = {"max_tokens": TOKENS_OF_A_PAGE} if config.family.document else {}
+    limit = {"max_tokens": TOKENS_OF_A_PAGE} if config.family.document_format else {}
     try:
         return SamplingParams(**{**limit, **generation.sampling_defaults(saved), **config.family.sampling})
     except InputError as error:

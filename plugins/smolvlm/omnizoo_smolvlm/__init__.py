@@ -78,6 +78,6 @@ def omnizoo_family(checkpoint: Checkpoint) -> Family | None:
         modalities=modalities,
         prompt_format=SmolFormat(checkpoint),
         stop_tokens=("<end_of_utterance>",),
-        document=document_format(checkpoint),
+        document_format=document_format(checkpoint),
         gguf=gguf_mapping(decoder),
     )

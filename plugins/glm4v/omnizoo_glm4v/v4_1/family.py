@@ -54,7 +54,7 @@ def family_of_v4_1(checkpoint: Checkpoint) -> Family | None:
         aliases=usual_aliases(_NAMES, PREFIX),
         unused_tensors=tuple(f"{_NAMES.layers}.{index}.*" for index in drafting),
         # It writes Markdown itself, with tables in HTML and formulas in LaTeX.
-        document=DocumentFormat(prompt="Text Recognition:") if is_ocr else None,
+        document_format=DocumentFormat(prompt="Text Recognition:") if is_ocr else None,
     )
 
 
