@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 
 from omnizoo.checkpoint.gguf.checkpoint import GgufCheckpoint
-from omnizoo.kernels import Kernels
+from omnizoo.kernels import Kernels, Quantization
 from omnizoo.kernels.cpu import CpuKernels
 from omnizoo.model.loading.blueprint import Blueprint
 from omnizoo.model.loading.disk_cache import DiskCache, allowed_bytes, digest
-from omnizoo.model.loading.formats import Formats
 from omnizoo.plugin.discovery import FoundPlugin
 
 _LEAST_VALUES = 400_000_000  # a smaller model is rounded in a second or so
@@ -25,15 +24,16 @@ _IMPORTED_NS = time.time_ns()
 
 
 def disk_cache(
-    blueprint: Blueprint, plugin: FoundPlugin, kernels: Kernels, formats: Formats, opened_ns: int
+    blueprint: Blueprint,
+    plugin: FoundPlugin,
+    kernels: Kernels,
+    dtype: torch.dtype | None,
+    quantization: Quantization | None,
+    opened_ns: int,
 ) -> DiskCache | None:
     """For a large quantised model on the cpu kernels, whose files were not opened before `opened_ns`."""
     family, checkpoint = blueprint.family, blueprint.checkpoint
-    if (
-        type(kernels) is not CpuKernels
-        or blueprint.is_dummy
-        or not (formats.quantization or checkpoint.tensors.schemes)
-    ):
+    if type(kernels) is not CpuKernels or blueprint.is_dummy or not (quantization or checkpoint.tensors.schemes):
         return None
     if sum(map(math.prod, blueprint.shapes.values())) < _LEAST_VALUES or not allowed_bytes():
         return None
@@ -47,7 +47,7 @@ def disk_cache(
         return None
     identities = list(map(_identity, weights))
     settings = (
-        *(identities, checkpoint.config, formats.dtype, formats.quantization, torch.__version__),
+        *(identities, checkpoint.config, dtype, quantization, torch.__version__),
         *(kernels.instruction_set, kernels.is_approximate, kernels.rounds_inputs),
         *(plugin.name, plugin.origin, family.aliases, family.decoder.names, blueprint.ties),
         re.sub(r" at 0x\w+", "", repr(family.gguf)),

@@ -15,7 +15,7 @@ from omnizoo.log import logger
 from omnizoo.media.settings import MediaSettings
 from omnizoo.model.backends import Precision, choose_kernels, choose_precision, is_native
 from omnizoo.model.loading.blueprint import Blueprint, stored_dtype
-from omnizoo.model.loading.formats import Formats, own_quantization
+from omnizoo.model.loading.formats import own_quantization
 from omnizoo.model.model import Model
 from omnizoo.plugin import Family
 from omnizoo.plugin.discovery import FoundPlugin, Plugins
@@ -123,9 +123,9 @@ def load_model(config: EngineConfig) -> Model:
 
         return ParallelModel(args, config.precision, config.blueprint, kinds, config.plugins)
     kernels = choose_kernels(args.kernels, config.precision, config.plugins)
-    formats = Formats(config.family.decoder, config.precision.matrices, own_quantization(args))
-    cache = disk_cache(config.blueprint, config.plugin, kernels, formats, config.opened_ns)
-    return Model(config.blueprint, kinds, kernels, formats.dtype, formats.quantization, cache=cache)
+    dtype, quantization = config.precision.matrices, own_quantization(args)
+    cache = disk_cache(config.blueprint, config.plugin, kernels, dtype, quantization, config.opened_ns)
+    return Model(config.blueprint, kinds, kernels, dtype, quantization, cache=cache)
 
 
 def longest_draft(config: EngineConfig, kernels: Kernels) -> int:
