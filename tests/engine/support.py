@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from conformance import pack
 from omnizoo import SamplingParams
+from omnizoo.engine.runner import Runner
 from omnizoo.model.decoder import Decoder
 
 QWEN = pack("qwen2-vl")
@@ -88,3 +90,16 @@ def failing_every(period):
         return cache
 
     return mock.patch.multiple(Decoder, __call__=step, allocate_cache=poisoned)
+
+
+@contextmanager
+def running_ahead(is_on=True):
+    """Engines that start within launch each step ahead as on a GPU, and so draft nothing."""
+    if not is_on:
+        yield
+        return
+    with (
+        mock.patch.object(Runner, "never_waits", True),
+        mock.patch("omnizoo.engine.engine.longest_draft", lambda *_: 0),
+    ):
+        yield

@@ -23,7 +23,16 @@ from omnizoo.model import decoder
 from omnizoo.startup import config
 from omnizoo.testing import check_plugin
 
-from .support import ask, assert_holds_nothing, assert_same, chosen_logprobs, failing_every, greedy, metrics
+from .support import (
+    ask,
+    assert_holds_nothing,
+    assert_same,
+    chosen_logprobs,
+    failing_every,
+    greedy,
+    metrics,
+    running_ahead,
+)
 from .tiny_whisper import RATE, TASK, expected_logprobs, hearing, sound, write_whisper
 
 THOROUGH = os.environ.get("OMNIZOO_TEST_ALL_CASES") == "1"
@@ -146,7 +155,7 @@ def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(folder, plain, monk
     options |= {"kv_cache_memory_bytes": rng.choice([128, 192, 4096]) * TOKEN_BYTES}
     options |= {"enable_prefix_caching": rng.random() < 0.8, "mm_processor_cache_gb": rng.choice([0, 1])}
     with_room_for(monkeypatch, rng.choice([1, 2, 9]))
-    with failing_every(rng.choice([2, 5, 10**6])), start(folder, **options) as llm:
+    with running_ahead(seed % 2), failing_every(rng.choice([2, 5, 10**6])), start(folder, **options) as llm:
         for _cold_then_warm in range(2):
             outputs = llm.generate(prompts, params, priority=[rng.randrange(2) for _ in prompts], use_tqdm=False)
             assert [*map(exactly, outputs)] == [*map(exactly, expected)]

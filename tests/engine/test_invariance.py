@@ -6,7 +6,18 @@ from hypothesis import strategies as st
 
 from omnizoo import LoRARequest
 
-from .support import QWEN, about, ask, assert_holds_nothing, assert_same, greedy, kv_bytes, metrics, picture
+from .support import (
+    QWEN,
+    about,
+    ask,
+    assert_holds_nothing,
+    assert_same,
+    greedy,
+    kv_bytes,
+    metrics,
+    picture,
+    running_ahead,
+)
 
 ADAPTERS = [None, *(LoRARequest(name, 1, QWEN.model / "adapters" / name) for name in QWEN.adapters)]
 PICTURES = [picture(0), picture(1), picture(2, 168, 140)]
@@ -47,11 +58,11 @@ def prompt_scores(output):
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(options=engines, batch=st.lists(requests, min_size=2, max_size=6))
-def test_any_engine_gives_what_a_plain_one_gives(plain, options, batch):
+@given(options=engines, batch=st.lists(requests, min_size=2, max_size=6), ahead=st.booleans())
+def test_any_engine_gives_what_a_plain_one_gives(plain, options, batch, ahead):
     expected = [ask(plain, prompt, params, lora_request=adapter) for prompt, params, adapter, _ in batch]
     prompts, params, adapters, priorities = map(list, zip(*batch, strict=True))
-    with QWEN.llm(**options) as llm:
+    with running_ahead(ahead), QWEN.llm(**options) as llm:
         for _cold_then_warm in range(2):
             outputs = llm.generate(prompts, params, lora_request=adapters, priority=priorities, use_tqdm=False)
             for got, wanted in zip(outputs, expected, strict=True):

@@ -19,6 +19,7 @@ from .support import (
     metrics,
     num_shared,
     picture,
+    running_ahead,
     user,
 )
 
@@ -85,12 +86,15 @@ requests = st.tuples(
     slots=st.sampled_from([2, 3, 6, 9, 100]),
     period=st.sampled_from([2, 5, 10**6]),
     caching=st.sampled_from([True, True, False]),
+    ahead=st.booleans(),
 )
-def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(oracle, batch, chunk, pages, slots, period, caching):
+def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(
+    oracle, batch, chunk, pages, slots, period, caching, ahead
+):
     expected = [ask(oracle, prompt, params) for prompt, params, _ in batch]
     prompts, params, priorities = map(list, zip(*batch, strict=True))
     options = {"max_num_batched_tokens": chunk, "enable_prefix_caching": caching, **room(oracle, pages, slots)}
-    with failing_every(period), HYBRID.llm(**options, **SMALL) as llm:
+    with running_ahead(ahead), failing_every(period), HYBRID.llm(**options, **SMALL) as llm:
         for _cold_then_warm in range(2):
             outputs = llm.generate(prompts, params, priority=priorities, use_tqdm=False)
             for got, wanted in zip(outputs, expected, strict=True):

@@ -28,6 +28,7 @@ from .support import (
     metrics,
     num_shared,
     picture,
+    running_ahead,
     user,
 )
 
@@ -121,7 +122,7 @@ def plain(models):
     return cache(lambda name: models(name).llm(max_num_seqs=1, max_num_batched_tokens=512, enable_prefix_caching=False))
 
 
-@pytest.mark.parametrize("seed", range(200 if THOROUGH else 6))
+@pytest.mark.parametrize("seed", range(200 if THOROUGH else 2 * len(MASKS)))
 def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(models, plain, steps, seed):
     rng, name = random.Random(seed), [*MASKS][seed % len(MASKS)]
     prompts, params = map(list, zip(*(random_request(rng) for _ in range(rng.randint(2, 6))), strict=True))
@@ -133,7 +134,11 @@ def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(models, plain, step
         plan = plain(name).memory_plan
         options["state_memory_bytes"] = rng.choice([2, 6, 100]) * plan.state_bytes // plan.state_slots
     steps.clear()
-    with failing_every(rng.choice([2, 5, 10**6])), models(name).llm(**options) as llm:
+    with (
+        running_ahead(seed // len(MASKS) % 2),
+        failing_every(rng.choice([2, 5, 10**6])),
+        models(name).llm(**options) as llm,
+    ):
         for _cold_then_warm in range(2):
             outputs = llm.generate(prompts, params, priority=[rng.randrange(2) for _ in prompts], use_tqdm=False)
             assert [*map(exactly, outputs)] == [*map(exactly, expected)]

@@ -113,7 +113,7 @@ def _layout(config: EngineConfig, shape: GraphShape) -> _Layout:
     for name in places.keys() & _NOWHERE:
         padding[places[name]] = -1
     if shape.only_decodes:
-        padding[places["query_starts"]], padding[places["output_rows"]] = range(rows + 1), range(rows)
+        padding[places["query_starts"]], padding[places["output_rows"]] = np.arange(rows + 1), np.arange(rows)
     return _Layout(places, padding)
 
 
