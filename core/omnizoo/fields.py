@@ -109,9 +109,11 @@ hints_of: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 def _convert(value: Any, hint: Any) -> Any:
     """`value` as the plain Python type that `hint` names (NumPy's 3 and 3.0 are 3), or `_Unfit`."""
-    origin, arguments = get_origin(hint), get_args(hint)
-    if hint is Any:
+    if hint is Any or (type(value) is hint and hint in (bool, str)):
         return value
+    origin, arguments = get_origin(hint), get_args(hint)
+    if value is None and types.NoneType in arguments and origin in (Union, types.UnionType):
+        return None  # as most options are, of every request
     if origin in (Union, types.UnionType):
         attempts = [_convert(value, choice) for choice in arguments]
         fitting = [attempt for attempt in attempts if not isinstance(attempt, _Unfit)]

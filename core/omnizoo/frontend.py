@@ -27,6 +27,7 @@ from omnizoo.engine.thread import EngineThread
 from omnizoo.engine_args import EngineArgs
 from omnizoo.fields import checked, fields_of, refuse_unknown, require_mapping
 from omnizoo.log import logger
+from omnizoo.media.decoders.worker import allow_workers
 from omnizoo.model.device import made_current
 from omnizoo.model.model import Model, Variant
 from omnizoo.outputs import Abilities, LoRARequest, Metric, RequestMetrics, RequestOutput
@@ -100,6 +101,7 @@ class Frontend:
                 if (config.items, config.plan.max_model_len) != (planned.items, planned.plan.max_model_len):
                     self.builder = prompt_builder(config)
                 model.kernels.release_threads()
+                allow_workers(config.sizing.items_at_once // 4)
                 with gpu_memory_for("for the KV cache and CUDA graphs", _REMEDIES):
                     self.thread = EngineThread(config, model, self.builder.tokenizer)
         except BaseException:
@@ -155,13 +157,21 @@ class Frontend:
         priority: Any = 0,
         *,
         modalities: Any = None,
+        admits: bool = True,
     ) -> Request:
-        """Check all that can be known without decoding any media."""
+        """Check all that can be known without decoding any media. Unless it `admits` them, `admit` must follow."""
         self.thread.require_running()
         arrival_time, current_work().priority = time.time(), checked("priority", priority, int)
         prompt = self.builder.build(self.with_voice(given, modalities), self.config.plan.max_model_len - 1)
         request = self.request_for(
-            request_id, prompt, params, lora_request, priority, tools=given.chat.tools, modalities=modalities
+            request_id,
+            prompt,
+            params,
+            lora_request,
+            priority,
+            tools=given.chat.tools,
+            modalities=modalities,
+            admits=admits,
         )
         request.metrics.arrival_time = arrival_time
         return request
@@ -192,6 +202,7 @@ class Frontend:
         *,
         tools: ToolSettings | None = None,
         modalities: Any = None,
+        admits: bool = True,
     ) -> Request:
         """For a prompt that is already built, and shorter than `max_model_len`."""
         metrics, tokenizer = RequestMetrics(arrival_time=time.time()), self.builder.tokenizer
@@ -199,9 +210,8 @@ class Frontend:
         priority = checked("priority", priority, int)
         variant, max_model_len = self.variant(lora_request), self.config.plan.max_model_len
         constraints, warnings = self._constraints(params, tools, prompt)
-        self.config.budgets.admit([*dict.fromkeys(span.item for span in prompt.spans)])
-        if lora_request or any(span.item.features for span in prompt.spans):
-            self.model.kernels.release_threads()  # reading those computes on this thread
+        if lora_request:
+            self.model.kernels.release_threads()  # loading it computes on this thread
         writers: Sequence[Constraint | Detokenizer] = constraints or [
             Detokenizer(tokenizer, prompt, params.skip_special_tokens) for _ in range(params.n)
         ]
@@ -230,9 +240,19 @@ class Frontend:
             warnings=[*variant.warnings, *warnings],
             expected_tokens=self._expected_tokens(prompt, params),
         )
+        if admits:
+            self.admit(request)
         if wants_audio(modalities):
             self._voices.attach(request)
         return request
+
+    def admit(self, request: Request) -> None:
+        """Hash its media, which for a picture in memory takes longer than all the rest."""
+        current_work().priority = request.priority
+        items = [*dict.fromkeys(span.item for span in request.prompt.spans)]
+        self.config.budgets.admit(items)
+        if any(item.features for item in items):
+            self.model.kernels.release_threads()  # reading those computes on this thread
 
     @contextmanager
     def encoding(self, items: Sequence[MediaItem], variant: Variant) -> Iterator[list[Future[Tensor]]]:

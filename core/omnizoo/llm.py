@@ -2,13 +2,14 @@
 
 import copy
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
+import torch
 from tqdm import tqdm
 
 from omnizoo.base_llm import BaseLLM
@@ -26,6 +27,7 @@ from omnizoo.speech.voices import audio_of
 from omnizoo.startup.hf_overrides import ConfigView
 from omnizoo.transcription import Order, in_threads, transcribe
 from omnizoo.types import Audio, InputError
+from omnizoo.work import on_threads
 
 OnError = Literal["raise", "return"]
 Progress = bool | Callable[..., Any]
@@ -214,28 +216,40 @@ class LLM(BaseLLM):
         modalities: Any = None,
     ) -> list[RequestOutput]:
         refuse_unknown("value of on_error", [on_error], ["raise", "return"])
-        count = len(readers)
+        count, front = len(readers), self._front
         columns = {
             "sampling_params": params,
             "lora_request": lora_request,
             "priority": 0 if priority is None else priority,
         }
         rows = zip(readers, *(_one_each(name, value, count) for name, value in columns.items()), strict=True)
-        places = {self._front.next_id(): index for index in range(count)}
+        places = {front.next_id(): index for index in range(count)}
         requests: list[Request] = []
-        refused: list[RequestOutput] = []
-        for (request_id, index), (read, *settings) in zip(places.items(), rows, strict=True):
+        refused: dict[str, RequestOutput] = {}
+
+        @contextmanager
+        def refusing(request_id: str) -> Iterator[None]:
             try:
-                requests.append(self._front.prepare(request_id, read(), *settings, modalities=modalities))
+                yield
             except Exception as error:
                 if on_error == "raise":
-                    raise _naming(index, error) from error.__cause__
-                refused.append(_refused(request_id, error))
+                    raise _naming(places[request_id], error) from error.__cause__
+                refused[request_id] = _refused(request_id, error)
+
+        for request_id, (read, *settings) in zip(places, rows, strict=True):
+            with refusing(request_id):
+                requests.append(front.prepare(request_id, read(), *settings, modalities=modalities, admits=count == 1))
+        with_media = [request for request in requests if request.prompt.spans and count > 1]
+        calls = [partial(front.admit, request) for request in with_media]
+        with on_threads(calls, torch.get_num_threads(), "omnizoo-hash") as outcomes:
+            for request, outcome in zip(with_media, outcomes, strict=True):
+                with refusing(request.request_id):
+                    outcome.result()
         outputs: dict[str, RequestOutput] = {}
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm or count < 2)
-        results = self._front.handle().results(requests)
+        results = front.handle().results([request for request in requests if request.request_id not in refused])
         with closing(results), make_bar(total=count, desc="Answering", unit="request") as bar:
-            for output in chain(refused, results):
+            for output in chain(refused.values(), results):
                 if output.error and on_error == "raise":
                     raise _naming(places[output.request_id], copy.copy(output.error)) from output.error.__cause__
                 outputs[output.request_id] = output

@@ -2,8 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
@@ -66,6 +66,18 @@ _current: ContextVar[Work] = ContextVar("work")
 def current_work() -> Work:
     """On a caller's own thread, work that only Ctrl-C can end."""
     return _current.get(None) or Work()
+
+
+@contextmanager
+def on_threads(calls: Sequence[Callable[[], T]], num_threads: int, name: str) -> Iterator[list[Future[T]]]:
+    """Each call's outcome. Leaving cancels those that have not ended."""
+    works, threads = [Work() for _ in calls], ThreadPoolExecutor(num_threads, name)
+    try:
+        yield [threads.submit(work.run, call) for work, call in zip(works, calls, strict=True)]
+    finally:
+        for work in works:
+            work.cancel()
+        threads.shutdown(cancel_futures=True)
 
 
 async def off_loop(function: Callable[..., T], *arguments: Any) -> T:

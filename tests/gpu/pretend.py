@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from omnizoo.engine import graphs
+from omnizoo.engine import encoding, graphs
+from omnizoo.engine.preparation import Preparation
 from omnizoo.engine.thread import EngineThread
 from omnizoo.kernels import Kernels
 from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.model import backends
+from omnizoo.model.encoder import encode_pieces
 
 DEVICE = torch.device("cuda:1")  # not the one that a new thread starts on
 _READS = {"tolist", "item", "__bool__", "__int__", "__float__", "__index__", "equal", "nonzero", "unique"}
@@ -38,7 +40,7 @@ class _Rules(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         was_there = is_there = any(isinstance(tensor, OnDevice) for tensor in tensors)
-        kwargs.pop("pin_memory", None)
+        is_pinned = kwargs.pop("pin_memory", None)
         target = "cpu" if name == "cpu" else kwargs.get("device")
         if name == "to" and len(args) > 1 and isinstance(args[1], str | torch.device):
             target, args = args[1], (args[0], self.gpu.home_of(args[1]), *args[2:])
@@ -64,6 +66,8 @@ class _Rules(TorchFunctionMode):
         result = function(*args, **kwargs)
         for tensor in hollow:
             tensor.__class__ = OnDevice
+        if is_pinned:
+            result.untyped_storage().is_pinned_here = True
         if is_there != was_there and any(result is tensor for tensor in tensors):
             result = result.clone()
         for leaf in tree_leaves(result) if is_there else ():
@@ -196,15 +200,28 @@ class PretendedGpu:
             patch.setattr(torch.cuda, name, answer)
         patch.setattr(backends, "_triton_kernels", lambda precision: _Kernels(self, precision.activations))
         patch.setattr(graphs, "Recorder", lambda: SimpleNamespace(capture=self._captured))
-        serve = EngineThread._serve
-
-        def serve_by_the_rules(thread, engine):
-            with _Rules(self):
-                serve(thread, engine)
-
-        patch.setattr(EngineThread, "_serve", serve_by_the_rules)
+        patch.setattr(EngineThread, "_serve", self._by_the_rules(EngineThread._serve))
+        patch.setattr(encoding, "encode_pieces", self._encode_without_waiting)
+        patch.setattr(Preparation, "_prepare", self._by_the_rules(Preparation._prepare))
         with _Rules(self):
             yield self
+
+    def _encode_without_waiting(self, encoder, pieces, kernels):
+        if kernels.device != DEVICE:
+            return encode_pieces(encoder, pieces, kernels)
+        assert all(hasattr(p.values.untyped_storage(), "is_pinned_here") or p.values.nbytes > 32 << 20 for p in pieces)
+        waits, outputs = self.traffic["waits"], encode_pieces(encoder, pieces, kernels)
+        assert self.traffic["waits"] == waits, "the encoder waits for the device"
+        return outputs
+
+    def _by_the_rules(self, method):
+        """The rules hold only on the thread that took them up."""
+
+        def run(*arguments):
+            with _Rules(self):
+                return method(*arguments)
+
+        return run
 
     @contextmanager
     def _made_current(self, device):

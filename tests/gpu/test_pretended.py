@@ -121,7 +121,7 @@ def test_the_kv_cache_gives_way_to_the_measured_working_memory(gpu):
     assert plan.encoder_bytes == gpu.peak_bytes < plan.decoder_bytes
     assert plan.kv_cache_tokens < planned.kv_cache_tokens
     parts = plan.weight_bytes + plan.encoder_bytes + plan.encoder_cache_bytes + plan.decoder_bytes + plan.kv_cache_bytes
-    assert 255 << 20 < parts + plan.adapter_bytes <= 256 << 20
+    assert 255 << 20 < parts + plan.adapter_bytes + plan.runtime_bytes <= 256 << 20
     gpu.peak_bytes = 128 << 20
     with pytest.raises(InputError, match="more than the plan has room for"):
         QWEN.llm(**options)

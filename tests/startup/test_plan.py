@@ -37,8 +37,8 @@ def published(name, folder):
 def test_the_kv_cache_follows_the_limits_on_an_absent_gpu(inspect, tmp_path):
     model = published("qwen2.5-vl", tmp_path)
 
-    def kv(*flags):
-        return inspect(model, "--device", "cuda", "--memory", "35.5GiB", *flags)["kv_cache_bytes"] / GIB
+    def kv(*flags, steps=("--enforce-eager", "--max-num-seqs", 64, "--max-num-batched-tokens", 512)):
+        return inspect(model, "--device", "cuda", "--memory", "35.5GiB", *steps, *flags)["kv_cache_bytes"] / GIB
 
     def images(count):
         limits = {"video": 0, "image": {"count": count, "width": 512, "height": 512}}
@@ -49,6 +49,7 @@ def test_the_kv_cache_follows_the_limits_on_an_absent_gpu(inspect, tmp_path):
     assert images(100) >= 0.95 * images(1)
     assert kv("--limit-mm-per-prompt", "image=0,video=0") == kv("--language-model-only")
     assert kv("--max-model-len", 4096) > kv() + 1
+    assert 0.9 * kv() < kv(steps=()) < kv()  # graphs, and the steps that suit this card
 
 
 def test_little_memory_shortens_the_context_unless_it_was_asked_for(inspect, tmp_path):

@@ -13,7 +13,6 @@ from omnizoo.kernels import Kernels
 from omnizoo.model.device import out_of_memory
 from omnizoo.model.encoder import encode_pieces
 from omnizoo.plugin import Piece
-from omnizoo.startup.budgets import ITEMS_AT_ONCE
 from omnizoo.startup.config import EngineConfig
 from omnizoo.types import EngineError, InputError
 
@@ -31,7 +30,7 @@ class Encoding:
         self._step_cost = config.sizing.encoder_step_cost
         self._tasks: dict[Entry, Preparation] = {}
         self._turns = cycle([False, True])
-        self._threads = ThreadPoolExecutor(ITEMS_AT_ONCE, thread_name_prefix="omnizoo-media")
+        self._threads = ThreadPoolExecutor(config.sizing.items_at_once, thread_name_prefix="omnizoo-media")
 
     def step(self) -> bool:
         """Encodes pieces up to the step's cost, or one that costs more. Returns whether there was anything to do."""
@@ -44,13 +43,13 @@ class Encoding:
             except Exception as error:
                 task.error = _without_tensors(error)
         batch = self._take_batch()
-        for task in self._tasks.values():
-            task.order(self._step_cost)
+        self._order()
         if batch:
             self._encode(batch)
-        for task in dict.fromkeys(task for task, _ in batch):
-            if task.error is None and len(task.outputs) == len(task.costs):
-                self._assemble(task)
+            for task in dict.fromkeys(task for task, _ in batch):
+                if task.error is None and len(task.outputs) == len(task.costs):
+                    self._assemble(task)
+            self._order()  # those that got the memory of the finished ones need not wait for the decoder
         return bool(batch) or any(task.error for task in self._tasks.values())
 
     def take_failures(self) -> list[tuple[Holder, Exception]]:
@@ -77,7 +76,13 @@ class Encoding:
             self._tasks.pop(entry).close()
         for entry, holder in wanted.items():
             if entry not in self._tasks:
-                self._tasks[entry] = Preparation(entry, holder, self._budgets, self._threads, self._wake)
+                self._tasks[entry] = Preparation(
+                    entry, holder, self._budgets, self._threads, self._wake, self._kernels.device
+                )
+
+    def _order(self) -> None:
+        for task in self._tasks.values():
+            task.order(self._step_cost)
 
     def _take_batch(self) -> Batch:
         """The oldest and the shortest lead in turn, so that neither a long request nor many short ones hold all up."""

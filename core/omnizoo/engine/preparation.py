@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omnizoo.engine.encoder_cache import Entry, Holder
+from omnizoo.model.encoder import bytes_of, staged
 from omnizoo.plugin import Piece
 from omnizoo.startup.budgets import Budgets
 from omnizoo.startup.machine import LARGE_BYTES, trim_heap
@@ -22,7 +23,13 @@ class Preparation:
     """Of an entry, from one holder's item. Its public methods run on the engine's thread."""
 
     def __init__(
-        self, entry: Entry, holder: Holder, budgets: Budgets, threads: Executor, wake: Callable[[], None]
+        self,
+        entry: Entry,
+        holder: Holder,
+        budgets: Budgets,
+        threads: Executor,
+        wake: Callable[[], None],
+        device: torch.device,
     ) -> None:
         self.entry, self.holder, self.item = entry, holder, entry.holders[holder]
         self.costs = self.item.layout.piece_costs
@@ -30,7 +37,7 @@ class Preparation:
         """A number stands for the earlier piece of the item that is equal, such as a blank tile or a still frame."""
         self.outputs: list[Tensor] = []
         self.error: Exception | None = None
-        self._threads, self._wake = threads, lambda _: wake()
+        self._threads, self._wake, self._device = threads, lambda _: wake(), device
         self._work = Work(holder.priority)
         self._pieces: Iterator[Piece] | None = None
         self._preparing: Future[list[Piece | int]] | None = None
@@ -89,7 +96,7 @@ class Preparation:
     def _or_earlier(self, piece: Piece, index: int) -> Piece | int:
         key = _content_key(piece) if len(self.costs) > 1 else None
         earliest = index if key is None else self._seen.setdefault(key, index)
-        return piece if earliest == index else earliest
+        return staged(piece, self._device) if earliest == index else earliest
 
     def _let_go(self) -> None:
         self._forget_media()
@@ -107,9 +114,8 @@ def _content_key(piece: Piece) -> tuple[object, ...] | None:
     others = tuple(getattr(piece, field.name) for field in fields(piece) if field.name != "values")
     if not _is_plain(others):
         return None
-    values = piece.values.detach().cpu()
-    digest = hashlib.sha256(values.contiguous().flatten().view(torch.uint8).numpy().data).digest()
-    return type(piece), others, values.shape, values.dtype, digest
+    values = piece.values
+    return type(piece), others, values.shape, values.dtype, hashlib.sha256(bytes_of(values).data).digest()
 
 
 def _is_plain(value: object) -> bool:

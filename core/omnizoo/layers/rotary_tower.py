@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, Literal, Self, TypeAlias
 
 import torch
@@ -95,9 +96,11 @@ class RotaryTower:
         patch = self.spec.patch_size
         grids = [(step.shape[-2] // patch, step.shape[-1] // patch) for step in steps]
         windows = separate_windows(map(math.prod, grids))
-        angles = torch.cat([self._angles(grid) for grid in grids])
+        angles = torch.cat([*map(cache(self._angles), grids)])
         rotation = Rotation(cos=angles.cos(), sin=angles.sin())
-        x = torch.cat([self._embed(step, grid) for step, grid in zip(steps, grids, strict=True)])
+        x = torch.cat([self._embed(step) for step in steps])
+        if self.positions is not None:
+            x += torch.cat([*map(cache(partial(self._stretched, self.positions)), grids)])
         levels = []
         for index, block in enumerate(self.blocks):
             x = block(x, windows, rotation)
@@ -106,18 +109,19 @@ class RotaryTower:
         rows = torch.cat([merger(x), *levels], dim=1)
         return list(rows.split([math.prod(grid) // self.spec.merge_size**2 for grid in grids]))
 
-    def _embed(self, frames: Tensor, grid: tuple[int, int]) -> Tensor:
-        """The learned positions form a square, which is stretched over the grid of patches."""
+    def _embed(self, frames: Tensor) -> Tensor:
         spec = self.spec
         frames = frames.expand(spec.frames_per_step, -1, -1, -1)
         patch, merge = spec.patch_size, spec.merge_size
         patches = rearrange(frames, "t c (h i y) (w j x) -> (h w i j) (c t y x)", i=merge, j=merge, y=patch, x=patch)
-        x = self.patch_norm(self.patches(patches)) if self.patch_norm else self.patches(patches)
-        if self.positions is None:
-            return x
-        square = rearrange(self.positions.float(), "(h w) c -> 1 c h w", h=math.isqrt(spec.num_positions))
+        return self.patch_norm(self.patches(patches)) if self.patch_norm else self.patches(patches)
+
+    def _stretched(self, positions: Tensor, grid: tuple[int, int]) -> Tensor:
+        """The learned positions form a square, which is stretched over the grid of patches."""
+        spec = self.spec
+        square = rearrange(positions.float(), "(h w) c -> 1 c h w", h=math.isqrt(spec.num_positions))
         stretched = interpolate(square, grid, mode=spec.interpolation, align_corners=spec.align_corners)[0]
-        return x.add_(self._by_token(stretched).to(frames.dtype))
+        return self._by_token(stretched).to(positions.dtype)
 
     def _angles(self, grid: tuple[int, int]) -> Tensor:
         """Half of the rotating channels follow a patch's row, and half its column."""

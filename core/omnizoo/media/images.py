@@ -22,12 +22,13 @@ from omnizoo.media.settings import ImageSettings, MediaSettings
 from omnizoo.media.source import Source, digest_of, require_same
 from omnizoo.types import ImageSize, InputError
 
-# Pillow reads lazily, and threads that share an image would share its file position. Images are not hashable.
-_IMAGE_LOCKS = [threading.Lock() for _ in range(61)]
+# Pillow reads lazily, and threads that share an image or its file would share the position. Images are not hashable.
+_NUM_LOCKS = 61
+_IMAGE_LOCKS, _FILE_LOCKS = ([threading.Lock() for _ in range(_NUM_LOCKS)] for _ in range(2))
 # The converted copies of given images, by digest, from when they are hashed until they are used. They need no second
 # conversion, and no second hash, since nobody else can change them. Those that find no room save memory instead.
 _copies = weakref.WeakValueDictionary[bytes, Image]()
-_MOST_COPIES = 32
+_MOST_COPIES, _MOST_SMALL_PIXELS = 32, 32 << 20
 _TEXT_SECONDS = 2.0
 
 
@@ -111,7 +112,8 @@ class _GivenImage(Source[Image, ImageSize]):
 
     def digest(self) -> bytes:
         digest = digest_of(pixels_of(image := self.load()))
-        if len(_copies) < _MOST_COPIES and self._reserve_for(image):
+        most = max(_MOST_COPIES, _MOST_SMALL_PIXELS // (image.width * image.height))
+        if len(_copies) < most and self._reserve_for(image):
             self._copy = _copies.setdefault(digest, image)
         return digest
 
@@ -193,5 +195,6 @@ def _of_size(image: Image, size: ImageSize) -> Image:
 
 @contextmanager
 def _using(image: Image) -> Iterator[None]:
-    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)], decoding("the image"):
+    file = getattr(image, "fp", None) or image
+    with _IMAGE_LOCKS[id(image) % _NUM_LOCKS], _FILE_LOCKS[id(file) % _NUM_LOCKS], decoding("the image"):
         yield

@@ -40,8 +40,12 @@ class MediaItem:
     shrink: "Callable[[list[MediaItem], int, int], list[MediaItem]] | None" = None
     """On a clip's first item: given all its items, the most rows and `max_model_len`, it gives those that fit."""
 
-    @cached_property
+    @property
     def digest(self) -> bytes:
+        """No `cached_property`: before Python 3.12 that holds one lock for all items."""
+        return vars(self).get("digest") or vars(self).setdefault("digest", self._hash())
+
+    def _hash(self) -> bytes:
         if self.features is not None:
             return digest_of(self.features.rows.float().numpy(force=True), "embeddings")
         assert self.source is not None

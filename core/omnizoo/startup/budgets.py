@@ -14,9 +14,6 @@ from omnizoo.startup.memory import Sizing
 from omnizoo.types import InputError
 from omnizoo.work import current_work
 
-ITEMS_AT_ONCE = 6
-"""The most that are being decoded and cut up, each by a thread."""
-
 
 class RequestQuotas(NamedTuple):
     """The halves of `request_bytes`. Work that holds `parsing` waits for nothing, so no slow client can keep it."""
@@ -33,7 +30,8 @@ class Budgets:
     """Only a limit that the user gave refuses work that the machine has room for."""
 
     def __init__(self, sizing: Sizing, args: EngineArgs) -> None:
-        self.media = Quota(sizing.media_bytes, ITEMS_AT_ONCE, is_strict=bool(args.memory or args.media_memory_bytes))
+        is_strict = bool(args.memory or args.media_memory_bytes)
+        self.media = Quota(sizing.media_bytes, sizing.items_at_once, is_strict=is_strict)
         self.request_quotas = RequestQuotas.of(sizing.request_bytes, bool(args.memory or args.request_memory_bytes))
         self.requests = self.request_quotas.kept
         adapter_bytes = sizing.adapter_bytes if args.memory or args.lora_memory_bytes else sys.maxsize
@@ -65,10 +63,10 @@ class Budgets:
             if item.source and not item.is_hashed and (num_bytes := item.source.hashing_bytes):
                 with self.media.claim(self.media.share_for(num_bytes), work.priority) as claim:
                     work.wait_for(claim)
-                    _ = item.key
+                    _ = item.digest
                     if num_bytes > LARGE_BYTES:
                         trim_heap()
-            _ = item.key
+            _ = item.digest, item.key
 
     def _bytes_for(self, item: MediaItem) -> int:
         assert item.source is not None

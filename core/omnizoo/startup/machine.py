@@ -61,6 +61,7 @@ def give_back_memory(device: torch.device) -> None:
     """Allocators keep what is freed for later use: PyTorch's on a GPU, and glibc's."""
     gc.collect()
     if device.type == "cuda":
+        gc.collect()  # an engine that the first has stopped is garbage only now
         torch.cuda.empty_cache()
     trim_heap()
 

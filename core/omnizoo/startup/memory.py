@@ -23,7 +23,7 @@ from omnizoo.startup.cross_cache import IDLE_ITEMS, IDLE_SLOTS, CrossCost
 from omnizoo.startup.machine import usable_bytes
 from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, driver_bytes, runtime_bytes, speech_bytes
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE, SlotCost
-from omnizoo.startup.step_sizes import StepSize, larger_steps, least_step
+from omnizoo.startup.step_sizes import StepSize, items_at_once, larger_steps, least_step
 from omnizoo.startup.working_memory import MediaCost, graph_bytes, logit_bytes, longest_whole_span, step_tokens
 from omnizoo.types import InputError, Kind
 
@@ -94,6 +94,8 @@ class Sizing:
     """What the engine needs to keep to the plan."""
 
     encoder_step_cost: int
+    items_at_once: int
+    """The most that are being decoded and cut up, each by a thread, or wait for the encoder after that."""
     token_bytes: int
     """The decoder's working memory for each token of a step."""
     max_piece_costs: Mapping[Kind, int]
@@ -322,6 +324,7 @@ class _Planner:
             )
         return plan, Sizing(
             encoder_step_cost=self.step_cost,
+            items_at_once=items_at_once(self.precision.device),
             token_bytes=self.token_bytes,
             max_piece_costs=max_costs,
             idle_feature_bytes=self.idle_bytes,

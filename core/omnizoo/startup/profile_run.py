@@ -55,10 +55,14 @@ def profile_run(config: EngineConfig, model: Model) -> MemoryPlan:
 
 
 def _fitted(config: EngineConfig, plan: MemoryPlan) -> MemoryPlan:
-    """With a smaller KV cache if need be. Only where no smaller step is left to try does the context yield too."""
+    """The KV cache shrinks if need be. Where no smaller step is left to try, so do the reserve and then the context."""
     if (excess := sum(parts_of(plan).values()) - plan.total_bytes) <= 0:
         return plan
     args, cache, wanted = config.args, config.sizing.cache, plan.max_model_len
+    least = plan.kv_cache_bytes if args.kv_cache_memory_bytes else cache.num_bytes(cache.least(wanted))
+    lacking = max(least + excess - plan.kv_cache_bytes, 0)
+    if freed := 0 if config.fallback else min(lacking, plan.runtime_bytes):
+        return _fitted(config, replace(plan, runtime_bytes=plan.runtime_bytes - freed))
     room = plan.kv_cache_bytes - excess
     length = bisect_left(range(1, wanted + 1), True, key=lambda n: cache.num_bytes(cache.least(n)) > room)
     may_shorten = not args.max_model_len and not (config.fallback and wanted == config.family.decoder.context_length)

@@ -46,5 +46,10 @@ def larger_steps(args: EngineArgs, device: torch.device, length: int, most_seque
         yield StepSize(sequences, tokens, encoder_cost, _STEPS_OF_FEATURES * min(tokens, step.tokens))
 
 
+def items_at_once(device: torch.device) -> int:
+    """A GPU leaves the host's cores free: while it encodes as many items as there are cores, they prepare the next."""
+    return 6 if device.type == "cpu" else min(max(2 * torch.get_num_threads(), 16), 64)
+
+
 def _raised(value: int, to: int) -> int:
     return max(value, to) if isinstance(value, Unset) else value

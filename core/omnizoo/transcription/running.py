@@ -1,7 +1,7 @@
 """Following a recording to its end: on the caller's thread, for an event loop, or many at once."""
 
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, as_completed
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from omnizoo.transcription.by_chat import passages_by_chat
 from omnizoo.transcription.order import Order
 from omnizoo.transcription.recording import OpenRecording
 from omnizoo.types import EngineError
-from omnizoo.work import Work, current_work, off_loop
+from omnizoo.work import current_work, off_loop, on_threads
 
 T = TypeVar("T")
 
@@ -40,15 +40,9 @@ async def stream(front: Frontend, source: Any, order: Order) -> AsyncGenerator[T
 
 def in_threads(front: Frontend, calls: Sequence[Callable[[], T]]) -> Generator[tuple[int, Future[T]], None, None]:
     """Each call's index and outcome, as it ends. Closing the iterator cancels the rest."""
-    works = [Work() for _ in calls]
-    threads = ThreadPoolExecutor(min(front.config.args.max_num_seqs, _MOST_AT_ONCE), "omnizoo-transcribe")
-    try:
-        futures = {threads.submit(works[index].run, call): index for index, call in enumerate(calls)}
-        yield from ((futures[future], future) for future in as_completed(futures))
-    finally:
-        for work in works:
-            work.cancel()
-        threads.shutdown(cancel_futures=True)
+    with on_threads(calls, min(front.config.args.max_num_seqs, _MOST_AT_ONCE), "omnizoo-transcribe") as futures:
+        places = {future: index for index, future in enumerate(futures)}
+        yield from ((places[future], future) for future in as_completed(futures))
 
 
 def _growing(front: Frontend, source: Any, order: Order) -> Iterator[Transcription]:

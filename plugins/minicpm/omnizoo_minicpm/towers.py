@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from einops import rearrange
@@ -53,11 +54,12 @@ class GridTower:
 
     def __call__(self, crops: Sequence[Crop]) -> list[Tensor]:
         """`[patches, width]` for each crop."""
-        return self.tower([crop.values for crop in crops], [self._positions(*crop.grid) for crop in crops])
+        positions = cache(self._positions)
+        return self.tower([crop.values for crop in crops], [positions(*crop.grid) for crop in crops])
 
     def _positions(self, down: int, across: int) -> Tensor:
         cells = self._cells(down)[:, None] * self.side + self._cells(across)
-        return self.tower.positions[cells.flatten().to(self.tower.positions.device)]
+        return self.tower.positions[cells.flatten().to(self.tower.positions.device, non_blocking=True)]
 
     def _cells(self, count: int) -> Tensor:
         """`i * side // count`, but one lower at some ties: the models were trained with this float32 rounding."""

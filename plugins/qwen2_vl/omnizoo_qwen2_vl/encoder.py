@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -114,14 +115,15 @@ class VisionEncoder(Encoder):
         counts = [piece.values.shape[-2:].numel() // self.spec.token_side**2 for piece in pieces]
         # Attention takes runs of patches, so tokens are sorted by window here and put back at the end.
         window_of_token = self._windows(pieces)
-        order = window_of_token.argsort(stable=True).to(self.frequencies.device)
+        order = window_of_token.argsort(stable=True).to(self.frequencies.device, non_blocking=True)
         whole_steps = separate_windows(count * group for count in counts)
         windows = separate_windows((window_of_token.unique(return_counts=True)[1] * group).tolist())
 
         def by_window(parts: list[Tensor]) -> Tensor:
             return torch.cat(parts).view(len(order), group, -1)[order].flatten(0, 1)
 
-        angles = by_window([self._angles(piece.values) for piece in pieces])
+        angles_of = cache(self._angles)
+        angles = by_window([angles_of(piece.values.shape[-2:]) for piece in pieces])
         rotation = Rotation(cos=angles.cos(), sin=angles.sin())
         x = by_window([self.embedding(self._patches(piece.values)) for piece in pieces])
         for index, block in enumerate(self.blocks):
@@ -145,9 +147,9 @@ class VisionEncoder(Encoder):
         patch, merge = self.spec.patch_size, self.spec.merge_size
         return rearrange(frames, "t c (h i y) (w j x) -> (h w i j) (c t y x)", i=merge, j=merge, y=patch, x=patch)
 
-    def _angles(self, frames: Tensor) -> Tensor:
+    def _angles(self, size: tuple[int, ...]) -> Tensor:
         """`[patches, head_size / 2]`, in the same order."""
-        axes = [torch.arange(length // self.spec.patch_size, device=frames.device) for length in frames.shape[-2:]]
+        axes = [torch.arange(length // self.spec.patch_size, device=self.frequencies.device) for length in size]
         angles = torch.stack(torch.meshgrid(axes, indexing="ij"))[..., None] * self.frequencies
         merge = self.spec.merge_size
         return rearrange(angles, "a (h i) (w j) f -> (h w i j) (a f)", i=merge, j=merge)

@@ -23,12 +23,14 @@ from omnizoo.work import current_work
 ResultT = TypeVar("ResultT")
 
 NUM_PROCESSES = 4
+"""Unless more are allowed."""
 _START_SECONDS = 120
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # A fixed threshold has glibc give large blocks back as they are freed.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": str(4 << 20)}
 
-_turns = Quota(0, NUM_PROCESSES)
+_num_processes = NUM_PROCESSES
+_turns = Quota(0, _num_processes)
 _idle: list["_Worker"] = []
 
 
@@ -51,6 +53,13 @@ def run_in_worker(function: Callable[..., ResultT], *arguments: Any, seconds: fl
     if isinstance(outcome, InputError):
         raise type(outcome)(*outcome.args)  # one that this frame held would keep the arguments until a collection
     return outcome
+
+
+def allow_workers(count: int) -> None:
+    """At least so many at once, from now on. Each starts only when it is needed."""
+    global _num_processes, _turns
+    if count > _num_processes:
+        _num_processes, _turns = count, Quota(0, count)
 
 
 @contextmanager
@@ -115,7 +124,7 @@ def _idle_worker() -> _Worker | None:
 def _start_afresh() -> None:
     """At exit, and in a forked child, which must not talk to its parent's workers."""
     global _turns
-    _turns = Quota(0, NUM_PROCESSES)
+    _turns = Quota(0, _num_processes)
     while worker := _idle_worker():
         worker.kill()
 
