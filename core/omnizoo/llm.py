@@ -9,7 +9,6 @@ from itertools import chain
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
-import torch
 from tqdm import tqdm
 
 from omnizoo.base_llm import BaseLLM
@@ -241,7 +240,7 @@ class LLM(BaseLLM):
                 requests.append(front.prepare(request_id, read(), *settings, modalities=modalities, admits=count == 1))
         with_media = [request for request in requests if request.prompt.spans and count > 1]
         calls = [partial(front.admit, request) for request in with_media]
-        with on_threads(calls, torch.get_num_threads(), "omnizoo-hash") as outcomes:
+        with on_threads(calls, front.config.sizing.items_at_once // 2, "omnizoo-hash") as outcomes:
             for request, outcome in zip(with_media, outcomes, strict=True):
                 with refusing(request.request_id):
                     outcome.result()

@@ -127,10 +127,9 @@ def test_a_context_that_was_not_given_yields_last(gpu):
         start(**options | {"max_model_len": before.max_model_len})
 
 
-def test_many_pictures_reach_the_encoder_together_with_the_answers_of_the_cpu(gpu, monkeypatch):
+def test_pictures_that_threads_hash_and_stage_get_the_answers_of_the_cpu(gpu, monkeypatch):
     """The pretence itself requires that pieces are pinned, and that no encoder waits."""
     monkeypatch.setattr("omnizoo.frontend.profile_run", lambda config, model: config.plan)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     picture(0, 56, 56).save(shared := io.BytesIO(), "PNG")
 
     def answers(**options):

@@ -43,7 +43,8 @@ class MediaItem:
     @property
     def digest(self) -> bytes:
         """No `cached_property`: before Python 3.12 that holds one lock for all items."""
-        return vars(self).get("digest") or vars(self).setdefault("digest", self._hash())
+        known: dict[str, bytes] = vars(self)
+        return known.get("digest") or known.setdefault("digest", self._hash())
 
     def _hash(self) -> bytes:
         if self.features is not None:

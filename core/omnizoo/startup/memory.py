@@ -139,6 +139,12 @@ def plan_memory(
     return plans
 
 
+def context_to_keep(least: MemoryPlan, wanted: int) -> int:
+    """Larger steps than this plan's may shorten only a context that memory has cut anyway."""
+    length = least.max_model_len
+    return length if length == wanted else length - length // _STEP_SHARE
+
+
 def warn_of_context(length: int, wanted: int, args: EngineArgs) -> None:
     see = "kv_cache_memory_bytes" if args.kv_cache_memory_bytes else "memory and limit_mm_per_prompt"
     logger.warning(
@@ -230,16 +236,13 @@ class _Planner:
         )
 
     def with_larger_steps(self, least: MemoryPlan, whole: MemoryPlan) -> MemoryPlan | None:
-        """Take the largest that cost the caches little, and give their least plan. `least` and `whole` are without.
-
-        They shorten no context but one that memory has cut anyway.
-        """
+        """Take the largest that cost the caches little, and give their least plan. `least` and `whole` are without."""
         args, length = self.args, least.max_model_len
         room = (_spare(least) + least.kv_cache_bytes) // _STEP_SHARE
         slot_bytes = SLOTS_PER_SEQUENCE * self.slots.num_bytes
         state_bytes = args.state_memory_bytes or (whole.state_bytes + whole.kv_cache_bytes) // 2
         most_sequences = state_bytes // slot_bytes if slot_bytes else sys.maxsize
-        shortest = length if length == self.wanted else length - length // _STEP_SHARE
+        shortest = context_to_keep(least, self.wanted)
         for step in larger_steps(args, self.precision.device, length, most_sequences):
             self._take(step)
             with suppress(InputError):

@@ -21,7 +21,15 @@ from omnizoo.sampling.sampler import Sampler
 from omnizoo.startup.config import EngineConfig
 from omnizoo.startup.graph_shapes import graph_shapes
 from omnizoo.startup.machine import gpu_memory_for
-from omnizoo.startup.memory import GIB, SHORTEST_USEFUL_CONTEXT, MemoryPlan, cache_fields, parts_of, warn_of_context
+from omnizoo.startup.memory import (
+    GIB,
+    SHORTEST_USEFUL_CONTEXT,
+    MemoryPlan,
+    cache_fields,
+    context_to_keep,
+    parts_of,
+    warn_of_context,
+)
 from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, graph_bytes, step_tokens
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
 
@@ -65,8 +73,11 @@ def _fitted(config: EngineConfig, plan: MemoryPlan) -> MemoryPlan:
         return _fitted(config, replace(plan, runtime_bytes=plan.runtime_bytes - freed))
     room = plan.kv_cache_bytes - excess
     length = bisect_left(range(1, wanted + 1), True, key=lambda n: cache.num_bytes(cache.least(n)) > room)
-    may_shorten = not args.max_model_len and not (config.fallback and wanted == config.family.decoder.context_length)
-    if args.kv_cache_memory_bytes or length < (min(wanted, SHORTEST_USEFUL_CONTEXT) if may_shorten else wanted):
+    if config.fallback:
+        shortest = context_to_keep(config.fallback.plan, args.max_model_len or config.family.decoder.context_length)
+    else:
+        shortest = args.max_model_len or min(wanted, SHORTEST_USEFUL_CONTEXT)
+    if args.kv_cache_memory_bytes or length < min(shortest, wanted):
         remedies = "Lower kv_cache_memory_bytes." if args.kv_cache_memory_bytes else _REMEDIES
         raise InputError(f"The largest inputs take {excess / GIB:.3g} GiB more than the plan has room for. {remedies}")
     if length < wanted:
