@@ -167,6 +167,12 @@ SIZES: dict[str, dict[str, Any]] = {
         "vision_config.out_hidden_size": 1536,
     },
 }
+QWEN2_VL_7B = {
+    **_decoder(3584, 18944, 28, 28, 4, 152064),
+    "vision_config.hidden_size": 3584,
+    "tie_word_embeddings": False,
+}
+"""Changes to the 2B's sizes."""
 # These packs give media fewer pixels or tokens, so that short videos reach the bound and prompts stay short.
 _PROCESSORS: dict[str, tuple[str, dict[str, Any]]] = {
     "glm-4.1v": ("video_preprocessor_config.json", {"size": {"shortest_edge": 12544, "longest_edge": 47040000}}),
