@@ -17,7 +17,6 @@ from transformers import (
 
 from engine.tiny_whisper import IDS, RATE, TASK, expected_logprobs, hearing
 from omnizoo import LLM, InputError, SamplingParams
-from omnizoo.sampling.sampler import choose_tokens
 from transcription.support import END, FIRST_TIME, START, pulses
 
 HEADER = [START, IDS["<|en|>"], IDS["<|transcribe|>"]]
@@ -67,8 +66,7 @@ def test_the_timestamp_rules_equal_transformers(strict):
 
 def test_the_rules_read_nothing_back_from_a_device(strict):
     rule, logits = strict._front.config.family.transcription._timed, torch.zeros(1, FIRST_TIME + 101, device="meta")
-    rules = [lambda logits: rule.apply(logits[0], HEADER, [FIRST_TIME, 1])]
-    assert choose_tokens(logits, {}, 0, 0, rules)["tokens"].is_meta
+    assert rule.apply(logits[0], HEADER, [FIRST_TIME, 1]) is None  # a tensor without values would refuse a read
 
 
 def test_a_window_has_transformers_tokens_and_score(checkpoint, strict):

@@ -5,7 +5,7 @@ strided, as slices of a fused projection are. No operation changes an argument u
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeAlias
@@ -193,6 +193,13 @@ class Kernels(ABC):
     """The kinds of block that `fuse_blocks` takes, and the "head", each with the optional fields that it applies."""
     _knows_all_matrices: bool = False
     """Whether `linear` takes more than `pack` makes, such as a `RefinedMatrix`. If not, all rows round alike."""
+    _choose_tokens: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    """Sampling as one call that waits for nothing, from contiguous float32 logits, settings and penalties.
+
+    A float64 row of settings has: place in the logits, draw, slot in the penalties or -1, repetition_penalty,
+    temperature or 0, min_p, top_k, top_p. The penalties are infinite for tokens that were not seen, and are applied in
+    place. Returns int64 `[2, rows]`: the tokens, and 1 or 2 if no finite logit leads before or after the penalties.
+    """
 
     @abstractmethod
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:

@@ -240,8 +240,9 @@ class Completion:
         return "".join(parts) + self._text[start:stop]
 
     def _catch_up(self) -> None:
-        self._extend("".join(map(self._detokenizer.add, self._unwritten)))
-        self._unwritten.clear()
+        if self._unwritten and isinstance(self._detokenizer, Detokenizer):
+            self._extend(self._detokenizer.extend(self._unwritten))
+            self._unwritten.clear()
 
     def _extend(self, new: str) -> None:
         """Blank lines after the thoughts are left out, as is a lone space. The first line keeps its indentation."""

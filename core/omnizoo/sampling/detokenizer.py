@@ -1,5 +1,7 @@
 """Tokens into text, one at a time, without ever splitting a character."""
 
+from collections.abc import Sequence
+
 from omnizoo.prompt.builder import Prompt
 from omnizoo.prompt.tokenizer import PromptTokenizer
 
@@ -35,12 +37,24 @@ class Detokenizer:
             new, self._lead = new.removeprefix(self._lead), ""
         return new
 
+    def extend(self, tokens: list[int]) -> str:
+        """What `add` gives for each in turn. Where no character is broken, that takes one decoding."""
+        if len(tokens) < 2:
+            return "".join(map(self.add, tokens))
+        text, last = self._decode(tokens), self._tokenizer.decode(tokens[-1:], self._skip_special_tokens)
+        if self._lead or not last or _INCOMPLETE in text + last:
+            half = len(tokens) // 2
+            return self.extend(tokens[:half]) + self.extend(tokens[half:])
+        new = text[self._num_given :]
+        self._context, self._pending, self._num_given = tokens[-1:], [], len(last)
+        return new
+
     def rest(self) -> str:
         """Bytes that never became a character, as replacement characters."""
         return self._decode()[self._num_given :] if self._pending else ""
 
-    def _decode(self) -> str:
-        return self._tokenizer.decode(self._context + self._pending, self._skip_special_tokens)
+    def _decode(self, more: Sequence[int] = ()) -> str:
+        return self._tokenizer.decode([*self._context, *self._pending, *more], self._skip_special_tokens)
 
 
 class TokenTexts(dict[int, tuple[str, bytes]]):

@@ -1,19 +1,113 @@
-"""What a completion's own past does to its next token."""
+"""What a completion's own past does to its next token. A step pays only for the tokens that are new."""
 
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnizoo.model.device import Arrays
 from omnizoo.sampling.completion import Completion
 
+_PRIME, _BASE = 2**127 - 1, 0x9E3779B97F4A7C15
 
-def penalties(completion: Completion) -> dict[int, float]:
-    """What the presence and frequency penalties add to each token."""
-    params = completion.params
-    if not (params.presence_penalty or params.frequency_penalty):
-        return {}
-    counts = Counter(completion.token_ids)
-    return {token: -params.presence_penalty - params.frequency_penalty * n for token, n in counts.items()}
+
+@dataclass(slots=True)
+class _Tally:
+    slot: int
+    num_noted: int
+    """Tokens of the context."""
+    counts: Counter[int] = field(default_factory=Counter)
+    """Of the answer's."""
+
+
+class Penalties:
+    """A table on the device, with a slot for each completion that runs and a column for each token.
+
+    It has what presence and frequency add to a token that was seen, and infinity for the others.
+    """
+
+    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
+        self.table = torch.empty(num_slots, vocab_size, dtype=torch.float32, device=device)
+        self._num_slots, self._vocab_size = num_slots, vocab_size
+        self.forget_all()
+
+    def forget_all(self) -> None:
+        self._free = list(reversed(range(self._num_slots)))
+        self._tallies: dict[Completion, _Tally] = {}
+        """The least recently used first."""
+        self._clear_news()
+
+    def forget(self, completion: Completion) -> None:
+        if tally := self._tallies.pop(completion, None):
+            self._free.append(tally.slot)
+
+    def note(self, completion: Completion, context: Sequence[int]) -> int:
+        """Its slot, which is right once the news are written."""
+        params = completion.params
+        tally = self._tallies[completion] = self._tallies.pop(completion, None) or self._admit(completion, context)
+        first, new = tally.slot * self._vocab_size, context[tally.num_noted :]
+        tally.num_noted = len(context)
+        for token in new:
+            if params.presence_penalty or params.frequency_penalty:
+                count = tally.counts[token] = tally.counts.get(token, 0) + 1
+                self._news[first + token] = -params.presence_penalty - params.frequency_penalty * count
+            else:
+                self._news[first + token] = 0.0
+        return tally.slot
+
+    def take_news(self) -> Arrays:
+        """To place on the device for `write`. If that fails, call `forget_all`."""
+        news, count = self._news, len(self._news)
+        arrays: Arrays = {"new_slots": np.array(self._new_slots)} if self._new_slots else {}
+        if news:
+            arrays["news_at"] = np.fromiter(news, np.int64, count)
+            arrays["news"] = np.fromiter(news.values(), np.float32, count)
+        self._clear_news()
+        return arrays
+
+    def write(self, placed: Mapping[str, Tensor]) -> None:
+        if "new_slots" in placed:
+            self.table.index_fill_(0, placed["new_slots"], math.inf)
+        if "news" in placed:
+            self.table.view(-1).index_copy_(0, placed["news_at"], placed["news"])
+
+    def _admit(self, completion: Completion, context: Sequence[int]) -> _Tally:
+        if not self._free:  # one that was preempted gives way, and starts anew when it runs again
+            self.forget(next(iter(self._tallies)))
+        tally = _Tally(self._free.pop(), len(context) - len(completion.token_ids))
+        self._new_slots.append(tally.slot)
+        if completion.params.repetition_penalty != 1:
+            first = tally.slot * self._vocab_size
+            self._news |= {first + token: 0.0 for token in set(context)}
+        return tally
+
+    def _clear_news(self) -> None:
+        self._new_slots: list[int] = []
+        self._news: dict[int, float] = {}
+
+
+class Ngrams:
+    """The tokens that followed each run of `size - 1` in a growing context. A run is known by a rolling hash."""
+
+    def __init__(self, size: int) -> None:
+        self._length, self._oldest_factor = size - 1, pow(_BASE, size - 1, _PRIME)
+        self._followers: defaultdict[int, list[int]] = defaultdict(list)
+        self._num_noted = self._hash = 0
+
+    def repeating_tokens(self, context: Sequence[int]) -> list[int]:
+        """Those that would complete a run of `size` that has occurred before."""
+        for index in range(self._num_noted, len(context)):
+            token, oldest = context[index], 0
+            if index >= self._length:
+                self._followers[self._hash].append(token)
+                oldest = context[index - self._length]
+            self._hash = (self._hash * _BASE + token - oldest * self._oldest_factor) % _PRIME
+        self._num_noted = len(context)
+        return list(set(self._followers.get(self._hash, ())))
 
 
 def banned_tokens(completion: Completion) -> list[int]:
@@ -21,16 +115,3 @@ def banned_tokens(completion: Completion) -> list[int]:
     written = completion.token_ids
     banned = [word[-1] for word in completion.bad_words if len(word) == 1 or written[1 - len(word) :] == word[:-1]]
     return banned if completion.may_stop else [*banned, *completion.stop_ids]
-
-
-def repeating_tokens(token_ids: Sequence[int], size: int) -> list[int]:
-    """Those that would complete a run of `size` that has occurred before. None for a size of 0."""
-    if size <= 1:
-        return list(set(token_ids)) if size else []
-    found, recent, end = set(), token_ids[1 - size :], size - 2
-    with suppress(ValueError):  # raised once the latest token has no further occurrence
-        while True:
-            end = token_ids.index(recent[-1], end, -1) + 1
-            if token_ids[end - len(recent) : end] == recent:
-                found.add(token_ids[end])
-    return list(found)

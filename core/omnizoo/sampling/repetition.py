@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from omnizoo.plugin import DocumentFormat
 from omnizoo.prompt.tokenizer import PromptTokenizer
@@ -14,10 +15,11 @@ from omnizoo.sampling_params import RepetitionDetectionParams, SamplingParams
 _USUAL = RepetitionDetectionParams(max_pattern_size=400, min_count=8)
 _FEWEST_TOKENS = 400
 _MIN_COUNT_IN_TABLES = 128
+_LONGEST_BATCH = 256
 
 
 class LoopDetector:
-    """Each token costs one pass over the pattern sizes, however long the answer is."""
+    """Compares tokens in batches: one waits for as long as no loop could be complete."""
 
     def __init__(
         self,
@@ -27,21 +29,35 @@ class LoopDetector:
     ) -> None:
         self._is_table = is_table
         self._sizes = sizes = np.arange(1, params.max_pattern_size + 1)
-        self._recent = np.full(len(sizes), -1)
+        self._recent = np.full(len(sizes), -1, np.int32)
         """The latest token first."""
         self._runs = np.zeros_like(sizes)
         """For each size, how many tokens in a row have equalled the one that far back."""
         needed = np.maximum(sizes * params.min_count, fewest_tokens) - sizes
         self._usual = np.where(sizes < params.min_pattern_size, np.iinfo(sizes.dtype).max, needed)
         self._needed = self._usual.copy()
+        self._longest_batch = self._batch_size = min(int(self._usual.min()), _LONGEST_BATCH)
+        self._batch: list[int] = []
 
     def add(self, token: int) -> tuple[int, int] | None:
         """The pattern's size and count, if the answer now ends in a loop."""
-        matches = self._recent == token
-        self._runs += 1
-        self._runs *= matches
-        np.copyto(self._needed, self._usual, where=~matches)
-        self._recent[1:], self._recent[0] = self._recent[:-1], token
+        self._batch.append(token)
+        if len(self._batch) < self._batch_size:
+            return None
+        self._compare_batch()
+        loop = self._find_loop()
+        self._batch_size = min(int((self._needed - self._runs).min()), self._longest_batch)
+        return loop
+
+    def _compare_batch(self) -> None:
+        count, tokens = len(self._batch), np.concatenate([np.array(self._batch[::-1], np.int32), self._recent])
+        differs = sliding_window_view(tokens[1:], count) != tokens[:count]
+        is_broken = differs.any(1)
+        self._runs = np.where(is_broken, differs.argmax(1), self._runs + count)
+        np.copyto(self._needed, self._usual, where=is_broken)
+        self._recent, self._batch = tokens[:-count], []
+
+    def _find_loop(self) -> tuple[int, int] | None:
         for index in np.flatnonzero(self._runs >= self._needed):
             size = int(self._sizes[index])
             count = int(self._runs[index]) // size + 1

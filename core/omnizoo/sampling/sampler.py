@@ -3,6 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,26 +15,20 @@ from torch import Tensor
 from omnizoo.kernels import Kernels
 from omnizoo.model.device import Arrays, download, upload
 from omnizoo.sampling.completion import Completion
-from omnizoo.sampling.penalties import banned_tokens, penalties, repeating_tokens
+from omnizoo.sampling.drawing import ROWS_AT_ONCE, choose_tokens, group_rows, likeliest
+from omnizoo.sampling.penalties import Ngrams, Penalties, banned_tokens
 from omnizoo.types import EngineError, InputError
 
-Rules = Sequence[Callable[[Tensor], None]]
-"""Each changes its own row of the logits."""
-
 _GREEDY_BELOW = 1e-5
-_NUCLEUS_GUESS = 256
-"""Sorting a vocabulary is slow on a CPU, and top-p is nearly always met within this many tokens."""
-_DTYPES = {
-    **dict.fromkeys(("bias", "repetition", "penalty"), np.float32),
-    **dict.fromkeys(("plain_settings", "sorted_settings"), np.float64),
-    "grammar": np.bool_,
-}
-# The largest logit must still be finite after each stage.
-_FAULTS = {
-    "largest": (EngineError, 'The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".'),
-    "largest_adjusted": (InputError, "The sampling options leave no token to choose. Loosen them."),
-    "largest_allowed": (InputError, "No token can continue the structured answer. Remove bad_words or stop_token_ids."),
-}
+_NO_CHOICE = (0, -1, 1, 0, 0, 0, 1)
+"""The settings, after the place, that take the likeliest token as it is."""
+_BAD_LOGITS = partial(
+    EngineError, 'The model\'s logits hold NaN or infinity. Check the weights, or try dtype="float32".'
+)
+_NO_TOKEN = partial(InputError, "The sampling options leave no token to choose. Loosen them.")
+_NO_CONTINUATION = partial(
+    InputError, "No token can continue the structured answer. Remove bad_words or stop_token_ids."
+)
 
 
 class Row(NamedTuple):
@@ -43,7 +40,7 @@ class Row(NamedTuple):
     """The prompt's next token, which is only scored. Otherwise one is chosen for `completion`."""
     completion: Completion | None = None
     context: Sequence[int] = ()
-    """The prompt and the completion so far."""
+    """The prompt and the completion so far. It only ever grows."""
 
 
 class Sample(NamedTuple):
@@ -59,216 +56,207 @@ class Sampling(NamedTuple):
     """Waits for these results alone."""
 
 
+class _Options:
+    """A completion's, in the form that each of its steps needs."""
+
+    def __init__(self, completion: Completion, context: Sequence[int], vocab_size: int) -> None:
+        params = completion.params
+        top_k = params.top_k if 0 < params.top_k < vocab_size else vocab_size
+        self.temperature = 0 if params.temperature < _GREEDY_BELOW or top_k == 1 else params.temperature
+        self.settings = (*map(float, (params.repetition_penalty, self.temperature, params.min_p, top_k, params.top_p)),)
+        self.is_penalized = bool(params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty)
+        self.prompt = context[: len(context) - len(completion.token_ids)] if completion.rule else ()
+        bias = params.logit_bias
+        self.bias = (np.array([*bias]), np.array([*bias.values()], np.float32)) if bias else None
+        self.allowed = np.array(params.allowed_token_ids) if params.allowed_token_ids else None
+        self.ngrams = Ngrams(params.no_repeat_ngram_size) if params.no_repeat_ngram_size else None
+        self.always_adjusts = any(
+            (completion.rule, bias, params.allowed_token_ids, self.ngrams, completion.constraint, completion.bad_words)
+        )
+
+
+@dataclass
+class _Step:
+    """What some rows ask for. A part whose name ends in `_at` has indices into the flattened logits."""
+
+    settings: list[float] = field(default_factory=list)
+    parts: defaultdict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    """The pieces of each array that adjusts logits."""
+    rules: list[Callable[[Tensor], None]] = field(default_factory=list)
+    scored_rules: list[Callable[[Tensor], None]] = field(default_factory=list)
+    """Those that log-probabilities are taken after."""
+    reported: list[tuple[int, int, int]] = field(default_factory=list)
+    """The index, place and given token of each row with log-probabilities."""
+    most_reported: int = 0
+
+
 class Sampler:
     def __init__(self, vocab_size: int, kernels: Kernels, max_num_seqs: int) -> None:
-        self._vocab_size, self._device = vocab_size, kernels.device
+        self._vocab_size, self._device, self._kernel = vocab_size, kernels.device, kernels._choose_tokens
+        self._penalties = Penalties(max_num_seqs, vocab_size, kernels.device)
+        self._options: dict[Completion, _Options] = {}
 
     def start(self, rows: Sequence[Row], logits: Tensor, at: Sequence[int]) -> Sampling:
-        """`at` rises, and has each row's place in `logits`. It neither waits nor changes a completion."""
+        """`at` rises, and has each row's place in the float32 `logits`, where it is used up.
+
+        It neither waits nor changes a completion.
+        """
         if not rows:
             return Sampling(logits.new_empty(0, dtype=torch.int64), list)
-        step = _Step(rows, self._vocab_size, self._device)
-        if not step.takes_turns:
-            return step.start(logits, at)
-        turns = [self.start([row], logits, [place]) for row, place in zip(rows, at, strict=True)]
-        return Sampling(torch.cat([turn.tokens for turn in turns]), lambda: [turn.samples()[0] for turn in turns])
+        if logits.is_cpu and not self._kernel:
+            # A row alone stays in the caches, and none pays for another's options.
+            if len(rows) > 1 and (at[-1] - at[0] >= len(at) or not all(map(self._is_bare, rows))):
+                turns = [self.start([row], logits, [place]) for row, place in zip(rows, at, strict=True)]
+                return Sampling(torch.cat([one.tokens for one in turns]), lambda: [one.samples()[0] for one in turns])
+            logits, at = logits[at[0] : at[-1] + 1], range(len(at))
+        try:
+            step = self._plan(rows, at)
+            tokens, results = self._launch(step, logits.contiguous())
+        except BaseException:
+            self._penalties.forget_all()
+            raise
+        arrived = download(results)
+        return Sampling(tokens, lambda: _read(arrived(), rows, at, step))
 
     def forget(self, completion: Completion) -> None:
         """Frees what is kept for one that has ended."""
+        self._options.pop(completion, None)
+        self._penalties.forget(completion)
 
     def run_costliest(self, logits: Tensor, num_drawn: int) -> None:
         """Takes the most working memory that these logits can, if so many rows choose a token."""
-        arrays = {
-            "banned_at": np.zeros(1, np.int64),
-            "sorted_rows": np.arange(num_drawn),
-            "sorted_settings": np.tile([1, 0, self._vocab_size, 0.5, 0.5], (num_drawn, 1)),
-            "reported_rows": np.arange(len(logits)),
-            "reported_tokens": np.full(len(logits), -1),
-        }
-        choose_tokens(logits, upload(arrays, self._device), most_ranked=self._vocab_size, most_reported=1)
+        size, rows = self._vocab_size, range(len(logits))
+        settings = [(row, 0.5, 0, 1, 1, 0, size, 0.5) if row < num_drawn else (row, *_NO_CHOICE) for row in rows]
+        step = _Step([value for row in settings for value in row], reported=[(row, row, -1) for row in rows])
+        step.parts.update(grammar_places=[np.arange(num_drawn)], grammar=[np.ones((num_drawn, size), np.bool_)])
+        self._penalties.table[0].zero_()
+        self._launch(step, logits.contiguous())
 
+    def _options_of(self, completion: Completion, context: Sequence[int]) -> _Options:
+        if completion not in self._options:
+            self._options[completion] = _Options(completion, context, self._vocab_size)
+        return self._options[completion]
 
-class _Step:
-    """The options of some rows, as arrays.
+    def _is_bare(self, row: Row) -> bool:
+        own = row.completion and self._options_of(row.completion, row.context)
+        return row.num_logprobs is None and not (own and (own.temperature or own.is_penalized or own.always_adjusts))
 
-    An array whose name ends in `_at` has indices into the flattened logits.
-    """
+    def _plan(self, rows: Sequence[Row], at: Sequence[int]) -> _Step:
+        step, size = _Step(), self._vocab_size
+        settings, known, note = step.settings, self._options.get, self._penalties.note
+        for index, (num_logprobs, token, completion, context) in enumerate(rows):
+            place = at[index]
+            if num_logprobs is not None:
+                step.reported.append((index, place, token))
+                step.most_reported = max(step.most_reported, size if num_logprobs < 0 else min(num_logprobs, size))
+            if completion is None:
+                settings += (place, *_NO_CHOICE)
+            elif (forced := completion.forced_token) is not None:
+                settings += (place, *_NO_CHOICE)
+                step.parts["restricted_places"].append([place])
+                step.parts["allowed_at"].append([place * size + forced])
+            else:
+                own = known(completion) or self._options_of(completion, context)
+                settings += place, completion.draw, note(completion, context) if own.is_penalized else -1
+                settings += own.settings
+                if own.always_adjusts or not completion.may_stop:
+                    self._plan_adjustments(step, place, completion, context)
+        return step
 
-    def __init__(self, rows: Sequence[Row], vocab_size: int, device: torch.device) -> None:
-        self._rows, self._vocab_size = rows, vocab_size
-        self._lists: defaultdict[str, list[Any]] = defaultdict(list)
-        self._most_ranked = self._most_reported = 0
-        self._rules: list[Callable[[Tensor], None]] = []
-        self._scored_rules: list[Callable[[Tensor], None]] = []
-        self.takes_turns = False
-        for index, row in enumerate(rows):
-            if row.completion:
-                self._note_adjustments(index, row.completion, row.context)
-                self._note_draw(index, row.completion)
-            if row.num_logprobs is not None:
-                self._lists["reported_rows"].append(index)
-                self._lists["reported_tokens"].append(row.token)
-                count = vocab_size if row.num_logprobs < 0 else min(row.num_logprobs, vocab_size)
-                self._most_reported = max(self._most_reported, count)
-            # On a CPU a row alone stays in the caches, and none pays for another's options.
-            if device.type == "cpu" and len(rows) > 1 and (self._lists or self._rules or self._scored_rules):
-                self.takes_turns = True
-                self._lists.clear()
-                break
-        self.arrays: Arrays = {
-            name: np.array(values, _DTYPES.get(name, np.int64)) for name, values in self._lists.items()
-        }
-
-    def start(self, logits: Tensor, at: Sequence[int]) -> Sampling:
-        has_gaps = at[-1] - at[0] >= len(at)
-        arrays = self.arrays | ({"places": np.array(at)} if has_gaps else {})
-        placed = upload(arrays, logits.device) if arrays else {}
-        logits = logits.index_select(0, placed["places"]) if has_gaps else logits[at[0] : at[-1] + 1]
-        for rule in self._scored_rules:
-            rule(logits)
-        results = choose_tokens(logits, placed, self._most_ranked, self._most_reported, self._rules)
-        arrived = download(results)
-        return Sampling(results["tokens"], lambda: self._samples(arrived()))
-
-    def _samples(self, results: Arrays) -> list[Sample | Exception]:
-        reports = {row: place for place, row in enumerate(self._lists.get("reported_rows", ()))}
-        return [_read(results, index, row, reports.get(index)) for index, row in enumerate(self._rows)]
-
-    def _note_adjustments(self, row: int, completion: Completion, context: Sequence[int]) -> None:
-        params, lists, first = completion.params, self._lists, row * self._vocab_size
-        if (forced := completion.forced_token) is not None:
-            lists["restricted_rows"].append(row)
-            lists["allowed_at"].append(first + forced)
-            return
+    def _plan_adjustments(self, step: _Step, place: int, completion: Completion, context: Sequence[int]) -> None:
+        own, parts, first = self._options[completion], step.parts, place * self._vocab_size
         if rule := completion.rule:
-            prompt = context[: len(context) - len(completion.token_ids)]
-            rules = self._scored_rules if completion.is_scored_under_rule else self._rules
-            rules.append(lambda logits: rule.apply(logits[row], prompt, completion.token_ids))
-        seen = dict.fromkeys(context, params.repetition_penalty) if params.repetition_penalty != 1 else None
-        for name, values in ("bias", params.logit_bias), ("repetition", seen), ("penalty", penalties(completion)):
-            if values:
-                lists[f"{name}_at"] += [first + token for token in values]
-                lists[name] += values.values()
-        if params.allowed_token_ids:
-            lists["restricted_rows"].append(row)
-            lists["allowed_at"] += [first + token for token in params.allowed_token_ids]
-        repeats = repeating_tokens(context, params.no_repeat_ngram_size)
+            rules = step.scored_rules if completion.is_scored_under_rule else step.rules
+            rules.append(lambda logits: rule.apply(logits[place], own.prompt, completion.token_ids))
+        if own.bias:
+            parts["bias_at"].append(first + own.bias[0])
+            parts["bias"].append(own.bias[1])
+        if own.allowed is not None:
+            parts["restricted_places"].append([place])
+            parts["allowed_at"].append(first + own.allowed)
+        repeats = own.ngrams.repeating_tokens(context) if own.ngrams else []
         if (allowed := completion.grammar_mask()) is not None:
-            lists["grammar_rows"].append(row)
-            lists["grammar"].append(allowed)
+            parts["grammar_places"].append([place])
+            parts["grammar"].append(allowed[None])
             if repeats and allowed[repeats].sum() == allowed.sum():  # such as the form of a call, shown in the prompt
                 repeats = []
         if banned := banned_tokens(completion) + repeats:
-            lists["banned_at"] += [first + token for token in banned]
+            parts["banned_at"].append([first + token for token in banned])
 
-    def _note_draw(self, row: int, completion: Completion) -> None:
-        params = completion.params
-        if params.temperature < _GREEDY_BELOW:
-            return
-        top_k = params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
-        order = "sorted" if top_k < self._vocab_size or params.top_p < 1 else "plain"
-        self._lists[f"{order}_rows"].append(row)
-        self._lists[f"{order}_settings"].append(
-            (params.temperature, params.min_p, top_k, params.top_p, completion.draw)
-        )
-        if order == "sorted":
-            self._most_ranked = max(self._most_ranked, top_k)
+    def _launch(self, step: _Step, logits: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The tokens, and all that `_read` needs."""
+        settings = np.fromiter(step.settings, np.float64, len(step.settings)).reshape(-1, 8)
+        arrays, most_ranked = ({}, 0) if self._kernel else group_rows(settings, self._vocab_size)
+        arrays |= {name: np.concatenate(pieces) for name, pieces in step.parts.items()}
+        if step.reported:
+            arrays["reported"] = np.array(step.reported)
+        placed = upload({"settings": settings, **arrays, **self._penalties.take_news()}, self._device)
+        self._penalties.write(placed)
+        for rule in step.scored_rules:
+            rule(logits)
+        reported = placed["reported"].split(ROWS_AT_ONCE) if step.reported else ()
+        logprobs = [logits.index_select(0, rows[:, 1]).log_softmax(1) for rows in reported]
+        results = _adjust(logits, placed, step.rules) if step.parts or step.rules else {}
+        if self._kernel:
+            results["choices"] = self._kernel(logits, placed["settings"], self._penalties.table)
+        else:
+            results["choices"] = choose_tokens(logits, placed, self._penalties.table, most_ranked)
+        tokens = results["choices"][0]
+        if reports := [_report(*pair, tokens, step.most_reported) for pair in zip(logprobs, reported, strict=True)]:
+            results |= {name: torch.cat([report[name] for report in reports]) for name in reports[0]}
+        return tokens, results
 
 
-def choose_tokens(
-    logits: Tensor, placed: Mapping[str, Tensor], most_ranked: int, most_reported: int, rules: Rules = ()
+def _adjust(
+    logits: Tensor, placed: Mapping[str, Tensor], rules: Sequence[Callable[[Tensor], None]]
 ) -> dict[str, Tensor]:
-    largest, tokens = _likeliest(logits)
-    results, adjusted = {"largest": largest}, logits
-    if rules or "grammar" in placed or any(name.endswith("_at") for name in placed):
-        adjusted = _adjusted(logits, placed, rules)
-        largest, tokens = _likeliest(adjusted)
-        results["largest_adjusted"] = largest
-    if (rows := placed.get("grammar_rows")) is not None:
-        adjusted[rows] = torch.where(placed["grammar"], adjusted.index_select(0, rows), -math.inf)
-        largest, tokens = _likeliest(adjusted)
-        results["largest_allowed"] = largest
-    for order, ranked in ("plain", 0), ("sorted", most_ranked):
-        if (rows := placed.get(f"{order}_rows")) is not None:
-            below_largest = adjusted.index_select(0, rows).sub_(largest[rows, None])
-            tokens[rows] = _draw(below_largest, placed[f"{order}_settings"], ranked)
-    if (rows := placed.get("reported_rows")) is not None:
-        logprobs, given = logits.index_select(0, rows).log_softmax(1), placed["reported_tokens"]
-        own = logprobs.gather(1, torch.where(given < 0, tokens[rows], given)[:, None])
-        results["logprobs"], results["ranks"] = own[:, 0], (logprobs > own).sum(1) + 1
-        results["best_logprobs"], results["best_tokens"] = logprobs.topk(most_reported)
-    return results | {"tokens": tokens}
-
-
-def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest value and its token. A NaN counts as the largest."""
-    if not logits.is_cpu:
-        return logits.max(dim=1)
-    rows = logits.numpy()  # NumPy's argmax is vectorised, and ten times as quick as PyTorch's
-    tokens = rows.argmax(1)
-    return torch.from_numpy(rows[np.arange(len(rows)), tokens]), torch.from_numpy(tokens)
-
-
-def _adjusted(logits: Tensor, placed: Mapping[str, Tensor], rules: Rules) -> Tensor:
-    logits = logits.clone(memory_format=torch.contiguous_format)
+    """In place. Returns each row's largest logit before that, and before the grammar, to tell who is at fault."""
+    results, flat = {"largest": likeliest(logits)[0]}, logits.view(-1)
     for rule in rules:
         rule(logits)
-    flat = logits.view(-1)
     if (at := placed.get("bias_at")) is not None:
         flat[at] += placed["bias"]
-    if (at := placed.get("repetition_at")) is not None:
-        values, penalty = flat[at], placed["repetition"]
-        flat[at] = torch.where(values > 0, values / penalty, values * penalty)
-    if (at := placed.get("penalty_at")) is not None:
-        flat[at] += placed["penalty"]
     if (at := placed.get("allowed_at")) is not None:
         values = flat[at]
-        logits.index_fill_(0, placed["restricted_rows"], -math.inf)
+        logits.index_fill_(0, placed["restricted_places"], -math.inf)
         flat[at] = values
     if (at := placed.get("banned_at")) is not None:
         flat.index_fill_(0, at, -math.inf)
-    return logits
+    if (places := placed.get("grammar_places")) is not None:
+        results["largest_before_grammar"] = likeliest(logits)[0]
+        for some, allowed in zip(places.split(ROWS_AT_ONCE), placed["grammar"].split(ROWS_AT_ONCE), strict=True):
+            logits[some] = torch.where(allowed, logits.index_select(0, some), -math.inf)
+    return results
 
 
-def _draw(below_largest: Tensor, settings: Tensor, most_ranked: int) -> Tensor:
-    """Among the `most_ranked` likeliest tokens in that order, or with 0 among all in the vocabulary's."""
-    temperature, min_p, top_k, top_p, draw = settings.split(1, dim=1)
-    weights, tokens, nucleus = below_largest.div_(temperature.float()).exp_(), None, None
-    if not weights.is_cpu or min_p.any():
-        weights.masked_fill_(weights < min_p.float(), 0)
-    if most_ranked:
-        weights, tokens, nucleus = _ranked(weights, most_ranked, top_k, top_p)
-    cumulative, last = weights.cumsum(1, dtype=torch.float64), weights.shape[1] - 1
-    # A row of NaN finds no place, and is refused later.
-    if nucleus is None:
-        total = cumulative[:, -1:]
-    else:
-        total = cumulative.gather(1, torch.searchsorted(cumulative, nucleus).clamp_(max=last))
-    index = torch.searchsorted(cumulative, total * draw, right=True).clamp_(max=last)
-    return (index if tokens is None else tokens.gather(1, index))[:, 0]
+def _report(logprobs: Tensor, reported: Tensor, tokens: Tensor, count: int) -> dict[str, Tensor]:
+    rows, _, given = reported.unbind(1)
+    own = logprobs.gather(1, torch.where(given < 0, tokens[rows], given)[:, None])
+    best, best_tokens = logprobs.topk(count)
+    return {"logprobs": own[:, 0], "ranks": (logprobs > own).sum(1) + 1, "best": best, "best_tokens": best_tokens}
 
 
-def _ranked(weights: Tensor, count: int, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The likeliest weights in order and 0 past top-k, their tokens, and the sum at which top-p is met."""
-    vocab_size = weights.shape[1]
-    if count == vocab_size > _NUCLEUS_GUESS and weights.is_cpu and (top_k == vocab_size).all():
-        nucleus, (best, tokens) = top_p * weights.sum(1, True, dtype=torch.float64), weights.topk(_NUCLEUS_GUESS)
-        if (best.sum(1, True) >= nucleus).all():
-            return best, tokens, nucleus
-    best, tokens = weights.sort(descending=True) if count == vocab_size else weights.topk(count)
-    best.masked_fill_(torch.arange(count, device=best.device) >= top_k, 0)
-    return best, tokens, top_p * best.sum(1, True, dtype=torch.float64)
+def _read(results: Arrays, rows: Sequence[Row], at: Sequence[int], step: _Step) -> list[Sample | Exception]:
+    tokens, faults = results["choices"].tolist()
+    tokens = [token if row.completion else row.token for token, row in zip(tokens, rows, strict=True)]
+    samples: list[Sample | Exception] = list(map(Sample, tokens, repeat(None)))
+    for report, (index, _, _) in enumerate(step.reported):
+        best = report, slice(None if rows[index].num_logprobs == -1 else rows[index].num_logprobs)
+        ranked = {tokens[index]: (float(results["logprobs"][report]), int(results["ranks"][report]))}
+        values = results["best"][best].tolist()
+        ranks = range(1, len(values) + 1)
+        ranked.update(zip(results["best_tokens"][best].tolist(), zip(values, ranks, strict=True), strict=True))
+        samples[index] = Sample(tokens[index], ranked)
+    for index, fault in enumerate(faults) if any(faults) or "largest" in results else ():
+        if rows[index].completion and (error := _blame(results, at[index], fault)):
+            samples[index] = error
+    return samples
 
 
-def _read(results: Arrays, index: int, row: Row, report: int | None) -> Sample | Exception:
-    for stage, (error, message) in _FAULTS.items():
-        if row.completion and stage in results and not math.isfinite(results[stage][index]):
-            return error(message)
-    token = int(results["tokens"][index]) if row.completion else row.token
-    if report is None:
-        return Sample(token, None)
-    best = slice(None if row.num_logprobs == -1 else row.num_logprobs)
-    tokens, values = results["best_tokens"][report, best].astype(int), results["best_logprobs"][report, best]
-    ranked = {token: (float(results["logprobs"][report]), int(results["ranks"][report]))}
-    ranked.update(zip(tokens.tolist(), zip(values.tolist(), range(1, len(values) + 1), strict=True), strict=True))
-    return Sample(token, ranked)
+def _blame(results: Arrays, place: int, fault: int) -> Exception | None:
+    """The largest logit must be finite after each stage."""
+    if not math.isfinite(results["largest"][place]) if "largest" in results else fault == 1:
+        return _BAD_LOGITS()
+    if fault == 1 and "largest_before_grammar" in results and math.isfinite(results["largest_before_grammar"][place]):
+        return _NO_CONTINUATION()
+    return _NO_TOKEN() if fault else None

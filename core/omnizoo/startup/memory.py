@@ -24,7 +24,14 @@ from omnizoo.startup.machine import usable_bytes
 from omnizoo.startup.reserves import MEDIA_BYTES, REQUEST_BYTES, Reserves, driver_bytes, runtime_bytes, speech_bytes
 from omnizoo.startup.slots import SLOTS_PER_SEQUENCE, SlotCost
 from omnizoo.startup.step_sizes import StepSize, items_at_once, larger_steps, least_step
-from omnizoo.startup.working_memory import MediaCost, graph_bytes, logit_bytes, longest_whole_span, step_tokens
+from omnizoo.startup.working_memory import (
+    MediaCost,
+    graph_bytes,
+    logit_bytes,
+    longest_whole_span,
+    penalty_bytes,
+    step_tokens,
+)
 from omnizoo.types import InputError, Kind
 
 GIB = 1 << 30
@@ -398,7 +405,8 @@ class _Planner:
 
     def _decoder_bytes(self, span: int) -> int:
         rows = max(step_tokens(self.args, span) * self.token_bytes, self.cross.working_bytes)
-        return rows + len(self.shards) * logit_bytes(self.args, self.vocab_size) + self._graph_bytes
+        logits = len(self.shards) * logit_bytes(self.args, self.vocab_size)
+        return rows + logits + penalty_bytes(self.args, self.vocab_size) + self._graph_bytes
 
     @property
     def _graph_bytes(self) -> int:

@@ -106,6 +106,11 @@ def logit_bytes(args: EngineArgs, vocab_size: int) -> int:
     return copies * logit_rows(args) * vocab_size * _FLOAT_BYTES
 
 
+def penalty_bytes(args: EngineArgs, vocab_size: int) -> int:
+    """The sampler's table of the tokens that each sequence has seen."""
+    return args.max_num_seqs * vocab_size * _FLOAT_BYTES
+
+
 def graph_bytes(num_tokens: int, num_rows: int, token_bytes: int, vocab_size: int) -> int:
     """CUDA graphs keep the working memory of their largest step in a pool that nothing else can use."""
     logits = min(num_rows, _GRAPH_ROWS) * vocab_size

@@ -89,7 +89,7 @@ def _draw_by_id(row, draw, LANES: tl.constexpr):
 
 @jit()
 def _draw_by_rank(row, best, top_k, top_p, draw, ranked, LANES: tl.constexpr, MOST: tl.constexpr):
-    _, size, largest, temperature, _ = row
+    _, _, largest, temperature, _ = row
     massless = (temperature * _MASSLESS).to(tl.int32, bitcast=True).to(tl.int64) << 32
     num_head = tl.minimum(top_k, MOST * 3 // 4)  # with room for those that share a lane
     head = tl.minimum(_key_after(largest - best, num_head), massless)
