@@ -32,6 +32,7 @@ from omnizoo.kernels.triton.launching import IS_INTERPRETED
 from omnizoo.kernels.triton.paged import attend_to_cache
 from omnizoo.kernels.triton.parts import PrequantizedMatrix, pack_parts
 from omnizoo.kernels.triton.rows import activate, normalize, sigmoid_gate
+from omnizoo.kernels.triton.sampling import choose_tokens
 from omnizoo.kernels.triton.tiling import InterpreterTiling, Tiling
 from omnizoo.kernels.triton.windows import attend_in_windows
 from omnizoo.types import InputError
@@ -45,6 +46,7 @@ class TritonKernels(Kernels):
 
     name = "triton"
     _knows_all_matrices = True
+    _choose_tokens = staticmethod(choose_tokens)
     fusable = MappingProxyType(
         {
             "attention": ("scale", "post_norm", "norm_bias", "head_norms", "output_gate", "rule", "rotation"),
