@@ -178,6 +178,7 @@ def run_everything(sizes, is_quick, one, few, many):
     recur(many, one, 16, 16)
     mix(None, few)
     if not is_quick:
+        kernels.linear(empty(many, 3420), kernels.pack(empty(1280, 3420)))
         for tokens, sequences in [(one, one), (many, one), (many, many)]:
             attend_across(tokens, sequences)
         for tokens in (one, many):

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from omnizoo.kernels import DeltaRule
 
@@ -49,6 +50,23 @@ class Trial:
     def placed(self, record):
         """With its tensors on the device, in the types that they have."""
         return replace(record, **{name: x.to(DEVICE) for name, x in vars(record).items() if torch.is_tensor(x)})
+
+    def padded(self, batch):
+        """Placed as a graph has a step with prompts: two sequences feed no token, and five tokens belong to none."""
+
+        def grown(name, x):
+            if name == "query_starts":
+                return torch.cat([x, x[-1].repeat(2)])
+            if name.endswith("page_table"):  # a page far outside the cache
+                return F.pad(x, (0, 0, 0, 2), value=1 << 30) if x.numel() else x
+            count = 2 if name.endswith(("lengths", "sources")) else 5
+            return F.pad(x, (0, count), value=0 if name.endswith(("lengths", "horizons")) else -1)
+
+        return self.placed(replace(batch, **{name: grown(name, x) for name, x in vars(batch).items() if x is not None}))
+
+    def with_padding(self, x):
+        """Those five tokens may hold anything."""
+        return self.put(torch.cat([x, torch.full((5, *x.shape[1:]), torch.nan)]))
 
     def delta_rule(self, key_heads, heads, key_size, value_size, taps):
         return DeltaRule(

@@ -56,6 +56,12 @@ def test_a_context_of_several_blocks_and_splits(trial):
     check_steps(trial, [[(0, 70)], [(70, 1)]], 1, 1, 16)
 
 
+def test_a_late_chunk_splits_its_keys(trial):
+    prefill = trial.tiling.prefill
+    trial.tiling.prefill = lambda *sizes: prefill(*sizes)._replace(depth=0)  # however few they are
+    check_steps(trial, [[(0, 120)], [(120, 20)]], 1, 1, 16)
+
+
 def ruled_batch(spans, window, device="cpu"):
     """Tokens 3 to 37 see each other. Only a window's pages are right, and those out of sight are given as page 0."""
     batch = paged_batch(spans, device)
@@ -101,6 +107,24 @@ def test_padding_writes_nothing_and_gets_zeros(trial, programs, rule):
     got = trial.kernels.masked_attention(queries, keys, values, batch, cache[1], rule)
     assert got.tolist() == [values[0, 0].tolist(), [0] * 16]
     assert cache.isfinite().sum() == 2 * 16
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's about NaN, in the interpreter
+@pytest.mark.parametrize("programs", [1, 8], ids=["whole", "split"])
+@pytest.mark.parametrize("rule", [AttentionRule(), AttentionRule(window=4, sees_ahead=True)], ids=["causal", "ruled"])
+def test_a_padded_step_with_a_prompt(exact, rule, programs):
+    exact.tiling.busy_programs = programs
+    spans, qkv = [(0, 9), (0, 1)], exact.random(10, 4, 16).split([2, 1, 1], 1)
+    batch = ruled_batch(spans, rule.window) if rule.window else paged_batch(spans)
+    cache, wanted = (new_cache(kernels, 1, 16)[0] for kernels in (exact.kernels, exact.reference))
+    got = exact.kernels.masked_attention(*(exact.with_padding(x) for x in qkv), exact.padded(batch), cache, rule)
+    exact.check(got[:10], exact.reference.masked_attention(*qkv, batch, wanted, rule))
+    assert cache.isfinite().sum() == 10 * 2 * 16
+
+    rule, batch = AttentionRule(crosses=True), batch.under(rule)
+    batch = replace(batch, cross_page_table=batch.page_table.flip(0), cross_lengths=batch.lengths.flip(0))
+    got = exact.kernels.masked_attention(exact.with_padding(qkv[0]), None, None, exact.padded(batch), cache, rule)
+    exact.check(got[:10], exact.reference.masked_attention(qkv[0], None, None, batch, wanted, rule))
 
 
 def test_pages_beyond_32_bits(trial):

@@ -64,6 +64,18 @@ def test_any_sizes(exact, sizes):
     check_steps(exact, exact.delta_rule(*sizes), [[(None, 3, {2: 1})], [(1, 1, {0: 0})]])
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's about NaN, in the interpreter
+def test_a_padded_step_with_a_prompt(exact):
+    rule, batch = exact.delta_rule(1, 1, 16, 16, 4), recurrent_batch([(None, 3, {2: 1}), (None, 1, {0: 2})])
+    inputs, wanted = random_inputs(exact, rule, 4), torch.ones(4, rule.state_size)
+    states = exact.put(wanted)
+    got = exact.kernels.gated_delta_rule(
+        *(exact.with_padding(x) for x in inputs), exact.placed(rule), exact.padded(batch), states
+    )
+    exact.check(got[:4], exact.reference.gated_delta_rule(*inputs, rule, batch, wanted))
+    exact.check(states, wanted)
+
+
 def test_a_profile_run_has_no_slots(exact):
     check_steps(exact, exact.delta_rule(1, 1, 16, 16, 4), [[(None, 3, {})], [(None, 1, {})]], slots=0)
 

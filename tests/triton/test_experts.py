@@ -42,6 +42,15 @@ def test_experts_of_any_size_and_format(trial, quantization, tokens, hidden):
     check(trial, experts, trial.random(tokens, hidden + 3)[:, :hidden], trial.random(tokens, 4)[:, :3])
 
 
+def test_experts_whose_matrices_are_padded(exact):
+    check(
+        exact,
+        both_experts(exact, random_weights(exact, 1, 515, 8), num_taken=1),
+        exact.random(1, 515),
+        torch.ones(1, 1),
+    )
+
+
 def test_a_scale_for_each_expert(exact):
     ours, theirs = both_experts(exact, random_weights(exact, 3, 16, 8), scales=exact.random(3))
     check(exact, (exact.placed(ours), theirs), exact.random(4, 16), exact.random(4, 3))

@@ -84,6 +84,21 @@ def test_dense_products(trial, stored):
         trial.check(got, trial.reference.linear(x, trial.reference.pack(weight), bias, activation, residual))
 
 
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 6, 1100), (1, 2, 4104), (1, 10, 19), (3, 518, 588)])
+def test_dense_products_of_odd_sizes(trial, tokens, outputs, inputs):
+    from omnizoo.kernels.triton import dense
+
+    x, weight = trial.random(tokens, inputs + 3)[:, :inputs], trial.random(outputs, inputs) / 32
+    bias, residual = trial.random(outputs), trial.random(tokens, outputs)
+    matrix, plain = trial.kernels.pack(weight.to(trial.dtype)), trial.reference.pack(weight)
+    assert all(side % 8 == 0 for side in matrix.data.shape if side > 512)
+    got = trial.kernels.linear(trial.put(x), matrix, trial.put(bias), "gelu", trial.put(residual))
+    trial.check(got, trial.reference.linear(x, plain, bias, "gelu", residual))
+    got = dense.multiply(trial.tiling, trial.put(x), matrix, trial.put(bias), "silu", is_gated=True)
+    trial.check(got, trial.reference.gated_activation(trial.reference.linear(x, plain, bias), "silu"))
+    trial.check(trial.kernels.gather(matrix, torch.tensor([outputs - 1, 0], device=trial.device)), weight[[-1, 0]])
+
+
 @pytest.mark.parametrize("finer_rows", [0, 16])
 def test_refined_matrices(trial, finer_rows):
     x, weight, bias = trial.random(3, 130), trial.random(37, 130) / 8, trial.random(37)
@@ -112,3 +127,11 @@ def test_quantised_products_round_only_the_weights(trial, quantization, tokens, 
     trial.check(trial.kernels.gather(matrix, rows.to(trial.device)), rounded[rows])
     held = sum(part.nbytes for part in vars(matrix).values() if isinstance(part, torch.Tensor))
     assert held == packed_bytes(37, inputs, trial.dtype, quantization)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's about NaN, in the interpreter
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_padding_changes_no_quantised_product(exact, quantization):
+    x, matrix = exact.random(3, 40), exact.kernels.pack(exact.random(16, 40), quantization)
+    got = exact.kernels.linear(exact.with_padding(x), matrix)
+    assert torch.equal(got[:3], exact.kernels.linear(exact.put(x), matrix))

@@ -17,7 +17,8 @@ from omnizoo.kernels.fusing import (
     Projection,
     SharedExpert,
 )
-from omnizoo.kernels.interface import Activation, Cache, Kernels, PagedBatch, Rotation
+from omnizoo.kernels.interface import Activation, Cache, Kernels, Matrix, PagedBatch, Rotation
+from omnizoo.kernels.triton import dense
 from omnizoo.kernels.triton.experts import mix_experts
 from omnizoo.kernels.triton.heads import rotate_and_write
 from omnizoo.kernels.triton.paged import attend_to_cache
@@ -83,7 +84,11 @@ class TritonDecoder:
         return mix_experts(self.tiling, x, self._project(x, block.router), block.experts, shared)
 
     def _feed_forward(self, mlp: FusedGatedMLP | SharedExpert, x: Tensor, activation: Activation) -> Tensor:
-        return self._project(self.kernels.gated_activation(self._project(x, mlp.gate_up), activation), mlp.down)
+        if type(matrix := mlp.gate_up.matrix) is Matrix:
+            y = dense.multiply(self.tiling, x, matrix, mlp.gate_up.bias, activation, is_gated=True)
+        else:
+            y = self.kernels.gated_activation(self._project(x, mlp.gate_up), activation)
+        return self._project(y, mlp.down)
 
     def _project(self, x: Tensor, projection: Projection) -> Tensor:
         return self.kernels.linear(x, projection.matrix, projection.bias)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from omnizoo.kernels.delta_rule import UNIT_EPS
 from omnizoo.kernels.interface import DeltaRule, PagedBatch
-from omnizoo.kernels.triton.launching import jit, launch, loop
+from omnizoo.kernels.triton.launching import jit, launch, loop, take_turn
 from omnizoo.kernels.triton.rows import activated
 from omnizoo.kernels.triton.segments import count_segment_tiles, find_segment
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, dot_side
@@ -37,7 +37,7 @@ def run_delta_rule(
     if tokens == sequences:
         launch(
             _step, (sequences, heads), *inputs, *slots, rule.norm, eps, result, **sizes,
-            TAPS=len(rule.convolution), KEYS=keys, VALUES=values, num_warps=warps,
+            TAPS=len(rule.convolution), KEYS=keys, VALUES=values, num_warps=warps, CHAINED=tiling.chains,
         )  # fmt: skip
         return result
 
@@ -147,8 +147,9 @@ def _normed_and_gated(y, gate, exists, norm, eps, VALUE_SIZE: tl.constexpr, VALU
 def _step(
     inputs, gates, stride, gate_stride, taps, rates, biases, states, sources, targets, slot_stride, norm, eps, result,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr,
+    TAPS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     source = tl.load(sources + token).to(tl.int64)

@@ -15,12 +15,12 @@ import triton.language as tl
 from torch import Tensor
 
 from omnizoo.kernels.interface import Activation, ExpertWeights, Matrix
-from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.launching import jit, launch, take_turn
 from omnizoo.kernels.triton.parts import Part, PrequantizedMatrix, load_order, load_part, parts_of
 from omnizoo.kernels.triton.quantized import QuantizedMatrix, load_weights, spread
-from omnizoo.kernels.triton.rows import activate, activated, check_activation
+from omnizoo.kernels.triton.rows import activate, activated, check_activation, pad_rows
 from omnizoo.kernels.triton.segments import count_segment_tiles, find_segment
-from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
+from omnizoo.kernels.triton.tiling import Tiling, count_tiles, padded_side, power_of_two
 
 _ALIGNMENT = tl.constexpr(16)
 
@@ -59,7 +59,7 @@ def mix_experts(
     launch(
         _route, (count_tiles(tokens, rows),), scores, scales, chosen, shares, tokens, scores.stride(0),
         EXPERTS=count, TAKEN=taken, RENORMALIZES=experts.renormalizes,
-        ROWS=rows, COLUMNS=power_of_two(count), RANKS=power_of_two(taken),
+        ROWS=rows, COLUMNS=power_of_two(count), RANKS=power_of_two(taken), CHAINED=tiling.chains,
     )  # fmt: skip
     pairs = _Pairs(chosen)
     if tokens > 1 and 4 * len(chosen) > count:
@@ -74,7 +74,7 @@ def mix_experts(
     launch(
         _sum_pairs, (count_tiles(tokens, rows), count_tiles(width, columns)),
         y, shares, None if residual is None else residual.contiguous(), result, tokens,
-        WIDTH=width, TAKEN=taken, ROWS=rows, COLUMNS=columns,
+        WIDTH=width, TAKEN=taken, ROWS=rows, COLUMNS=columns, CHAINED=tiling.chains,
     )  # fmt: skip
     return result
 
@@ -107,7 +107,7 @@ def _multiply(
         raise ValueError(f"the experts take {first.num_inputs} inputs, not {x.shape[1]}")
     if gate and any(part and part.outputs < first.num_outputs for part in tables):  # no launch has both halves
         return activate(tiling, _multiply(tiling, x, first, tables, pairs, sharing, None), gate, is_gated=True)
-    x = spread(tiling, x) if isinstance(first, QuantizedMatrix) else x
+    x = spread(tiling, x) if isinstance(first, QuantizedMatrix) else pad_rows(tiling, x, padded_side(x.shape[1]))
     count, halves = len(pairs.chosen), 2 if gate else 1
     result = x.new_empty(count, first.num_outputs // halves)
     for part, table in tables.items():
@@ -121,6 +121,7 @@ def _multiply(
             x.stride(0), EXPERTS=len(table), SHARING=sharing, PART=part, INPUTS=inputs, OUTPUTS=outputs,
             WIDTH=result.shape[1], GATE=gate,
             ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+            CHAINED=tiling.chains,
         )  # fmt: skip
     return result
 
@@ -129,8 +130,9 @@ def _multiply(
 def _route(
     scores, scales, chosen, shares, tokens, stride,
     EXPERTS: tl.constexpr, TAKEN: tl.constexpr, RENORMALIZES: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANKS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     expert, rank = tl.arange(0, COLUMNS)[None, :], tl.arange(0, RANKS)[None, :]
     score = tl.load(scores + token * stride + expert, (token < tokens) & (expert < EXPERTS), 0.0).to(tl.float32)
@@ -173,7 +175,9 @@ def _multiply_pairs(
     inputs, first_data, first_steps, first_scales, table, chosen, order, starts, result, stride,
     EXPERTS: tl.constexpr, SHARING: tl.constexpr, PART: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     WIDTH: tl.constexpr, GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     # Programs that run together share their pairs and their expert, which thus stay in the L2 cache.
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     tile = tl.program_id(0) // ACROSS
@@ -215,8 +219,9 @@ def _multiply_pairs(
 @jit("tokens")
 def _sum_pairs(
     outputs, shares, residual, result, tokens,
-    WIDTH: tl.constexpr, TAKEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, TAKEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     exists = (token < tokens) & (column < WIDTH)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnizoo.kernels.interface import PAGE_SIZE, Rotation
-from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.launching import jit, launch, take_turn
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -64,7 +64,7 @@ def rotate_and_write(
         qkv, rotation.cos.contiguous(), rotation.sin.contiguous(), slots, queries, cache, tokens, cache.stride(0),
         *(norms or (qkv, qkv)), eps, IS_NORMED=norms is not None, IS_GATED=is_gated,
         HEADS=queries.shape[1], KV_HEADS=kv_heads, SIZE=size, PAIRS=rotation.cos.shape[1],
-        IS_NEOX=rotation.style == "neox", ROWS=rows, COLUMNS=power_of_two(size),
+        IS_NEOX=rotation.style == "neox", ROWS=rows, COLUMNS=power_of_two(size), CHAINED=tiling.chains,
     )  # fmt: skip
     return queries
 
@@ -81,7 +81,7 @@ def _norm_weights(query_norm, key_norm, is_query, channel, SIZE: tl.constexpr):
     return tl.where(is_query, of_queries, tl.load(key_norm + channel, channel < SIZE, 0.0).to(tl.float32))
 
 
-@jit("cosines", "sines", "tokens")
+@jit("tokens")
 def _rotate(
     x, cosines, sines, tokens, stride,
     HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr, PAIRS: tl.constexpr, IS_NEOX: tl.constexpr,
@@ -123,8 +123,9 @@ def _rotate_and_write(
     qkv, cosines, sines, slots, queries, cache, tokens, values_offset,
     query_norm, key_norm, eps, IS_NORMED: tl.constexpr, IS_GATED: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, IS_NEOX: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     token = (row // (HEADS + 2 * KV_HEADS)).to(tl.int64)
     head = row % (HEADS + 2 * KV_HEADS)

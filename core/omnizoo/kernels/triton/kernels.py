@@ -1,10 +1,9 @@
-"""The Triton back end. Dense products are PyTorch's, which on a GPU means cuBLAS."""
+"""The Triton back end. Most dense products are PyTorch's, which on a GPU means cuBLAS."""
 
 from collections.abc import Sequence
 from types import MappingProxyType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from omnizoo.kernels.fusing import FusedBlock, FusedExperts, FusedHead
@@ -22,9 +21,8 @@ from omnizoo.kernels.interface import (
     Window,
 )
 from omnizoo.kernels.prequantized import QuantizedWeight
-from omnizoo.kernels.reference import ReferenceKernels
 from omnizoo.kernels.refined import RefinedMatrix
-from omnizoo.kernels.triton import heads, prequantized, quantized
+from omnizoo.kernels.triton import dense, heads, prequantized, quantized
 from omnizoo.kernels.triton.decoder import TritonDecoder
 from omnizoo.kernels.triton.delta_net import run_delta_rule
 from omnizoo.kernels.triton.experts import addresses, mix_experts
@@ -39,9 +37,10 @@ from omnizoo.types import InputError
 
 
 class TritonKernels(Kernels):
-    """A decode step can be padded and captured in a CUDA graph.
+    """A step can be padded and captured in a CUDA graph.
 
     Its launches depend on shapes alone, a slot of -1 writes nothing, and a sequence of length 0 attends to zeros.
+    Where tokens outnumber sequences, the last sequences may feed none, and the last tokens may belong to none.
     """
 
     name = "triton"
@@ -70,11 +69,10 @@ class TritonKernels(Kernels):
         if IS_INTERPRETED and dtype == torch.bfloat16:
             raise InputError('Triton\'s interpreter cannot compute in bfloat16. Pass dtype="float32".')
         self._tiling = tiling or (InterpreterTiling() if IS_INTERPRETED else Tiling())
-        self._dense = ReferenceKernels(self.device, dtype)
 
     def pack(self, weight: Tensor, quantization: Quantization | None = None) -> Matrix:
         if quantization is None:
-            return self._dense.pack(weight.contiguous())  # an expert is read by its address alone
+            return dense.pack(weight, self.device)
         return quantized.pack(weight, quantization, self.device)
 
     def pack_quantized(self, parts: Sequence[QuantizedWeight | Tensor]) -> Matrix:
@@ -85,7 +83,7 @@ class TritonKernels(Kernels):
             return prequantized.gather(self._tiling, matrix, rows, self.dtype)
         if isinstance(matrix, quantized.QuantizedMatrix):
             return quantized.gather(self._tiling, matrix, rows, self.dtype)
-        return self._dense.gather(matrix, rows)
+        return matrix.data[rows, : matrix.num_inputs].to(self.dtype)
 
     def linear(
         self,
@@ -101,11 +99,7 @@ class TritonKernels(Kernels):
             return prequantized.multiply(self._tiling, x, matrix, bias, activation, residual)
         if isinstance(matrix, quantized.QuantizedMatrix):
             return quantized.multiply(self._tiling, x, matrix, bias, activation, residual)
-        # Given the bias, cuBLAS adds it in the same launch.
-        y = F.linear(x, matrix.data, bias) if matrix.data.dtype == x.dtype else self._dense.linear(x, matrix, bias)
-        if activation is not None:
-            return activate(self._tiling, y, activation, residual=residual)
-        return y if residual is None else y.add_(residual)
+        return dense.multiply(self._tiling, x, matrix, bias, activation, residual)
 
     def activation(self, x: Tensor, activation: Activation) -> Tensor:
         return activate(self._tiling, x, activation)

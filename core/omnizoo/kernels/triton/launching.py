@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-untyped"
+# mypy: disable-error-code="import-untyped, no-untyped-def"
 """Starting a kernel, on a GPU or in Triton's interpreter.
 
 Triton ships no types, and reads a kernel's annotations as its own, so files with kernels relax those checks of mypy.
@@ -7,6 +7,7 @@ Triton ships no types, and reads a kernel's annotations as its own, so files wit
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 from triton.knobs import runtime
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime import driver
 from triton.runtime.jit import jit as triton_jit
 
 IS_INTERPRETED: bool = runtime.interpret
@@ -33,14 +36,38 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *arguments: object, **constants: object) -> None:
+    """A kernel that is CHAINED may start while the one before it runs, where the GPU allows that: see `take_turn`."""
     if 0 in grid:
         return
+    device = first.get_device()
+    if not IS_INTERPRETED and device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton uses the thread's current device, wherever the tensors lie
+            launch(kernel, grid, first, *arguments, **constants)
+        return
+    if constants.get("CHAINED"):
+        constants["CHAINED"] = constants["launch_pdl"] = _can_chain(device)
     if IS_INTERPRETED:
         with _interpreter_lock, np.errstate(over="ignore"):
             kernel[grid](first, *arguments, **constants)
     else:
-        with torch.cuda.device_of(first):  # Triton uses the thread's current device, wherever the tensors lie
-            kernel[grid](first, *arguments, **constants)
+        kernel.run(first, *arguments, grid=grid, warmup=False, **constants)
+
+
+@cache
+def _can_chain(current_device: int) -> bool:
+    """Programmatic dependent launch came with Hopper."""
+    return not IS_INTERPRETED and (target := driver.active.get_current_target()).backend == "cuda" and target.arch >= 90
+
+
+@jit()
+def take_turn(CHAINED: tl.constexpr):
+    """Let the next kernel start, and wait for those before this one to end. Until then only weights may be read.
+
+    Every program must come here, since the next kernel waits for this one alone.
+    """
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 def _interpreted_range(*bounds: Any) -> range:

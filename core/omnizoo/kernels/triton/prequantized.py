@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnizoo.kernels.interface import Activation
-from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.launching import jit, launch, take_turn
 from omnizoo.kernels.triton.parts import Part, PrequantizedMatrix, load_order, load_part
 from omnizoo.kernels.triton.quantized import check_product, store_product
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, dot_side
@@ -42,6 +42,7 @@ def multiply(
             inputs, matrix.data, bias, residual, result, count, inputs.stride(0),
             PART=part, WIDTH=matrix.num_outputs, ACTIVATION=activation,
             ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+            CHAINED=tiling.chains,
         )  # fmt: skip
     return result
 
@@ -86,8 +87,9 @@ def _gather_part(
 def _multiply_part(
     inputs, data, bias, residual, result, count, stride,
     PART: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     is_output = output < PART.outputs

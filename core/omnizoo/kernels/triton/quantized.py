@@ -12,7 +12,7 @@ from torch import Tensor
 
 from omnizoo.kernels.interface import Activation, Matrix, Quantization
 from omnizoo.kernels.quantization import INT4_GROUP, ROTATION_BLOCK, check_quantization, quantize
-from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.launching import jit, launch, take_turn
 from omnizoo.kernels.triton.rows import activated, check_activation
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, dot_side
 
@@ -77,6 +77,7 @@ def multiply(
         x, matrix.data, matrix.steps, matrix.scales, bias, None if residual is None else residual.contiguous(),
         result, count, OUTPUTS=outputs, PADDED=padded, ACTIVATION=activation,
         ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, num_warps=tile.warps, num_stages=tile.stages,
+        CHAINED=tiling.chains,
     )  # fmt: skip
     return result
 
@@ -95,7 +96,7 @@ def spread(tiling: Tiling, x: Tensor) -> Tensor:
     rows = dot_side(tiling.rows(count, ROTATION_BLOCK))
     launch(
         _spread, (count_tiles(count, rows), padded // ROTATION_BLOCK),
-        x, result, count, x.stride(0), WIDTH=width, PADDED=padded, ROWS=rows,
+        x, result, count, x.stride(0), WIDTH=width, PADDED=padded, ROWS=rows, CHAINED=tiling.chains,
     )  # fmt: skip
     return result
 
@@ -134,7 +135,11 @@ def load_weights(data, steps, row, is_row, start, PADDED: tl.constexpr, ROWS: tl
 
 
 @jit("count")
-def _spread(inputs, result, count, stride, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr):
+def _spread(
+    inputs, result, count, stride, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    take_turn(CHAINED)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     x = tl.load(inputs + row * stride + column, (row < count) & (column < WIDTH), 0.0)
@@ -157,8 +162,9 @@ def _gather(data, steps, scales, rows, result, count, WIDTH: tl.constexpr, PADDE
 def _multiply(
     inputs, data, steps, scales, bias, residual, result, count,
     OUTPUTS: tl.constexpr, PADDED: tl.constexpr, ACTIVATION: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     output = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     is_output = output < OUTPUTS

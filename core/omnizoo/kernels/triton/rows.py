@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omnizoo.kernels.fusing import FusedBlock, FusedHead
 from omnizoo.kernels.interface import Activation
-from omnizoo.kernels.triton.launching import jit, launch
+from omnizoo.kernels.triton.launching import jit, launch, take_turn
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, power_of_two
 
 
@@ -31,16 +31,12 @@ def activate(
     tiling: Tiling, x: Tensor, activation: Activation, *, is_gated: bool = False, residual: Tensor | None = None
 ) -> Tensor:
     check_activation(activation)
-    count, width = len(x), x.shape[1] // (2 if is_gated else 1)
-    result = x.new_empty(count, width)
-    columns = min(power_of_two(width), 1024)
-    rows = tiling.rows(count, columns)
-    launch(
-        _activate, (count_tiles(count, rows), count_tiles(width, columns)),
-        x, None if residual is None else residual.contiguous(), result, count, x.stride(0),
-        WIDTH=width, ACTIVATION=activation, IS_GATED=is_gated, ROWS=rows, COLUMNS=columns,
-    )  # fmt: skip
-    return result
+    return _launch_activation(tiling, x, x.shape[1] // (1 + is_gated), activation, is_gated, residual)
+
+
+def pad_rows(tiling: Tiling, x: Tensor, width: int) -> Tensor:
+    """With zeros."""
+    return x if x.shape[1] == width else _launch_activation(tiling, x, width, None, False, None)
 
 
 def sigmoid_gate(tiling: Tiling, x: Tensor, gate: Tensor) -> Tensor:
@@ -53,6 +49,7 @@ def sigmoid_gate(tiling: Tiling, x: Tensor, gate: Tensor) -> Tensor:
         _sigmoid_gate, (count_tiles(count, rows), count_tiles(width, columns)),
         x, gate, result, count, x.stride(0), gate.stride(0),
         HEAD_STRIDE=gate.stride(1), SIZE=gate.shape[2], WIDTH=width, ROWS=rows, COLUMNS=columns,
+        CHAINED=tiling.chains,
     )  # fmt: skip
     return result
 
@@ -60,6 +57,20 @@ def sigmoid_gate(tiling: Tiling, x: Tensor, gate: Tensor) -> Tensor:
 def check_activation(activation: Activation) -> None:
     if activation not in get_args(Activation):
         raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(get_args(Activation))}")
+
+
+def _launch_activation(
+    tiling: Tiling, x: Tensor, width: int, activation: Activation | None, is_gated: bool, residual: Tensor | None
+) -> Tensor:
+    count, columns = len(x), min(power_of_two(width), 1024)
+    result, rows = x.new_empty(count, width), tiling.rows(count, columns)
+    launch(
+        _activate, (count_tiles(count, rows) * count_tiles(width, columns),),
+        x, None if residual is None else residual.contiguous(), result, count,
+        STRIDE=x.stride(0), INPUTS=min(width, x.shape[1]), WIDTH=width, ACTIVATION=activation, IS_GATED=is_gated,
+        ROWS=rows, COLUMNS=columns, CHAINED=tiling.chains,
+    )  # fmt: skip
+    return result
 
 
 def _launch_norm(
@@ -81,7 +92,7 @@ def _launch_norm(
         _normalize, (count_tiles(count, rows),),
         x, branch, post_norm, total, weight, bias, result, count, x.stride(0),
         float(post_eps), float(scale), float(eps),
-        WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=4 if columns <= 1024 else 8,
+        WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=4 if columns <= 2048 else 8, CHAINED=tiling.chains,
     )  # fmt: skip
     return result
 
@@ -89,14 +100,16 @@ def _launch_norm(
 @jit("count")
 def _normalize(
     inputs, branch, post_norm, total, weight, bias, result, count, stride, post_eps, scale, eps,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     in_row = column < WIDTH
     exists = (row < count) & in_row
     dense = row * WIDTH + column
     x = tl.load(inputs + row * stride + column, exists, 0.0).to(tl.float32)
+    factors = tl.load(weight + column, in_row, 0.0)  # no load can be moved past the barriers of a sum
     if branch is not None:
         y = tl.load(branch + dense, exists, 0.0).to(tl.float32)
         if post_norm is not None:
@@ -108,7 +121,7 @@ def _normalize(
     if bias is not None:
         x = tl.where(exists, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
     x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None]
-    x *= tl.load(weight + column, in_row, 0.0).to(tl.float32)
+    x *= factors.to(tl.float32)
     if bias is not None:
         x += tl.load(bias + column, in_row, 0.0).to(tl.float32)
     tl.store(result + dense, x, exists)
@@ -131,14 +144,20 @@ def activated(x, ACTIVATION: tl.constexpr):
 
 @jit("count")
 def _activate(
-    inputs, residual, result, count, stride,
-    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    inputs, residual, result, count,
+    STRIDE: tl.constexpr, INPUTS: tl.constexpr, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    """The stride is a constant, since of an argument Triton would know only whether 16 divides it."""
+    take_turn(CHAINED)
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    row = (tl.program_id(0) // ACROSS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     exists = (row < count) & (column < WIDTH)
-    source = inputs + row * stride + column
-    y = activated(tl.load(source, exists, 0.0).to(tl.float32), ACTIVATION)
+    source = inputs + row * STRIDE + column
+    y = tl.load(source, exists & (column < INPUTS), 0.0).to(tl.float32)
+    if ACTIVATION is not None:
+        y = activated(y, ACTIVATION)
     if IS_GATED:
         y *= tl.load(source + WIDTH, exists, 0.0).to(tl.float32)
     if residual is not None:
@@ -150,7 +169,9 @@ def _activate(
 def _sigmoid_gate(
     inputs, gates, result, count, stride, gate_stride,
     HEAD_STRIDE: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
+    take_turn(CHAINED)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     exists = (row < count) & (column < WIDTH)

@@ -12,6 +12,8 @@ from omnizoo.kernels.triton.launching import jit, loop
 from omnizoo.kernels.triton.tiling import dot_side
 
 _LOG2_E = tl.constexpr(1.4426950408889634)  # for exp2
+LOWEST = tl.constexpr(-(2.0**100))
+"""The score of no key. It is finite, since infinity less infinity is NaN."""
 
 
 def head_parts(size: int) -> dict[str, int]:
@@ -30,15 +32,15 @@ def _tanh(x):
 
 @jit()
 def attend(
-    queries, results, is_query, first_keys, last_keys, keys, values, key_stride, value_stride, pages, kv_head,
-    start, stop, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
+    queries, results, is_query, first_keys, last_keys, seen_by_all, keys, values, key_stride, value_stride, pages,
+    kv_head, start, stop, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
     """Attend to keys `start:stop`, and return log2 of each row's softmax denominator.
 
-    A row sees from its first key, unless those are None, to its last. CAP is the soft cap, or None.
+    A row sees from its first key, unless those are None, to its last, which is at least `seen_by_all - 1`.
     `queries` and `results` point at each row's channels. Keys are found through `pages`, or if that is None by the
-    strides. No other key is read, for it may be NaN. A row that sees no key gets zeros.
+    strides. No other key is read, for it may be NaN. A row that sees no key gets zeros. CAP is the soft cap, or None.
     """
     front = tl.arange(0, FRONT)[None, :]
     query_front = tl.load(queries[:, None] + front, is_query[:, None] & (front < SIZE), 0.0)
@@ -47,8 +49,9 @@ def attend(
         back = FRONT + tl.arange(0, BACK)[None, :]
         query_back = tl.load(queries[:, None] + back, is_query[:, None] & (back < SIZE), 0.0)
         sum_back = tl.full((ROWS, BACK), 0.0, tl.float32)
-    highest = tl.full((ROWS,), -1e30, tl.float32)  # finite, since infinity less infinity is NaN
+    highest = tl.full((ROWS,), LOWEST, tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
+    FACTOR: tl.constexpr = _LOG2_E * (SCALE if CAP is None else CAP)
 
     for block in loop(start, stop, KEYS):
         key = block + tl.arange(0, KEYS)
@@ -67,15 +70,16 @@ def attend(
             in_back = is_key[:, None] & (back < SIZE)
             key_back = tl.load(keys + key_offset + back, in_back, 0.0).to(query_front.dtype)
             scores = tl.dot(query_back, tl.trans(key_back), scores, input_precision="ieee")
-        scores = scores * (_LOG2_E * SCALE) if CAP is None else _tanh(scores * (SCALE / CAP)) * (_LOG2_E * CAP)
-        is_seen = key[None, :] <= last_keys[:, None]
+        if CAP is not None:
+            scores = _tanh(scores * (SCALE / CAP))
         if first_keys is not None:
-            is_seen &= key[None, :] >= first_keys[:, None]
-        scores = tl.where(is_seen, scores, float("-inf"))
+            scores = tl.where(key[None, :] >= first_keys[:, None], scores, float("-inf"))
+        if block + KEYS > seen_by_all:
+            scores = tl.where(key[None, :] <= last_keys[:, None], scores, float("-inf"))
 
-        new_highest = tl.maximum(highest, tl.max(scores, 1))
+        new_highest = tl.maximum(highest, tl.max(scores, 1) * FACTOR)
         decay = tl.exp2(highest - new_highest)
-        weights = tl.exp2(scores - new_highest[:, None])
+        weights = tl.exp2(scores * FACTOR - new_highest[:, None])
         total = total * decay + tl.sum(weights, 1)
         highest = new_highest
         shares = weights.to(query_front.dtype)

@@ -10,9 +10,11 @@ class Tile(NamedTuple):
     columns: int
     """Keys per turn of attention's loop, a product's outputs, or the values of a delta net's head."""
     depth: int = 0
-    """A product's inputs per turn."""
+    """A product's inputs per turn, or the fewest keys that are worth a split of attention."""
     warps: int = 4
     stages: int = 2
+    registers: int | None = None
+    """The most for each thread of attention, so that more programs share a multiprocessor."""
 
 
 def power_of_two(size: int) -> int:
@@ -22,6 +24,11 @@ def power_of_two(size: int) -> int:
 
 def count_tiles(size: int, tile: int) -> int:
     return -(-size // tile)
+
+
+def padded_side(size: int) -> int:
+    """Of a plain matrix. cuBLAS's fast kernels need multiples of 8, which are worth the memory only of a long side."""
+    return size + -size % 8 if size > 512 else size
 
 
 def dot_side(size: int, most: int = 1 << 30) -> int:
@@ -39,6 +46,10 @@ class Tiling:
 
     busy_programs = 512
     """Attention splits its keys until it has about this many programs: a few for each multiprocessor."""
+    chains = True
+    """Whether a step's kernels are launched while those before them run, so that no time passes between them."""
+    prefetched_bytes = 8 << 20
+    """Of its weights, which a chained product asks into the L2 cache while it waits."""
 
     def rows(self, count: int, width: int) -> int:
         """Rows per program, for kernels that only stream through memory."""
@@ -49,15 +60,24 @@ class Tiling:
             return Tile(32, 32)
         return Tile(64, 64) if longest <= 64 else Tile(128, 64, warps=8, stages=3)
 
-    def prefill(self, rows: int, head_size: int, dtype: torch.dtype) -> Tile:
+    def prefill(self, rows: int, sequences: int, head_size: int, dtype: torch.dtype) -> Tile:
         if head_size > 256:
             return _for_wide_heads(16, dtype)
-        return Tile(32, 32) if dtype.itemsize > 2 or head_size > 128 else Tile(128, 64, warps=8, stages=3)
+        if dtype.itemsize > 2 or head_size > 128:
+            return Tile(32, 32, 256)
+        # Looking pages up takes half of the stages. Where most sequences decode, a tall tile would be mostly empty.
+        return Tile(128, 64, 256, 8, 5) if rows > 8192 + 128 * sequences else Tile(64, 64, 256, stages=3)
 
     def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
         if head_size > 256:
             return _for_wide_heads(dot_side(group), dtype)
-        return Tile(dot_side(group), 32 if dtype.itemsize > 2 or head_size > 128 else 64, stages=3)
+        return Tile(dot_side(group), 32 if dtype.itemsize > 2 or head_size > 128 else 64, stages=5)
+
+    def dense(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
+        """For a product that is bound by reading its weights. None leaves it to cuBLAS."""
+        if tokens > 1 or dtype.itemsize > 2:
+            return None
+        return Tile(1, 4, 2048, warps=8) if inputs > 4096 > 2 * outputs else Tile(1, 4, dot_side(inputs, 1024))
 
     def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:
         if dtype.itemsize > 2:
@@ -88,11 +108,14 @@ class InterpreterTiling(Tiling):
     def window_attention(self, longest: int, head_size: int, dtype: torch.dtype) -> Tile:
         return Tile(dot_side(longest, 512), dot_side(longest, 512))
 
-    def prefill(self, rows: int, head_size: int, dtype: torch.dtype) -> Tile:
+    def prefill(self, rows: int, sequences: int, head_size: int, dtype: torch.dtype) -> Tile:
         return Tile(dot_side(rows + 1, 512), 512)
 
     def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
         return Tile(dot_side(group), 1024)
+
+    def dense(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
+        return None
 
     def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:
         return Tile(dot_side(tokens, 512), dot_side(outputs, 1024), dot_side(inputs, 256))

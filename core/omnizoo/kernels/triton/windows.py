@@ -26,7 +26,7 @@ def attend_in_windows(
         _attend_in_windows, (len(table), heads),
         queries, keys, values, result, table, queries.stride(0), keys.stride(0), values.stride(0),
         HEADS=heads, KV_HEADS=keys.shape[1], **head_parts(size), ROWS=tile.rows, KEYS=tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers,
     )  # fmt: skip
     return result
 
@@ -54,7 +54,7 @@ def _attend_in_windows(
     stop = tl.load(window + 3)
     attend(
         queries + query * query_stride + head * SIZE, result + (query * HEADS + head) * SIZE,
-        query < tl.load(window + 1), None, tl.full((ROWS,), -1, tl.int32) + stop,
+        query < tl.load(window + 1), None, tl.full((ROWS,), -1, tl.int32) + stop, stop,
         keys, values, key_stride, value_stride, None, head // (HEADS // KV_HEADS), tl.load(window + 2), stop,
         KV_HEADS, SIZE, FRONT, BACK, ROWS, KEYS, SIZE**-0.5, None,
     )  # fmt: skip
