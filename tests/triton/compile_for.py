@@ -208,7 +208,8 @@ if __name__ == "__main__":
     capability, dtype, extent, *sizes = sys.argv[1:]
     variants = compile_instead_of_launching(int(capability))
     kernels = TritonKernels("meta", getattr(torch, dtype))
-    run_everything(list(map(int, sizes)), extent == "quick", 1, 32, 512)
+    for one in (1, 2):  # a single token has products of its own
+        run_everything(list(map(int, sizes)), extent == "quick", one, 32, 512)
     known = set(variants)
     for lengths in [(3, 33, 301), (16, 63, 1025)]:
         run_everything(list(map(int, sizes)), extent == "quick", *lengths)
