@@ -45,9 +45,9 @@ class _Clock:
     def timing(self, step: Callable[[Engine], bool]) -> Callable[[Engine], bool]:
         def timed(engine: Engine) -> bool:
             before, self._left_out = engine.metrics()["generation_tokens"], 0.0
-            start = time.perf_counter()
+            start = time.thread_time()
             result = step(engine)
-            seconds = time.perf_counter() - start - self._left_out
+            seconds = time.thread_time() - start - self._left_out
             self.steps.append((int(engine.metrics()["generation_tokens"] - before), seconds))
             return result
 
@@ -55,9 +55,9 @@ class _Clock:
 
     def leaving_out(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def untimed(*arguments: Any, **keywords: Any) -> Any:
-            start, before = time.perf_counter(), self._left_out
+            start, before = time.thread_time(), self._left_out
             result = function(*arguments, **keywords)
-            self._left_out = before + time.perf_counter() - start
+            self._left_out = before + time.thread_time() - start
             return result
 
         return untimed
@@ -78,7 +78,7 @@ def _stubbed() -> Iterator[_Clock]:
             patch.setattr(torch.cuda.Event, "synchronize", clock.leaving_out(torch.cuda.Event.synchronize))
         else:
             patch.setattr(pretend._Rules, "__torch_function__", clock.leaving_out(pretend._Rules.__torch_function__))
-            patch.setattr(pretend.PretendedGpu, "_captured", lambda gpu, function: lambda: None)
+            patch.setattr(pretend.PretendedGpu, "_captured", lambda gpu, function: function() or (lambda: None))
             stack.enter_context(pretend.PretendedGpu().installed(patch))
         yield clock
 

@@ -91,8 +91,10 @@ class EncoderCache:
                 del self.unfinished[holder]
 
     def release(self, holder: Holder) -> None:
+        if holder not in self._held:
+            return
         self.unfinished.pop(holder, None)
-        for entry in dict.fromkeys(self._held.pop(holder, {}).values()):
+        for entry in dict.fromkeys(self._held.pop(holder).values()):
             del entry.holders[holder]
             if not entry.holders:
                 del self._pinned[entry.key]

@@ -65,6 +65,7 @@ class Engine:
         self._seeds = random.Random(args.seed)
         self._requests: dict[Request, list[Sequence]] = {}
         self._counts: Counter[str] = Counter()
+        self._num_generated = 0
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -135,7 +136,7 @@ class Engine:
             "mm_cache_pinned_bytes": self.media.pinned_bytes,
             "num_preemptions": self._scheduler.counts["preemptions"],
             "prompt_tokens": counts["prompt_tokens"],
-            "generation_tokens": counts["generation_tokens"],
+            "generation_tokens": self._num_generated,
             "prefix_cache_queries": counts["prompt_tokens"],
             "prefix_cache_hits": counts["cached_tokens"],
             "mm_cache_queries": self.media.num_queries,
@@ -174,6 +175,8 @@ class Engine:
     def _sample(self, chunks: list[Chunk], firsts: list[int], logits: Tensor) -> Sampling:
         """For the chunks' outputs. `firsts` has where each chunk's begin among the logits."""
         rows = [chunk.sequence.row(index) for chunk in chunks for index in chunk.outputs]
+        if len(rows) == len(logits):
+            return self._sampler.start(rows, logits, range(len(rows)))
         at = [first + index for chunk, first in zip(chunks, firsts, strict=True) for index in range(len(chunk.outputs))]
         return self._sampler.start(rows, logits, at)
 
@@ -182,26 +185,34 @@ class Engine:
     ) -> list[Request]:
         """Returns the requests that have news."""
         changed: dict[Request, None] = {}
-        left = iter(samples)
+        stop = 0
         for chunk, first in zip(chunks, firsts, strict=True):
-            request, own = chunk.sequence.request, [next(left) for _ in chunk.outputs]
-            if own and isinstance(own[-1], Exception):  # only a choice can fail, and it comes last
-                request.error, changed[request] = own[-1], None
+            sequence, outputs = chunk.sequence, chunk.outputs
+            request, start, stop = sequence.request, stop, stop + len(outputs)
+            chosen = samples[stop - 1] if outputs.stop == len(sequence.token_ids) else None
+            if isinstance(chosen, Exception):  # only a choice can fail
+                request.error, changed[request] = chosen, None
                 continue
             try:
                 self._scheduler.commit(chunk)
-                for row, (index, sample) in enumerate(zip(chunk.outputs, own, strict=True), first):
-                    assert isinstance(sample, Sample)
-                    if request.listener and index == request.listener.awaited_state and hidden is not None:
-                        request.listener.take_state(hidden[row].clone())
-                    if index + 1 == len(chunk.sequence.token_ids):
-                        changed[request] = None
-                        self._append(chunk.sequence, sample)
-                    elif sample.logprobs:
-                        request.prompt_logprobs.append(self._logprobs(request, sample))
+                if chunk.start < sequence.prompt_length or request.listener:
+                    self._take_prompt_rows(chunk, samples[start:stop], None if hidden is None else hidden[first:])
+                if chosen:
+                    changed[request] = None
+                    self._append(sequence, chosen)
             except Exception as error:
                 request.error, changed[request] = _as_request_error(error), None
         return list(changed)
+
+    def _take_prompt_rows(self, chunk: Chunk, samples: list[Sample | Exception], hidden: Tensor | None) -> None:
+        """Their logprobs, and the hidden state that a listener waits for."""
+        request = chunk.sequence.request
+        for row, (index, sample) in enumerate(zip(chunk.outputs, samples, strict=True)):
+            assert isinstance(sample, Sample)
+            if request.listener and index == request.listener.awaited_state and hidden is not None:
+                request.listener.take_state(hidden[row].clone())
+            if sample.logprobs and index + 1 < len(chunk.sequence.token_ids):
+                request.prompt_logprobs.append(self._logprobs(request, sample))
 
     def _verify(self, chunks: list[Chunk], firsts: list[int], logits: Tensor) -> None:
         """A right guess has made the next row true. That is sampled and committed as a step of its own would be.
@@ -230,20 +241,20 @@ class Engine:
             elif self._drafter:
                 self._scheduler.take_back(chunk)
         for request in changed:
-            self._report(request)
+            if request.is_streamed or request.finished:
+                self._report(request)
 
     def _append(self, sequence: Sequence, sample: Sample) -> None:
         request = sequence.request
         sequence.token_ids.append(sample.token)
-        sequence.completion.append(sample.token, self._logprobs(request, sample))
-        self._counts["generation_tokens"] += 1
+        sequence.completion.append(sample.token, self._logprobs(request, sample) if sample.logprobs else None)
+        self._num_generated += 1
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
             self._counts.update(prompt_tokens=sequence.prompt_length, cached_tokens=request.num_cached_tokens)
 
-    def _logprobs(self, request: Request, sample: Sample) -> Logprobs | None:
-        if sample.logprobs is None:
-            return None
+    def _logprobs(self, request: Request, sample: Sample) -> Logprobs:
+        assert sample.logprobs
         texts, has_text = self._token_texts, request.params.detokenize
         return {token: Logprob(*score, *texts[token] if has_text else ()) for token, score in sample.logprobs.items()}
 

@@ -70,10 +70,12 @@ class GraphInputs:
         for name, place in places.items():
             array = arrays[name] if name in arrays else _causal_horizons(batch)
             values[place.start : place.start + array.size] = array.ravel()
-        placed = upload({"values": values, **{name: arrays[name] for name in self._tables}}, self._device)
+        paging = {name: arrays[name] for name in ("pages", "page_starts", *self._tables) if name in arrays}
+        placed = upload({"values": values, **paging}, self._device)
+        placed["page_table"] = batch.page_table(placed)
         self._values[: len(values)] = placed["values"]
         for name, table in self._tables.items():
-            table[:num_sequences, : arrays[name].shape[1]] = placed[name]  # the rest lies beyond the lengths
+            table[:num_sequences, : placed[name].shape[1]] = placed[name]  # the rest lies beyond the lengths
         token_ids = self._values[:num_tokens]
         if batch.sampled is not None:
             token_ids.copy_(batch.with_sampled(token_ids))
@@ -119,4 +121,5 @@ def _layout(config: EngineConfig, shape: GraphShape) -> _Layout:
 
 def _causal_horizons(batch: Batch) -> NDArray[np.int64]:
     starts, lengths = batch.arrays["query_starts"], batch.arrays["lengths"]
-    return np.repeat(lengths - starts[1:], np.diff(starts)) + np.arange(1, starts[-1] + 1)
+    horizons: NDArray[np.int64] = np.repeat(lengths - starts[1:], np.diff(starts)) + np.arange(1, starts[-1] + 1)
+    return horizons

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import Protocol
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from omnizoo.outputs import Logprobs, LoRARequest, RequestMetrics, RequestOutput
 from omnizoo.prompt.builder import Prompt
 from omnizoo.sampling.completion import Completion
 from omnizoo.sampling_params import RequestOutputKind, SamplingParams
+
+_FINISH_REASON = attrgetter("finish_reason")
 
 
 class Listener(Protocol):
@@ -56,7 +59,12 @@ class Request:
 
     @property
     def finished(self) -> bool:
-        return self.error is not None or all(completion.finish_reason for completion in self.completions)
+        return self.error is not None or all(map(_FINISH_REASON, self.completions))
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether anybody wants an output before the last."""
+        return self.params.output_kind is not RequestOutputKind.FINAL_ONLY or self.listener is not None
 
     @property
     def awaited_state(self) -> int | None:
@@ -67,7 +75,7 @@ class Request:
         kind, finished = self.params.output_kind, self.finished
         if finished:
             self.metrics.finished_time = time.time()
-        elif kind is RequestOutputKind.FINAL_ONLY and not self.listener:
+        elif not self.is_streamed:
             return
         only_new = kind is RequestOutputKind.DELTA
         completions = (

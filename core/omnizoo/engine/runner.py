@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -59,17 +60,19 @@ class Runner:
         self, chunks: list[Chunk], sampled: Tensor | None = None, places: Mapping[Sequence, int] | None = None
     ) -> Launched:
         """A chunk that was planned ahead finds its token in `sampled`, at its sequence's place."""
-        chunks = sorted(chunks, key=lambda chunk: chunk.sequence.request.variant.identity)
+        chunks = sorted(chunks, key=attrgetter("sequence.request.variant.identity"))
         feeds = [self._feed(chunk, places or {}) for chunk in chunks]
         batch = replace(build_batch(feeds), sampled=sampled, wants_all_hidden=bool(self.head))
-        wants_hidden = any(chunk.sequence.request.awaited_state is not None for chunk in chunks) and not self.head
+        wants_hidden = not self.head and any(
+            chunk.sequence.request.awaited_state is not None for chunk in chunks if chunk.sequence.request.listener
+        )
         hidden, logits = (self._graphs and not wants_hidden and self._graphs.run(batch)) or self._run(batch)
         if self.head and hidden is not None:
             rows = map(slice, starts := batch.arrays["query_starts"].tolist(), starts[1:])
             following = (self._media_rows(chunk.sequence, chunk.start + 1, chunk.outputs.stop + 1) for chunk in chunks)
             self.head.take({c.sequence: (hidden[r], m) for c, r, m in zip(chunks, rows, following, strict=True)})
             hidden = hidden if len(hidden) == len(logits) else hidden[batch.arrays["output_rows"]]
-        return Launched(chunks, [0, *accumulate(feed.num_outputs for feed in feeds[:-1])], hidden, logits)
+        return Launched(chunks, [0, *accumulate(map(attrgetter("num_outputs"), feeds[:-1]))], hidden, logits)
 
     def _run(self, batch: Batch) -> Output:
         arrays = upload(batch.arrays, self._device)

@@ -179,10 +179,10 @@ class Scheduler:
     def commit(self, chunk: Chunk) -> None:
         """Only now do its tokens count as computed, and its full pages serve other sequences."""
         sequence = chunk.sequence
-        sequence.num_computed = chunk.outputs.stop
+        sequence.num_computed = computed = chunk.outputs.stop
         if sequence.request.lease:
             self._media.share(sequence, sequence.request.lease)
-        first, stop, keys = chunk.start // PAGE_SIZE, sequence.num_computed // PAGE_SIZE, []
+        first, stop, keys = chunk.start // PAGE_SIZE, computed // PAGE_SIZE, []
         if stop > first and self._keeps_pages(sequence):
             keys = sequence.page_keys(first, stop)
             for index, key in enumerate(keys, first):
@@ -193,7 +193,7 @@ class Scheduler:
             self._states.commit(sequence)
         if self._cross:
             self._cross.commit(sequence)
-        if chunk.start < sequence.prompt_length <= sequence.num_computed or not sequence.num_left:
+        if chunk.start < sequence.prompt_length <= computed or computed == len(sequence.token_ids):
             self._media.release(sequence)
 
     def _share_tokens(self, sequences: Iterable[Sequence], tokens_left: int, being_filled: set[bytes]) -> list[Chunk]:

@@ -1,5 +1,6 @@
 """A step's inputs as one record, and its one builder."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain, compress, groupby, pairwise, repeat
@@ -42,7 +43,7 @@ class Feed(NamedTuple):
     positions: Sequence[int]
     """Each token's axes in turn."""
     long_rotary: bool
-    pages: Sequence[int]
+    pages: "array[int]"
     num_outputs: int
     """Of the last so many tokens before `num_seen_only`, the logits are wanted."""
     media_rows: Sequence[tuple[int, Tensor]] = ()
@@ -66,8 +67,11 @@ class Batch:
     arrays: Mapping[str, Any]
     """`token_ids`, `positions`, `long_rotary`, `output_rows` and the fields of a `PagedBatch`.
 
-    They are NumPy's when built, and the decoder takes them as tensors on its device.
+    They are NumPy's when built, and the decoder takes them as tensors on its device. In place of `page_table` it may
+    have all the `pages` end to end and their `page_starts`, so that one long sequence does not widen what is uploaded.
     """
+    page_width: int = 0
+    """The most pages of one sequence. As many zeros follow the last of `pages`."""
     groups: Sequence[Group]
     modules: Sequence[DecoderModules]
     """For each group."""
@@ -82,6 +86,10 @@ class Batch:
     sampled: Tensor | None = None
     """Tokens that the host does not know yet. A token id of `~i` stands for the one at index i."""
 
+    def page_table(self, placed: Mapping[str, Tensor]) -> Tensor:
+        """Beyond a sequence's own pages its row has the next one's, which are never read."""
+        return placed["pages"].unfold(0, self.page_width, 1)[placed["page_starts"]]
+
     def with_sampled(self, token_ids: Tensor) -> Tensor:
         assert self.sampled is not None
         return self.sampled.index_select(0, (~token_ids).clamp_(min=0)).where(token_ids < 0, token_ids)
@@ -93,9 +101,7 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
     counts = list(map(len, of["token_ids"]))
     starts, lengths = list(accumulate(counts, initial=0)), list(map(add, of["start"], counts))
     ends = list(map(sub, starts[1:], of["num_seen_only"]))
-    page_table = np.zeros((len(feeds), max(map(len, of["pages"]))), np.int32)
-    for row, pages in enumerate(of["pages"]):
-        page_table[row, : len(pages)] = pages
+    width = max(num_pages := list(map(len, of["pages"])))
     state_targets = [-1] * starts[-1]
     for first, targets in compress(zip(starts, of["state_targets"], strict=False), of["state_targets"]):
         for index, slot in targets:
@@ -112,11 +118,13 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
     }
     arrays: dict[str, NDArray[Any]] = {name: np.array(values, np.int32) for name, values in lists.items()}
     arrays["token_ids"] = np.array(list(chain.from_iterable(of["token_ids"])), np.int64)
-    arrays["positions"], arrays["page_table"] = arrays["positions"].reshape(starts[-1], -1), page_table
+    arrays["positions"] = arrays["positions"].reshape(starts[-1], -1)
+    arrays["pages"] = np.frombuffer(bytearray().join([*of["pages"], bytes(4 * width)]), np.int32)
+    arrays["page_starts"] = np.array([0, *accumulate(num_pages[:-1])])
     if any(of["whole_spans"]):
         arrays["horizons"] = np.concatenate([_horizons(feed) for feed in feeds])
     if feeds[0].window_pages:
-        arrays["window_page_table"], arrays["window_slots"] = _window_arrays(feeds, page_table.shape)
+        arrays["window_page_table"], arrays["window_slots"] = _window_arrays(feeds, (len(feeds), width))
     fills = {}
     if crosses := list(filter(None, of["cross"])):
         firsts = np.array([cross.pages.start for cross in crosses], np.int32)
@@ -132,6 +140,7 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
     with_media = compress(zip(starts, of["media_rows"], strict=False), of["media_rows"])
     return Batch(
         arrays=arrays,
+        page_width=width,
         groups=[
             Group(slice(a, b), slice(starts[a], starts[b]), slice(outputs[a], outputs[b])) for a, b in pairwise(bounds)
         ],

@@ -111,6 +111,8 @@ class Decoder:
 
     def _step(self, batch: Batch, *, rotates: bool = True) -> Step:
         arrays, tables = batch.arrays, self._rotations if rotates else {}
+        if "pages" in arrays:
+            arrays = {**arrays, "page_table": batch.page_table(arrays)}
         return Step(
             kernels=self._kernels,
             token_ids=arrays["token_ids"],

@@ -1,5 +1,6 @@
 """Confirming the memory plan on a GPU, by running the costliest inputs before the KV cache takes the rest."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -120,7 +121,7 @@ def _decode_dummy(config: EngineConfig, model: Model, num_sequences: int) -> Non
     num_rows = min(num_sequences + SCORED_TOKENS_PER_STEP, num_tokens)
     lengths = [len(share_of(num_tokens - span + bool(span), index, num_sequences)) for index in range(num_sequences)]
     lengths[0] += max(span - 1, 0)
-    pages = range(-(-max(lengths) // PAGE_SIZE))  # shared by all, since the values do not matter
+    pages = array("i", range(-(-max(lengths) // PAGE_SIZE)))  # shared by all, since the values do not matter
     feeds = [
         Feed(model.base.decoder, 0, [0] * length, [0] * length * spec.rotary.num_axes, False, pages, length)
         for length in lengths
