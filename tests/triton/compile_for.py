@@ -185,6 +185,8 @@ def run_everything(sizes, is_quick, one, few, many):
             recur(tokens, one)
             recur(tokens, one, 24, 5)
         mix(None, few, 41, 19)
+        logits = empty(few, 151_936, dtype=torch.float32)
+        kernels._choose_tokens(logits, empty(few, 8, dtype=torch.float64), logits)
         for quantization in (None, "int8", "int4"):
             for tokens in (1, few, 2 * many):
                 mix(quantization, tokens)

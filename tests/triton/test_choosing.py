@@ -53,7 +53,7 @@ def adjusted(logits, row):
     return logits.astype(np.float64)
 
 
-def wanted_tokens(logits, row, rounding):
+def wanted_tokens(logits, row):
     """More than one only where a sum lies within rounding of its target. Of equal logits the lower id comes first."""
     params = row.completion.params
     if not params.temperature:
@@ -62,7 +62,7 @@ def wanted_tokens(logits, row, rounding):
     weights[weights < params.min_p] = 0
     is_ranked = 0 < params.top_k < len(logits) or params.top_p < 1
     order = np.argsort(-logits, kind="stable")[: params.top_k or None] if is_ranked else np.arange(len(logits))
-    sums, errors, found = weights[order].cumsum(), np.array([1 - rounding, 1 + rounding]), set()
+    sums, errors, found = weights[order].cumsum(), np.array([1 - _ROUNDING, 1 + _ROUNDING]), set()
     for total in sums[np.searchsorted(sums, sums[-1] * np.minimum(params.top_p * errors, 1))]:
         first, last = np.searchsorted(sums, total * row.completion.draw * errors, "right")
         found.update(order[first : last + 1])
@@ -88,9 +88,9 @@ def check_steps(kernels, size, num_rows, num_steps, draw_logits):
         assert started.tokens.tolist() == tokens
         for row, place, token in zip(rows, at, tokens, strict=True):
             own = adjusted(logits[place], row)
-            wanted = wanted_tokens(own, row, _ROUNDING)
-            if not kernels._choose_tokens:  # PyTorch orders ties in its own way
-                wanted = np.flatnonzero(np.isin(own, own[list(wanted)]))
+            wanted = wanted_tokens(own, row)
+            if not kernels._choose_tokens:  # PyTorch has its own order for logits whose float32 weights tie
+                wanted = np.flatnonzero(np.isclose(own[:, None], own[list(wanted)], rtol=0, atol=_ROUNDING).any(1))
             assert token in wanted, row.completion.params
             if step % 4 != 2:
                 commit(row, token)

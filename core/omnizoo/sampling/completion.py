@@ -66,10 +66,17 @@ class Completion:
         self._sent_thoughts = 0, 0
         """Characters and tokens."""
         self._sent_drafted = 0, 0
+        is_plain = params.detokenize and not (thoughts or self.constraint or params.stop or hidden_stops or loops)
+        self._num_plain = self.num_tokens_left - 1 if is_plain else 0
+        """So many tokens need no more than to be kept, unless one is a stop token."""
 
     @property
     def is_thinking(self) -> bool:
         return self._thoughts is not None and self._thoughts.is_open
+
+    @property
+    def may_think(self) -> bool:
+        return self._thoughts is not None
 
     @property
     def forced_token(self) -> int | None:
@@ -101,13 +108,15 @@ class Completion:
         self.draw = self._random.random()
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
-        params = self.params
         self.token_ids.append(token)
         self.has_news, self.draw = True, self._random.random()
         if logprobs is not None:
             self._logprobs.append(logprobs)
             self._cumulative_logprob += logprobs[token].logprob
-        stops = token in self.stop_ids
+        stops, params = token in self.stop_ids, self.params
+        if not stops and len(self.token_ids) <= self._num_plain:
+            self._write_later(token)
+            return
         if self._thoughts is None:
             self._answer((token,))
         elif stops:
@@ -227,9 +236,12 @@ class Completion:
                 if params.stop:
                     self._write(self._detokenizer.add(token))
                 else:
-                    self._unwritten.append(token)
-                    if len(self._unwritten) == _MOST_UNWRITTEN:
-                        self._catch_up()
+                    self._write_later(token)
+
+    def _write_later(self, token: int) -> None:
+        self._unwritten.append(token)
+        if len(self._unwritten) == _MOST_UNWRITTEN:
+            self._catch_up()
 
     def _shown(self, start: int, stop: int) -> str:
         parts = []

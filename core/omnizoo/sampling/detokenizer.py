@@ -31,23 +31,23 @@ class Detokenizer:
         new = text.rstrip(_INCOMPLETE)[self._num_given :]
         self._num_given += len(new)
         if new and not text.endswith(_INCOMPLETE):
-            self._context, self._pending = self._pending, []
-            self._num_given = len(self._decode())
+            alone = self._tokenizer.decode(self._pending, self._skip_special_tokens)
+            if not alone.endswith(_INCOMPLETE):  # or else the character began in the prompt
+                self._context, self._pending, self._num_given = self._pending, [], len(alone)
         if new and self._lead:
             new, self._lead = new.removeprefix(self._lead), ""
         return new
 
     def extend(self, tokens: list[int]) -> str:
         """What `add` gives for each in turn. Where no character is broken, that takes one decoding."""
-        if len(tokens) < 2:
-            return "".join(map(self.add, tokens))
-        text, last = self._decode(tokens), self._tokenizer.decode(tokens[-1:], self._skip_special_tokens)
-        if self._lead or not last or _INCOMPLETE in text + last:
-            half = len(tokens) // 2
-            return self.extend(tokens[:half]) + self.extend(tokens[half:])
-        new = text[self._num_given :]
-        self._context, self._pending, self._num_given = tokens[-1:], [], len(last)
-        return new
+        tokens = list(filter(self._tokenizer.backend.id_to_token, tokens))  # a model's vocabulary may be the larger
+        if len(tokens) > 1 and not self._lead:
+            text, last = self._decode(tokens), self._tokenizer.decode(tokens[-1:], self._skip_special_tokens)
+            if last and _INCOMPLETE not in text + last:
+                new = text[self._num_given :]
+                self._context, self._pending, self._num_given = tokens[-1:], [], len(last)
+                return new
+        return "".join(map(self.add, tokens))
 
     def rest(self) -> str:
         """Bytes that never became a character, as replacement characters."""

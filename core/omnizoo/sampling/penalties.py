@@ -1,7 +1,7 @@
 """What a completion's own past does to its next token. A step pays only for the tokens that are new."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -20,7 +20,9 @@ class _Tally:
     slot: int
     num_noted: int
     """Tokens of the context."""
-    counts: Counter[int] = field(default_factory=Counter)
+    presence: float
+    frequency: float
+    counts: dict[int, int] = field(default_factory=dict)
     """Of the answer's."""
 
 
@@ -47,16 +49,12 @@ class Penalties:
 
     def note(self, completion: Completion, context: Sequence[int]) -> int:
         """Its slot, which is right once the news are written."""
-        params = completion.params
-        tally = self._tallies[completion] = self._tallies.pop(completion, None) or self._admit(completion, context)
-        first, new = tally.slot * self._vocab_size, context[tally.num_noted :]
-        tally.num_noted = len(context)
-        for token in new:
-            if params.presence_penalty or params.frequency_penalty:
-                count = tally.counts[token] = tally.counts.get(token, 0) + 1
-                self._news[first + token] = -params.presence_penalty - params.frequency_penalty * count
-            else:
-                self._news[first + token] = 0.0
+        known = self._tallies.pop(completion, None)
+        tally = self._tallies[completion] = known or self._admit(completion, context)
+        for token in context[tally.num_noted :]:
+            count = tally.counts[token] = tally.counts.get(token, 0) + 1
+            self._news[tally.slot * self._vocab_size + token] = -tally.presence - tally.frequency * count
+            tally.num_noted += 1
         return tally.slot
 
     def take_news(self) -> Arrays:
@@ -78,9 +76,10 @@ class Penalties:
     def _admit(self, completion: Completion, context: Sequence[int]) -> _Tally:
         if not self._free:  # one that was preempted gives way, and starts anew when it runs again
             self.forget(next(iter(self._tallies)))
-        tally = _Tally(self._free.pop(), len(context) - len(completion.token_ids))
+        params, prompt_length = completion.params, len(context) - len(completion.token_ids)
+        tally = _Tally(self._free.pop(), prompt_length, params.presence_penalty, params.frequency_penalty)
         self._new_slots.append(tally.slot)
-        if completion.params.repetition_penalty != 1:
+        if params.repetition_penalty != 1:
             first = tally.slot * self._vocab_size
             self._news |= {first + token: 0.0 for token in set(context)}
         return tally

@@ -49,6 +49,9 @@ class Sample(NamedTuple):
     """Each reported token's value and rank, the row's own first."""
 
 
+_new_sample = partial(tuple.__new__, Sample)  # without a call in Python for each row
+
+
 class Sampling(NamedTuple):
     tokens: Tensor
     """Each row's choice, on the logits' device. It lies in the vocabulary even if the row fails."""
@@ -73,6 +76,7 @@ class _Options:
         self.always_adjusts = any(
             (completion.rule, bias, params.allowed_token_ids, self.ngrams, completion.constraint, completion.bad_words)
         )
+        self.may_adjust = self.always_adjusts or completion.may_think or not completion.may_stop
 
 
 @dataclass
@@ -88,6 +92,8 @@ class _Step:
     reported: list[tuple[int, int, int]] = field(default_factory=list)
     """The index, place and given token of each row with log-probabilities."""
     most_reported: int = 0
+    given: list[int] = field(default_factory=list)
+    """The rows whose token is only scored."""
 
 
 class Sampler:
@@ -150,17 +156,19 @@ class Sampler:
                 step.reported.append((index, place, token))
                 step.most_reported = max(step.most_reported, size if num_logprobs < 0 else min(num_logprobs, size))
             if completion is None:
+                step.given.append(index)
                 settings += (place, *_NO_CHOICE)
-            elif (forced := completion.forced_token) is not None:
+                continue
+            own = known(completion) or self._options_of(completion, context)
+            if own.may_adjust and (forced := completion.forced_token) is not None:
                 settings += (place, *_NO_CHOICE)
                 step.parts["restricted_places"].append([place])
                 step.parts["allowed_at"].append([place * size + forced])
-            else:
-                own = known(completion) or self._options_of(completion, context)
-                settings += place, completion.draw, note(completion, context) if own.is_penalized else -1
-                settings += own.settings
-                if own.always_adjusts or not completion.may_stop:
-                    self._plan_adjustments(step, place, completion, context)
+                continue
+            settings += place, completion.draw, note(completion, context) if own.is_penalized else -1
+            settings += own.settings
+            if own.may_adjust and (own.always_adjusts or not completion.may_stop):
+                self._plan_adjustments(step, place, completion, context)
         return step
 
     def _plan_adjustments(self, step: _Step, place: int, completion: Completion, context: Sequence[int]) -> None:
@@ -238,8 +246,9 @@ def _report(logprobs: Tensor, reported: Tensor, tokens: Tensor, count: int) -> d
 
 def _read(results: Arrays, rows: Sequence[Row], at: Sequence[int], step: _Step) -> list[Sample | Exception]:
     tokens, faults = results["choices"].tolist()
-    tokens = [token if row.completion else row.token for token, row in zip(tokens, rows, strict=True)]
-    samples: list[Sample | Exception] = list(map(Sample, tokens, repeat(None)))
+    for index in step.given:
+        tokens[index] = rows[index].token
+    samples: list[Sample | Exception] = list(map(_new_sample, zip(tokens, repeat(None))))
     for report, (index, _, _) in enumerate(step.reported):
         best = report, slice(None if rows[index].num_logprobs == -1 else rows[index].num_logprobs)
         ranked = {tokens[index]: (float(results["logprobs"][report]), int(results["ranks"][report]))}
