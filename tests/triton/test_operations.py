@@ -135,3 +135,14 @@ def test_padding_changes_no_quantised_product(exact, quantization):
     x, matrix = exact.random(3, 40), exact.kernels.pack(exact.random(16, 40), quantization)
     got = exact.kernels.linear(exact.with_padding(x), matrix)
     assert torch.equal(got[:3], exact.kernels.linear(exact.put(x), matrix))
+
+
+def test_a_dense_product_with_a_tile_for_several_tokens(trial):
+    from omnizoo.kernels.triton import dense
+    from omnizoo.kernels.triton.tiling import Tile
+
+    trial.tiling.dense = lambda *sizes: Tile(16, 16, 32)
+    x, weight = trial.random(3, 48)[:, :40], trial.random(22, 40) / 8
+    matrix = trial.kernels.pack(weight.to(trial.dtype))
+    got = dense.multiply(trial.tiling, trial.put(x), matrix, None, "silu", is_gated=True)
+    trial.check(got, trial.reference.gated_activation(x @ weight.T, "silu"))

@@ -20,7 +20,7 @@ _MAX_STEP = 15
 
 
 def packed_bytes(outputs: int, inputs: int, dtype: torch.dtype, quantization: Quantization | None = None) -> int:
-    """The memory that `Kernels.pack` keeps for a matrix, apart from a back end's padding of the outputs."""
+    """The memory that `Kernels.pack` keeps for a matrix, apart from a back end's padding."""
     if quantization is None:
         return outputs * inputs * dtype.itemsize
     check_quantization(quantization)

@@ -16,8 +16,8 @@ from omnizoo.kernels.triton.quantized import check_product, store_product
 from omnizoo.kernels.triton.rows import activate, activated, pad_rows
 from omnizoo.kernels.triton.tiling import Tiling, count_tiles, padded_side
 
-_RUNNING_OUTPUTS = 8192  # about so many are worked on at once
-_PREFETCHES = tl.constexpr(128)  # by each program
+_FIRST_OUTPUTS = tl.constexpr(4096)  # of the programs that a GPU has room for at once, roughly
+_MOST_THREADS = tl.constexpr(256)
 
 
 def pack(weight: Tensor, device: torch.device) -> Matrix:
@@ -41,7 +41,7 @@ def multiply(
     x = pad_rows(tiling, x, inputs)
     if data.dtype == x.dtype and (tile := tiling.dense(len(x), outputs, inputs, x.dtype)):
         result = x.new_empty(len(x), outputs // (1 + is_gated))
-        ahead = min(inputs, tiling.prefetched_bytes // (min(outputs, _RUNNING_OUTPUTS) * data.itemsize))
+        ahead = tiling.prefetched_bytes // (min(outputs, _FIRST_OUTPUTS.value) * data.itemsize)
         launch(
             _multiply_few, (count_tiles(outputs, tile.columns),),
             x, data, bias, None if residual is None else residual.contiguous(), result, len(x), x.stride(0),
@@ -64,14 +64,14 @@ def multiply(
 
 
 @jit()
-def _prefetch(rows, VALUES: tl.constexpr):
+def _prefetch(rows, is_wanted, VALUES: tl.constexpr):
     """Each row's first values, into the L2 cache. Addresses and sizes must be multiples of 16 bytes."""
-    PIECES: tl.constexpr = _PREFETCHES // rows.shape[0]
-    PIECE: tl.constexpr = VALUES // PIECES // 8 * 8
-    if PIECE > 0:
+    if VALUES >= 8:
+        # A smaller tile would be repeated across the threads, and so would its requests.
+        is_wanted &= tl.arange(0, _MOST_THREADS // rows.shape[0])[None, :] == 0
         tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
-            [rows + PIECE * tl.arange(0, PIECES)[None, :], tl.full((1, 1), 2 * PIECE, tl.int32)],
+            "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0", "=r,l,r",
+            [rows, tl.where(is_wanted, VALUES // 8 * 8 * rows.dtype.element_ty.itemsize, 0)],
             dtype=tl.int32, is_pure=False, pack=1,
         )  # fmt: skip
 
@@ -88,8 +88,9 @@ def _multiply_few(
     row = tl.minimum(index // HALVES, OUTPUTS - 1) + index % HALVES * OUTPUTS
     rows = data + row.to(tl.int64)[:, None] * INPUTS
     token, column = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
+    HELD: tl.constexpr = DEPTH if ROWS == 1 else 0  # in registers, while it waits
     if CHAINED and INPUTS % 8 == 0:
-        _prefetch(rows, AHEAD)
+        _prefetch(rows + HELD, index[:, None] < _FIRST_OUTPUTS, min(AHEAD, INPUTS - HELD))
     if ROWS == 1:
         weights = tl.load(rows + column, column < INPUTS, 0.0, eviction_policy="evict_first")
     take_turn(CHAINED)

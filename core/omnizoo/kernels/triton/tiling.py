@@ -58,20 +58,24 @@ class Tiling:
     def window_attention(self, longest: int, head_size: int, dtype: torch.dtype) -> Tile:
         if dtype.itemsize > 2 or head_size > 128:
             return Tile(32, 32)
-        return Tile(64, 64) if longest <= 64 else Tile(128, 64, warps=8, stages=3)
+        if longest <= 64:
+            return Tile(64, 64)
+        return Tile(128, 64, warps=8, stages=3, registers=128 if head_size <= 80 else None)
 
     def prefill(self, rows: int, sequences: int, head_size: int, dtype: torch.dtype) -> Tile:
         if head_size > 256:
             return _for_wide_heads(16, dtype)
         if dtype.itemsize > 2 or head_size > 128:
             return Tile(32, 32, 256)
-        # Looking pages up takes half of the stages. Where most sequences decode, a tall tile would be mostly empty.
-        return Tile(128, 64, 256, 8, 5) if rows > 8192 + 128 * sequences else Tile(64, 64, 256, stages=3)
+        # Where most sequences decode, or the step is short, tall tiles would be mostly empty, or too few.
+        return Tile(128, 64, 256, warps=8, stages=3) if rows > 8192 + 128 * sequences else Tile(64, 64, 256, stages=3)
 
     def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
         if head_size > 256:
             return _for_wide_heads(dot_side(group), dtype)
-        return Tile(dot_side(group), 32 if dtype.itemsize > 2 or head_size > 128 else 64, stages=5)
+        if dtype.itemsize > 2 or head_size > 128:
+            return Tile(dot_side(group), 32, stages=3)
+        return Tile(dot_side(group), 64, stages=5)  # two buffers for keys and values, and two for their pages
 
     def dense(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
         """For a product that is bound by reading its weights. None leaves it to cuBLAS."""
