@@ -39,9 +39,11 @@ def _profiled(run: Callable[[], object]) -> tuple[float, Counter[str], Counter[s
         if has_gpu:
             torch.cuda.synchronize()
         wall = (time.perf_counter() - start) * 1e6
-    times, counts = Counter[str](), Counter[str]()
-    for event in profiler.events():
-        if event.device_type == DeviceType.CUDA:
-            times[event.name] += event.time_range.elapsed_us()
-            counts[event.name] += 1
+    times, counts, busy_until = Counter[str](), Counter[str](), 0.0
+    kernels = (event for event in profiler.events() if event.device_type == DeviceType.CUDA)
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        # One that is launched early waits for the one before it, and that time is not its own.
+        times[kernel.name] += kernel.time_range.end - max(kernel.time_range.start, busy_until)
+        counts[kernel.name] += 1
+        busy_until = kernel.time_range.end
     return wall, times, counts

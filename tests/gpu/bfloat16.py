@@ -53,7 +53,8 @@ def jittered(model, folder, seed):
 
 def in_roundings(name, folder, **options):
     """The worst prompt's error, in units of what one rounding does."""
-    model, prompts = pack(name).model, [case.prompt for case in {*cheapest_with_each_kind(pack(name)).values()}]
+    cases = cheapest_with_each_kind(pack(name)).values()
+    model, prompts = pack(name).model, [case.prompt for case in dict.fromkeys(cases)]
 
     def exact(weights):
         return on_the_cpu(weights, lambda llm: scores(llm, prompts), **OPTIONS)

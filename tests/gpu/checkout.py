@@ -8,6 +8,8 @@ import pytest
 
 from omnizoo.plugin import register_plugin
 
+pytest.register_assert_rewrite("conformance", "engine.support", "gpu.support")
+
 OPTIONAL_LIBRARIES = {"av", "decord", "librosa", "llguidance", "pillow_heif", "pypdfium2", "soundfile", "soxr"}
 
 for project in sorted(Path(__file__).parents[2].glob("plugins/*/pyproject.toml")):

@@ -11,6 +11,7 @@ from benchmarks.published_sizes import SIZES, two_layers, write_published_size
 from conformance import pack
 from engine.support import assert_holds_nothing, metrics
 from families.conftest import TINY_PACKS
+from families.support import cheapest_with_each_kind
 from gpu.bfloat16 import errors, scores
 from gpu.support import engine
 from omnizoo import LLM, SamplingParams
@@ -28,11 +29,13 @@ def small_card():
 
 
 def start(name, folder, **options):
-    """A rehearsal keeps the pack's tiny widths, and takes a short context."""
+    """A rehearsal keeps the pack's tiny widths, and declares small media."""
     if torch.cuda.is_available():
         model = write_published_size(name, folder, two_layers(name))
     else:
-        model, options = pack(name).model, {"max_model_len": 2048, "max_num_seqs": 4}
+        small = {kind: {"count": 1, "width": 112, "height": 112} for kind in ("image", "video")}
+        limits = {kind: small[kind] for kind in small.keys() & cheapest_with_each_kind(pack(name))}
+        model, options = pack(name).model, {"max_model_len": 2048, "max_num_seqs": 4, "limit_mm_per_prompt": limits}
     llm = LLM(str(model), load_format="dummy", **options)
     print(llm.memory_plan)
     return llm

@@ -7,19 +7,20 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conformance import image, pack
-from engine.support import QWEN, about, assert_holds_nothing, assert_same, greedy, kv_bytes, picture
+from engine.support import QWEN, about, assert_holds_nothing, greedy, kv_bytes, picture
 from gpu.support import assert_all_same, assert_as_on_the_cpu, engine, on_the_cpu
 from omnizoo import AsyncLLM, LoRARequest
 
 # Pages alone, recurrent states, and sliding windows.
 CACHES = ["qwen2-vl", "qwen3.5-moe", "gemma4-e"]
+# Draws are among few tokens, or else some would fall within rounding of a border between two.
 OPTIONS = [
     {},
-    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.01},
+    {"temperature": 1.5, "top_k": 6, "top_p": 0.8, "min_p": 0.01},
     {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
-    {"temperature": 1, "stop_token_ids": list(range(0, 500, 5)), "min_tokens": 3},
-    {"temperature": 2, "n": 3, "top_p": 0.9, "repetition_penalty": 1.2},
-    {"temperature": 1, "stop": ["e", "t"]},
+    {"temperature": 1, "top_k": 4, "stop_token_ids": list(range(0, 500, 5)), "min_tokens": 3},
+    {"temperature": 2, "top_k": 3, "n": 3, "repetition_penalty": 1.2},
+    {"temperature": 1, "top_k": 4, "stop": ["e", "t"]},
     {"no_repeat_ngram_size": 2, "bad_words": ["the"], "logit_bias": {7: 4.0}, "prompt_logprobs": 1},
     {"temperature": 1, "allowed_token_ids": [30, 40, 50], "stop_token_ids": [50], "min_tokens": 5},
 ]
@@ -57,7 +58,7 @@ def test_a_batch_with_every_sampling_option(name):
 def test_grammars():
     pytest.importorskip("llguidance")
     rules = [{"regex": "[a-d ]{9}, and so on: [0-9]{4}"}, {"choice": ["yes", "not at all"]}, {"json_object": True}]
-    options = [{}, *({"structured_outputs": rule, "temperature": 1, "ignore_eos": False} for rule in rules)]
+    options = [{}, *({"structured_outputs": rule, "temperature": 1, "top_k": 3, "ignore_eos": False} for rule in rules)]
     for drafts in (False, True):
         assert_as_on_the_cpu(QWEN.model, mixed_batch(options), speculative_config=drafts)
 
@@ -69,7 +70,7 @@ def test_preemption():
 
 def test_more_sequences_and_tokens_than_any_graph_holds():
     prompts = [tokens(n, 2 + n % 3) for n in range(600)]
-    params = [greedy(4 + n % 2 + (n < 9), temperature=int(n % 50 == 0), seed=n, repetition_penalty=1.1) for n in range(600)]
+    params = [greedy(4 + n % 2 + (n < 9), seed=n, **OPTIONS[(n % 20 == 0) + (n % 40 == 0)]) for n in range(600)]
     common = {"max_num_seqs": 600, "max_num_batched_tokens": 2048}
     assert_as_on_the_cpu(QWEN.model, lambda llm: llm.generate(prompts, params, use_tqdm=False), common)
 
@@ -120,7 +121,7 @@ def test_drafts_from_a_head(tmp_path, replays, caplog):
     tensors["mtp.fc.weight"] = torch.eye(*joining.shape) + 0.1 * joining
     tensors["mtp.norm.weight"] = tensors["model.language_model.norm.weight"].clone()
     save_file(tensors, tmp_path / "model.safetensors")
-    run, head = mixed_batch([{}, {"temperature": 1.5}]), {"method": "mtp", "num_speculative_tokens": 3}
+    run, head = mixed_batch([{}, {"temperature": 1.5, "top_k": 3}]), {"method": "mtp", "num_speculative_tokens": 3}
     figures = assert_as_on_the_cpu(tmp_path, run, speculative_config=head)
     assert figures["spec_decode_num_accepted_tokens"] >= 10 and "failed" not in caplog.text
     assert replays or not torch.cuda.is_available()
@@ -128,8 +129,8 @@ def test_drafts_from_a_head(tmp_path, replays, caplog):
 
 @pytest.mark.parametrize("name", CACHES[:2])
 def test_aborts_and_arrivals_change_no_other_answer(name):
-    params = greedy(60, temperature=1, seed=0, repetition_penalty=1.2)
-    [wanted] = on_the_cpu(pack(name).model, lambda llm: llm.generate(tokens(0, 9), params, use_tqdm=False))
+    params = greedy(60, temperature=1, top_k=3, seed=0, repetition_penalty=1.2)
+    wanted = on_the_cpu(pack(name).model, lambda llm: llm.generate(tokens(0, 9), params, use_tqdm=False))
 
     async def last(stream):
         return [output async for output in stream][-1]
@@ -142,7 +143,7 @@ def test_aborts_and_arrivals_change_no_other_answer(name):
                 await anext(stream)
             await llm.abort("dropped")
             assert (await last(stream)).outputs[0].finish_reason == "abort"
-        assert_same(await kept, wanted)
+        assert_all_same([await kept], wanted)
         assert_holds_nothing({each.name.removeprefix("vllm:"): each.value for each in await llm.get_metrics()})
 
     llm = engine(pack(name).model, AsyncLLM, max_model_len=2048)

@@ -1,8 +1,9 @@
 """For check.py's tests, which the ordinary run does not collect. Without a GPU they rehearse on the CPU's kernels."""
 
+import numpy as np
 import torch
 
-from engine.support import assert_holds_nothing, assert_same, metrics
+from engine.support import assert_holds_nothing, chosen_logprobs, metrics, num_shared
 from omnizoo import LLM
 
 # So that many fit on one card, and the profile run's inputs are small.
@@ -23,9 +24,15 @@ def on_the_cpu(model, run, **options):
 
 
 def assert_all_same(outputs, wanted):
+    """Among thousands of tokens some tie to within rounding. There two answers may part, with equal logprobs."""
     for got, expected in zip(outputs, wanted, strict=True):
-        assert_same(got, expected)
-        assert [a.finish_reason for a in got.outputs] == [a.finish_reason for a in expected.outputs]
+        assert got.prompt_token_ids == expected.prompt_token_ids
+        for ours, theirs in zip(got.outputs, expected.outputs, strict=True):
+            count = num_shared(ours.token_ids, theirs.token_ids)
+            logprobs = (chosen_logprobs(answer)[: count + 1] for answer in (ours, theirs))
+            np.testing.assert_allclose(*logprobs, atol=2e-4, err_msg=f"{ours.token_ids} for {theirs.token_ids}")
+            if count == len(theirs.token_ids):
+                assert (ours.text, ours.finish_reason) == (theirs.text, theirs.finish_reason)
 
 
 def assert_as_on_the_cpu(model, run, common=(), **options):
