@@ -65,7 +65,13 @@ class _Clock:
 
 def _stub(decoder: Decoder, batch: Batch, cache: object) -> tuple[None, torch.Tensor]:
     rows = batch.arrays["output_rows"]
-    return None, torch.zeros(len(rows), _VOCAB_SIZE, device=rows.device)
+    logits = torch.empty(len(rows), _VOCAB_SIZE, device=rows.device) if batch.logits is None else batch.logits
+    return None, logits.zero_()
+
+
+def _choose_tokens(logits: torch.Tensor, settings: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
+    """In place of a kernel: any tokens, and no faults."""
+    return torch.randint(500, (2, len(settings)), device=logits.device).index_fill_(0, settings.new_ones(1).long(), 0)
 
 
 @contextmanager
@@ -79,6 +85,7 @@ def _stubbed() -> Iterator[_Clock]:
         else:
             patch.setattr(pretend._Rules, "__torch_function__", clock.leaving_out(pretend._Rules.__torch_function__))
             patch.setattr(pretend.PretendedGpu, "_captured", lambda gpu, function: function() or (lambda: None))
+            patch.setattr(pretend._Kernels, "_choose_tokens", staticmethod(_choose_tokens))
             stack.enter_context(pretend.PretendedGpu().installed(patch))
         yield clock
 

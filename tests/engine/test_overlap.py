@@ -14,17 +14,17 @@ from .support import QWEN, about, ask, assert_holds_nothing, assert_same, greedy
 @pytest.fixture
 def events(monkeypatch):
     """The tokens of each launch, and None for each wait."""
-    launch, start, seen = Runner.launch, Sampler.start, []
+    launch, start, seen = Runner._run, Sampler.start, []
 
-    def launching(self, chunks, *others):
-        seen.append(sum(chunk.stop - chunk.start for chunk in chunks))
-        return launch(self, chunks, *others)
+    def launching(self, batch, **options):
+        seen.append(len(batch.arrays["token_ids"]))
+        return launch(self, batch, **options)
 
     def starting(self, rows, *others):
         sampling = start(self, rows, *others)
         return sampling._replace(samples=lambda: seen.append(None) or sampling.samples())
 
-    monkeypatch.setattr(Runner, "launch", launching)
+    monkeypatch.setattr(Runner, "_run", launching)
     monkeypatch.setattr(Sampler, "start", starting)
     return seen
 

@@ -30,7 +30,7 @@ def check_against_the_cpu(family, llm, params, **options):
 def test_every_step_about_a_picture_is_replayed(name, gpu, monkeypatch):
     monkeypatch.setattr("omnizoo.frontend.profile_run", lambda config, model: config.plan)
     llm, case = pack(name).llm(max_num_seqs=2), cheapest_with_each_kind(pack(name))["image"]
-    monkeypatch.setattr("omnizoo.engine.runner.Runner._run", None)
+    monkeypatch.setattr("omnizoo.engine.runner.upload", None)
     case.check(case.run(llm))
     assert (64, 16) in gpu.replayed or (32, 16) in gpu.replayed
 

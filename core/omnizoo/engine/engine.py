@@ -148,7 +148,7 @@ class Engine:
         """Until the commit only pages and slots that nobody else can find change, so what fails can run again."""
         has_drafts = bool(self._drafter) and any(chunk.draft for chunk in chunks)
         try:
-            chunks, firsts, hidden, logits = launched = launched or self._runner.launch(chunks)
+            chunks, firsts, hidden, logits, _ = launched = launched or self._runner.launch(chunks)
             sampling = self._sample(chunks, firsts, logits)
             if overlap:
                 overlap.launch_after(launched, sampling.tokens)

@@ -4,6 +4,7 @@ import gc
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -134,7 +135,8 @@ class Graphs:
 
     def _step(self, shape: GraphShape, batch: Batch) -> None:
         """What a graph holds. It reads and writes only tensors that stay where they are."""
-        hidden, self._logits[: shape.rows] = self._decoder(self._inputs.placed(shape, batch), self._cache)
+        batch = replace(self._inputs.placed(shape, batch), logits=self._logits[: shape.rows])
+        hidden, _ = self._decoder(batch, self._cache)
         if self._hidden is not None and hidden is not None:
             self._hidden[: shape.tokens] = hidden
 

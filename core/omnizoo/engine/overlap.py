@@ -1,6 +1,6 @@
 """Keeping a GPU busy: the next step is launched before the host has seen this one's tokens."""
 
-from itertools import accumulate, compress
+from itertools import compress
 
 from torch import Tensor
 
@@ -21,10 +21,8 @@ class Overlap:
     def launch_after(self, step: Launched, tokens: Tensor) -> None:
         """`tokens` has one for each of the step's outputs. A fault is left for the next step to meet by itself."""
         if chunks := self._scheduler.plan_ahead(step.chunks):
-            stops = accumulate([len(chunk.outputs) for chunk in step.chunks])
-            places = {chunk.sequence: stop - 1 for chunk, stop in zip(step.chunks, stops, strict=True)}
             try:
-                self._next = self._runner.launch(chunks, tokens, places)
+                self._next = self._runner.launch_after(step, tokens, chunks)
             except Exception:
                 self._scheduler.drop_ahead(chunks)
 
@@ -37,7 +35,7 @@ class Overlap:
         if len(left) == len(step.chunks):
             return step
         is_left = [chunk.sequence in left for chunk in step.chunks]
-        return step._replace(chunks=list(compress(step.chunks, is_left)), firsts=list(compress(step.firsts, is_left)))
+        return Launched([*compress(step.chunks, is_left)], [*compress(step.firsts, is_left)], step.hidden, step.logits)
 
     def drop(self) -> None:
         if step := self.take():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Protocol
 
@@ -61,7 +61,7 @@ class Request:
     def finished(self) -> bool:
         return self.error is not None or all(map(_FINISH_REASON, self.completions))
 
-    @property
+    @cached_property
     def is_streamed(self) -> bool:
         """Whether anybody wants an output before the last."""
         return self.params.output_kind is not RequestOutputKind.FINAL_ONLY or self.listener is not None

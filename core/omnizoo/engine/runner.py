@@ -17,11 +17,13 @@ from omnizoo.engine.graphs import Graphs
 from omnizoo.engine.scheduler import Chunk
 from omnizoo.engine.sequence import Sequence
 from omnizoo.kernels import PAGE_SIZE
-from omnizoo.model.batch import Batch, CrossFeed, Feed, build_batch
+from omnizoo.model.batch import Batch, CrossFeed, Feed, build_batch, next_batch
 from omnizoo.model.device import upload
 from omnizoo.model.model import Model
 from omnizoo.startup.config import EngineConfig
 from omnizoo.startup.graph_shapes import graph_shapes
+
+_SEQUENCE = attrgetter("sequence")
 
 
 class Launched(NamedTuple):
@@ -33,6 +35,8 @@ class Launched(NamedTuple):
     hidden: Tensor | None
     logits: Tensor
     """Good until the next step is launched."""
+    decoding: Batch | None = None
+    """Its batch, if the next one for the same sequences follows from that."""
 
 
 class Runner:
@@ -56,25 +60,44 @@ class Runner:
         """Whether `launch` returns while the device works."""
         return self._graphs is not None
 
-    def launch(
-        self, chunks: list[Chunk], sampled: Tensor | None = None, places: Mapping[Sequence, int] | None = None
-    ) -> Launched:
-        """A chunk that was planned ahead finds its token in `sampled`, at its sequence's place."""
+    def launch(self, chunks: list[Chunk]) -> Launched:
+        return self._launch(*self._build(chunks, {}))
+
+    def launch_after(self, step: Launched, tokens: Tensor, chunks: list[Chunk]) -> Launched:
+        """For chunks that were planned ahead. `tokens` has one for each of the step's outputs."""
+        sequences = list(map(_SEQUENCE, chunks))
+        if step.decoding and sequences == list(map(_SEQUENCE, step.chunks)):
+            targets = [chunk.sequence.new_slots[chunk.stop] for chunk in chunks] if sequences[0].new_slots else ()
+            batch = next_batch(step.decoding, [sequence.pages for sequence in sequences], targets)
+            _, logits = self._run(replace(batch, sampled=tokens))
+            return Launched(chunks, step.firsts, None, logits, batch)
+        stops = accumulate([len(chunk.outputs) for chunk in step.chunks])
+        places = {chunk.sequence: stop - 1 for chunk, stop in zip(step.chunks, stops, strict=True)}
+        chunks, batch = self._build(chunks, places)
+        launched = self._launch(chunks, replace(batch, sampled=tokens))
+        is_decoding = places.keys() >= set(sequences) and "window_slots" not in batch.arrays
+        return launched._replace(decoding=batch) if is_decoding else launched
+
+    def _build(self, chunks: list[Chunk], places: Mapping[Sequence, int]) -> tuple[list[Chunk], Batch]:
+        """Those that share an adapter are put together. `places` has the index of each token that is being sampled."""
         chunks = sorted(chunks, key=attrgetter("sequence.request.variant.identity"))
-        feeds = [self._feed(chunk, places or {}) for chunk in chunks]
-        batch = replace(build_batch(feeds), sampled=sampled, wants_all_hidden=bool(self.head))
-        wants_hidden = not self.head and any(
-            chunk.sequence.request.awaited_state is not None for chunk in chunks if chunk.sequence.request.listener
-        )
-        hidden, logits = (self._graphs and not wants_hidden and self._graphs.run(batch)) or self._run(batch)
+        batch = build_batch([self._feed(chunk, places) for chunk in chunks])
+        return chunks, replace(batch, wants_all_hidden=True) if self.head else batch
+
+    def _launch(self, chunks: list[Chunk], batch: Batch) -> Launched:
+        requests = map(attrgetter("sequence.request"), chunks)
+        wants_hidden = not self.head and any(own.listener and own.awaited_state is not None for own in requests)
+        hidden, logits = self._run(batch, may_replay=not wants_hidden)
         if self.head and hidden is not None:
             rows = map(slice, starts := batch.arrays["query_starts"].tolist(), starts[1:])
             following = (self._media_rows(chunk.sequence, chunk.start + 1, chunk.outputs.stop + 1) for chunk in chunks)
             self.head.take({c.sequence: (hidden[r], m) for c, r, m in zip(chunks, rows, following, strict=True)})
             hidden = hidden if len(hidden) == len(logits) else hidden[batch.arrays["output_rows"]]
-        return Launched(chunks, [0, *accumulate(map(attrgetter("num_outputs"), feeds[:-1]))], hidden, logits)
+        return Launched(chunks, [0, *accumulate([chunk.num_outputs for chunk in chunks[:-1]])], hidden, logits)
 
-    def _run(self, batch: Batch) -> Output:
+    def _run(self, batch: Batch, *, may_replay: bool = True) -> Output:
+        if may_replay and self._graphs and (output := self._graphs.run(batch)):
+            return output
         arrays = upload(batch.arrays, self._device)
         if batch.sampled is not None:
             arrays["token_ids"] = batch.with_sampled(arrays["token_ids"])

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain, compress, groupby, pairwise, repeat
 from operator import add, sub
 from typing import Any, NamedTuple
@@ -83,6 +83,8 @@ class Batch:
     """The hidden states of every token, not only of the output rows."""
     embeddings: Tensor | None = None
     """The first block's result, if that has been run already."""
+    logits: Tensor | None = None
+    """Where to leave them, in float32."""
     sampled: Tensor | None = None
     """Tokens that the host does not know yet. A token id of `~i` stands for the one at index i."""
 
@@ -101,7 +103,7 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
     counts = list(map(len, of["token_ids"]))
     starts, lengths = list(accumulate(counts, initial=0)), list(map(add, of["start"], counts))
     ends = list(map(sub, starts[1:], of["num_seen_only"]))
-    width = max(num_pages := list(map(len, of["pages"])))
+    paging, width = _paging(of["pages"])
     state_targets = [-1] * starts[-1]
     for first, targets in compress(zip(starts, of["state_targets"], strict=False), of["state_targets"]):
         for index, slot in targets:
@@ -119,8 +121,7 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
     arrays: dict[str, NDArray[Any]] = {name: np.array(values, np.int32) for name, values in lists.items()}
     arrays["token_ids"] = np.array(list(chain.from_iterable(of["token_ids"])), np.int64)
     arrays["positions"] = arrays["positions"].reshape(starts[-1], -1)
-    arrays["pages"] = np.frombuffer(bytearray().join([*of["pages"], bytes(4 * width)]), np.int32)
-    arrays["page_starts"] = np.array([0, *accumulate(num_pages[:-1])])
+    arrays |= paging
     if any(of["whole_spans"]):
         arrays["horizons"] = np.concatenate([_horizons(feed) for feed in feeds])
     if feeds[0].window_pages:
@@ -148,6 +149,29 @@ def build_batch(feeds: Sequence[Feed]) -> Batch:
         media_rows=[(first + index, rows) for first, own in with_media for index, rows in own],
         cross_fills=[*fills.values()],
     )
+
+
+def next_batch(batch: Batch, pages: Sequence["array[int]"], state_targets: Sequence[int]) -> Batch:
+    """After one in which each sequence fed a token of its answer, without windows: each feeds the one then sampled."""
+    (paging, width), before = _paging(pages), batch.arrays
+    page, place = np.divmod(before["lengths"], PAGE_SIZE)
+    arrays = {
+        **before,
+        **paging,
+        "token_ids": ~np.arange(len(pages)),
+        "positions": before["positions"] + 1,
+        "lengths": before["lengths"] + 1,
+        "slots": paging["pages"][paging["page_starts"] + page] * PAGE_SIZE + place,
+    }
+    if state_targets:
+        arrays |= {"state_sources": before["state_targets"], "state_targets": np.array(state_targets, np.int32)}
+    return replace(batch, arrays=arrays, page_width=width, cross_fills=())
+
+
+def _paging(pages: Sequence["array[int]"]) -> tuple[dict[str, NDArray[Any]], int]:
+    width = max(counts := list(map(len, pages)))
+    joined = np.frombuffer(bytearray().join([*pages, bytes(pages[0].itemsize * width)]), np.int32)
+    return {"pages": joined, "page_starts": np.array([0, *accumulate(counts[:-1])])}, width
 
 
 def _slots(pages: Iterable[Sequence[int]], starts: Iterable[int], stops: Iterable[int]) -> list[int]:

@@ -94,7 +94,10 @@ class Decoder:
             hidden, logits = x
             if needs_more:
                 hidden = mixed([own[-1] for own in batch.modules], [own.tokens for own in batch.groups])["norm"](stream)
-        logits = logits if logits.dtype is torch.float32 else logits.float()
+        if batch.logits is not None:
+            logits = batch.logits.copy_(logits)
+        elif logits.dtype is not torch.float32:
+            logits = logits.float()
         if self._spec.logit_scale != 1:
             logits.mul_(self._spec.logit_scale)
         if cap := self._spec.logit_soft_cap:

@@ -50,7 +50,7 @@ class Completion:
         self._detokenizer = detokenizer
         self._thoughts = thoughts
         self._loops = loops
-        self._room = room
+        self._room, self._most_tokens = room, min(params.max_tokens or room, room)
         self._text = ""
         self._indent: str | None = ""
         """White space after the thoughts, until it is known where the first line begins."""
@@ -85,7 +85,7 @@ class Completion:
 
     @property
     def num_tokens_left(self) -> int:
-        return min(self.params.max_tokens or self._room, self._room) - len(self.token_ids)
+        return self._most_tokens - len(self.token_ids)
 
     @property
     def may_stop(self) -> bool:

@@ -199,7 +199,7 @@ class _Planner:
         self.cross = CrossCost.of(blueprint.family, [shard.decoder for shard in self.shards], precision, worst_cases)
         self.holds_sessions &= not self.cross.num_rows
         self.media = {
-            kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, value_bytes, native)
+            kind: MediaCost.of(worst, blueprint.encoders[kind], self.step_cost, precision, native)
             for kind, worst in worst_cases.items()
         }
         self.reserves = Reserves(

@@ -24,7 +24,7 @@ _WORKER_BYTES = 56 * MIB
 _LIBROSA_BYTES = 136 * MIB
 _RANK_BYTES = 320 * MIB
 # On a GPU.
-_CUBLAS_BYTES = 96 * MIB  # a workspace each for start-up, capture and the engine's thread
+_CUBLAS_BYTES = 32 * MIB  # a workspace, of which start-up, the engine's thread and capture each have one
 _GRAPHED_LAYER_BYTES = 16 * MIB  # its launches in up to 128 graphs
 
 
@@ -60,7 +60,8 @@ def runtime_bytes(args: EngineArgs, blueprint: Blueprint, kinds: list[Kind]) -> 
 
 def driver_bytes(args: EngineArgs, blueprint: Blueprint) -> int:
     """What a GPU holds beside tensors."""
-    return _CUBLAS_BYTES + (0 if args.enforce_eager else _GRAPHED_LAYER_BYTES * blueprint.family.decoder.num_layers)
+    graphs = _CUBLAS_BYTES + _GRAPHED_LAYER_BYTES * blueprint.family.decoder.num_layers
+    return 2 * _CUBLAS_BYTES + (0 if args.enforce_eager else graphs)
 
 
 def speech_bytes(blueprint: Blueprint, value_bytes: int) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from omnizoo.engine_args import EngineArgs
 from omnizoo.kernels import Matrix
 from omnizoo.layers.weights import BlockSize
+from omnizoo.model.backends import Precision
 from omnizoo.model.loading.store import MetaWeights
 from omnizoo.plugin import Family, Layout, Rows
 from omnizoo.prompt.limits import WorstCase
@@ -22,9 +23,9 @@ _PIXEL_BYTES = 9  # while a JPEG or a PNG is decoded
 _RESIZED_COPIES = 3
 _SPECTROGRAM_BYTES = 24 << 20  # of 30 s, in double precision
 _MOST_LOADING_BYTES = 2 << 30  # what a video's decoded frames may take by default
-_MOST_SCRATCH_BYTES = 32 << 20  # what kernels keep between operations
+_MOST_SCRATCH_BYTES = 32 << 20  # what a CPU's kernels keep between operations
 _GRAPH_TOKENS, _GRAPH_ROWS = 1024, 512
-_GRAPH_BYTES_PER_LOGIT = 10  # the head's output, its float32 copy, and the place where graphs leave it
+_GRAPH_BYTES_PER_LOGIT = 6  # the head's output in 16 bits, and the place where graphs leave it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +38,18 @@ class MediaCost:
     """What the encoder holds for each token that it works on."""
     input_bytes: int
     """What a prepared piece holds for each."""
+    keeps_scratch: bool
+    """Not on a GPU, where cuBLAS's workspace is counted apart."""
 
     @classmethod
-    def of(cls, worst: WorstCase, encoder: MetaWeights, step_cost: int, value_bytes: int, native: bool) -> "MediaCost":
+    def of(cls, worst: WorstCase, encoder: MetaWeights, step_cost: int, on: Precision, native: bool) -> "MediaCost":
         inputs = next((part.num_inputs for part in encoder.parts if isinstance(part, Matrix)), 0)
-        values = inputs + _encoder_values(encoder, native)
         return cls(
-            worst=worst, step_cost=step_cost, token_bytes=values * value_bytes, input_bytes=inputs * _FLOAT_BYTES
+            worst=worst,
+            step_cost=step_cost,
+            token_bytes=(inputs + _encoder_values(encoder, native)) * on.activations.itemsize,
+            input_bytes=inputs * _FLOAT_BYTES,
+            keeps_scratch=on.device.type == "cpu",
         )
 
     def batch_cost(self, length: int) -> int:
@@ -52,7 +58,7 @@ class MediaCost:
 
     def encoder_bytes(self, length: int) -> int:
         held = self.batch_cost(length) * self.token_bytes
-        return held + min(held, _MOST_SCRATCH_BYTES)
+        return held + min(held, _MOST_SCRATCH_BYTES) * self.keeps_scratch
 
     def preparing_bytes(self, size: Size, piece_costs: Sequence[int]) -> int:
         """What a family holds beside the decoded item as it cuts that up: resized copies, and the next pieces."""
