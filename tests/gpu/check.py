@@ -11,13 +11,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-# The first five are small and share one set of workers. Their slowest tests come first.
+# These share one set of workers, the slowest tests first.
 SMALL_PARTS = ("packs", "bfloat16", "steps", "quantised", "kernels")
 PARTS = (*SMALL_PARTS, "published", "card", "benchmark")
 SMALL_WORKER_BYTES, PUBLISHED_WORKER_BYTES = 1.2 * 2**30, 15.6 * 2**30
 """Of the card, with CUDA's own share."""
 _KERNELS = ["tests/triton", "--ignore=tests/triton/test_compiling.py", "--ignore=tests/triton/test_packs.py"]
-_REHEARSED = "qwen2-vl or test_operations.py or card.py"
+_REHEARSED = "qwen2-vl or interpreted or test_operations.py or card.py"
 
 
 def share_out(parts, cores, memory):

@@ -58,7 +58,8 @@ class _Logs:
         self._seconds[part] += seconds
         self._ends[part] = time.perf_counter() - self._start
         lines = [f"[{self._ends[part]:4.0f} s] {report.outcome} in {seconds:.1f} s: {report.nodeid}"]
-        lines += [report.longreprtext, report.caplog[-4000:] * report.failed, report.capstdout[-2000:]]
+        lines += [report.longreprtext * (not report.passed), report.caplog[-4000:] * report.failed]
+        lines.append(report.capstdout[-2000:])
         with (self._folder / f"{part}.log").open("a", encoding="utf-8") as log:
             print(*filter(None, map(str.rstrip, lines)), sep="\n", file=log)
         if report.failed:

@@ -79,6 +79,7 @@ def test_the_profile_run_leaves_room_for_the_largest_inputs(name, tmp_path):
         run_the_largest_inputs(llm)
 
 
+@pytest.mark.skipif("not torch.cuda.is_available()", reason="a CPU keeps activations in float32")
 @pytest.mark.parametrize("name", ["qwen2-vl", "qwen3.5"])
 def test_the_benchmarked_widths_err_at_most_twice_as_much_as_plain_pytorch(name, tmp_path):
     """The tiny packs do not reach the tiles that these widths take."""

@@ -1,6 +1,7 @@
 """What the engine does only on a GPU, against the CPU: it pads steps into graphs, and launches them ahead."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from conformance import image, pack
 from engine.support import QWEN, about, assert_holds_nothing, greedy, kv_bytes, picture
 from gpu.support import assert_all_same, assert_as_on_the_cpu, engine, on_the_cpu
 from omnizoo import AsyncLLM, LoRARequest
+from omnizoo.engine import graphs, runner
+from omnizoo.startup.graph_shapes import graph_shapes
 
 # Pages alone, recurrent states, and sliding windows.
 CACHES = ["qwen2-vl", "qwen3.5-moe", "gemma4-e"]
@@ -163,3 +166,17 @@ def test_a_session(name):
 
     figures = assert_as_on_the_cpu(pack(name).model, lambda llm: list(run(llm)), {"max_model_len": 1024})
     assert figures["prefix_cache_hits"]
+
+
+@pytest.mark.skipif("torch.cuda.is_available()", reason="on a GPU every test takes this path")
+@pytest.mark.parametrize("name", CACHES[:2])
+def test_the_interpreted_kernels_take_padded_steps_that_are_launched_ahead(name, monkeypatch):
+    """Only the recording is left out."""
+    as_on_a_gpu = SimpleNamespace(name="triton", device=torch.device("cuda"))
+    prompts, params = [tokens(n, 3 + 7 * n) for n in range(3)], [greedy(2 + n, seed=n, **OPTIONS[n]) for n in range(3)]
+    wanted = on_the_cpu(pack(name).model, lambda llm: llm.generate(prompts, params, use_tqdm=False))
+    monkeypatch.setattr(graphs, "Recorder", lambda: SimpleNamespace(capture=lambda function: function))
+    monkeypatch.setattr(runner, "graph_shapes", lambda config, _: graph_shapes(config, as_on_a_gpu))
+    monkeypatch.setattr(runner.Runner, "never_waits", True)
+    with engine(pack(name).model, kernels="triton") as llm:
+        assert_all_same(llm.generate(prompts, params, use_tqdm=False), wanted)
