@@ -24,6 +24,8 @@ from omnizoo.model.decoder import Decoder
 TARGET_MS = {64: 1, 256: 3}
 CONTEXTS = (256, 32000)
 _NUM_STEPS, _NUM_ROUNDS, _VOCAB_SIZE = 128, 3, 592
+_LETTERS = slice(65, 90)
+"""Answers are whole characters, as real text mostly is. Broken ones are detokenised one by one."""
 _PARAMS = SamplingParams(
     temperature=0.7,
     top_k=20,
@@ -66,12 +68,14 @@ class _Clock:
 def _stub(decoder: Decoder, batch: Batch, cache: object) -> tuple[None, torch.Tensor]:
     rows = batch.arrays["output_rows"]
     logits = torch.empty(len(rows), _VOCAB_SIZE, device=rows.device) if batch.logits is None else batch.logits
-    return None, logits.zero_()
+    logits.zero_()[:, _LETTERS] = 10
+    return None, logits
 
 
 def _choose_tokens(logits: torch.Tensor, settings: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
     """In place of a kernel: any tokens, and no faults."""
-    return torch.randint(500, (2, len(settings)), device=logits.device).index_fill_(0, settings.new_ones(1).long(), 0)
+    choices = torch.randint(_LETTERS.start, _LETTERS.stop, (len(settings),), device=logits.device)
+    return choices * torch.arange(1, -1, -1, device=logits.device)[:, None]
 
 
 @contextmanager
