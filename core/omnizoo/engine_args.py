@@ -74,7 +74,7 @@ class EngineArgs(Checked):
     )
     device: str = option("auto", "cpu or cuda; auto takes a GPU if there is one.")
     kernels: str = option("auto", "The back end: cpu, triton, reference, or a plugin's.")
-    enforce_eager: bool = option(False, "On a GPU, decode without CUDA graphs: a quicker start and slower steps.")
+    enforce_eager: bool = option(False, "On a GPU, run without CUDA graphs or steps launched ahead: a quicker start.")
     tensor_parallel_size: int = option(1, "Share the model among this many GPUs, or processes on a CPU.", minimum=1)
     seed: int | None = option(0, "Seeds requests that have no seed of their own; None differs from run to run.")
     max_model_len: int | None = option(None, "Most tokens in a prompt and its answer. Default: the model's.", minimum=2)
