@@ -1,14 +1,19 @@
 """Graphs for prompts, drafts and adapters, on a pretended GPU."""
 
+import gc
 import shutil
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from conformance import pack
 from engine.support import QWEN, assert_same, greedy
 from families.support import cheapest_with_each_kind
 from gpu.pretend import PretendedGpu
 from omnizoo import LoRARequest
+from omnizoo.engine.graphs import Graphs, Recorder
 
 SMALL = {"max_model_len": 256, "max_num_seqs": 4, "limit_mm_per_prompt": {"image": 0, "video": 0}}
 PROMPTS = [{"prompt_token_ids": [*range(n, n + 4)] * 3} for n in range(3)]
@@ -59,3 +64,33 @@ def test_an_adapter_that_is_saved_anew_does_not_get_the_old_graphs(gpu, tmp_path
         shutil.copytree(QWEN.model / "adapters" / name, adapter.lora_path)
         check_against_the_cpu(QWEN, llm, greedy(6), lora_request=adapter)
     assert gpu.replayed == [4] * 6
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("CUDA error: out of memory")])
+def test_an_adapters_step_that_cannot_be_captured_runs_without_a_graph(gpu, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    llm, adapter = QWEN.llm(**SMALL), LoRARequest("one", 1, QWEN.model / "adapters" / QWEN.adapters[0])
+    monkeypatch.setattr(Graphs, "_capture", fail)
+    check_against_the_cpu(QWEN, llm, greedy(6), lora_request=adapter)
+    assert not gpu.replayed
+
+
+def test_only_the_recording_runs_on_its_stream_and_without_the_collector(monkeypatch):
+    events = []
+
+    @contextmanager
+    def on_stream(stream):
+        events.append(stream)
+        yield
+        events.append("back")
+
+    graph = SimpleNamespace(
+        capture_begin=lambda pool, **_: events.append(pool), capture_end=lambda: events.append("end"), replay=None
+    )
+    answers = {"graph_pool_handle": lambda: "pool", "Stream": lambda: "side", "CUDAGraph": lambda: graph}
+    for name, answer in {**answers, "stream": on_stream}.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    Recorder().capture(lambda: events.append(gc.isenabled()))
+    assert events == [True, "side", "pool", False, "end", "back"] and gc.isenabled()

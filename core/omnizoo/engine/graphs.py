@@ -35,19 +35,19 @@ class Recorder:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def capture(self, function: Callable[[], None]) -> Replay:
+        # This compiles kernels and sets cuBLAS up, which cannot be recorded. It keeps off the recording stream, so that
+        # cuBLAS takes that stream's workspace from the pool: PyTorch frees it with any graph, though others use it.
+        function()
         graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        self._stream.wait_stream(torch.cuda.current_stream())
         gc.disable()  # freeing another graph, as of an engine that was dropped, would spoil the recording
         try:
             with torch.cuda.stream(self._stream):
-                function()  # compiles kernels and sets cuBLAS up, which cannot be recorded
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     function()
                 finally:
                     graph.capture_end()
         finally:
-            torch.cuda.current_stream().wait_stream(self._stream)
             if was_collecting:
                 gc.enable()
         return graph.replay
@@ -122,7 +122,7 @@ class Graphs:
             self._adapted[key] = None
             if len(self._adapted) > _MOST_ADAPTED:
                 self._adapted.popitem(last=False)
-            with suppress(torch.OutOfMemoryError):
+            with suppress(RuntimeError):  # as when memory is short; the step then runs without a graph
                 self._adapted[key] = self._capture(shape, batch)
         return self._adapted[key]
 
