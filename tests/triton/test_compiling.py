@@ -30,7 +30,7 @@ def test_kernels_compile_once_and_fit(capability, dtype, extent, sizes):
     variants = [json.loads(line) for line in done.stdout.splitlines()]
     names = {variant["name"] for variant in variants}
     assert {"_attend_in_windows", "_attend_to_cache", "_scan_chunks"} <= names
-    assert {"_multiply", "_multiply_few", "_multiply_part", "_multiply_pairs"} <= names
+    assert {"_multiply", "_multiply_one", "_multiply_part", "_multiply_pairs"} <= names
     for variant in variants:
         assert variant["shared"] <= SHARED_BYTES[capability], variant
         assert not variant["uses_tf32"], variant

@@ -137,12 +137,8 @@ def test_padding_changes_no_quantised_product(exact, quantization):
     assert torch.equal(got[:3], exact.kernels.linear(exact.put(x), matrix))
 
 
-def test_a_dense_product_with_a_tile_for_several_tokens(trial):
-    from omnizoo.kernels.triton import dense
-    from omnizoo.kernels.triton.tiling import Tile
-
-    trial.tiling.dense = lambda *sizes: Tile(16, 16, 32)
-    x, weight = trial.random(3, 48)[:, :40], trial.random(22, 40) / 8
-    matrix = trial.kernels.pack(weight.to(trial.dtype))
-    got = dense.multiply(trial.tiling, trial.put(x), matrix, None, "silu", is_gated=True)
-    trial.check(got, trial.reference.gated_activation(x @ weight.T, "silu"))
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_product_of_no_tokens_reads_none(trial, quantization):
+    """The head gets none in a step that only continues a prompt, and an empty tensor's address is null."""
+    matrix = trial.kernels.pack(trial.random(6, 40).to(trial.dtype), quantization)
+    assert trial.kernels.linear(trial.put(trial.random(0, 40)), matrix).shape == (0, 6)

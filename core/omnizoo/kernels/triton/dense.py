@@ -1,7 +1,7 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def"
-"""Products with plain weights. They go to cuBLAS, unless the tokens are so few that reading the weights is all.
+"""Products with plain weights. They go to cuBLAS, except a single token's, where reading the weights is all.
 
-Then a kernel of ours takes them, which starts reading before its inputs are ready and also applies the activation.
+A kernel of ours takes that, which starts reading before its inputs are ready and also applies the activation.
 """
 
 import torch
@@ -39,15 +39,14 @@ def multiply(
     check_product(x, matrix, activation)
     data, outputs, inputs = matrix.data, matrix.num_outputs, matrix.data.shape[1]
     x = pad_rows(tiling, x, inputs)
-    if data.dtype == x.dtype and (tile := tiling.dense(len(x), outputs, inputs, x.dtype)):
-        result = x.new_empty(len(x), outputs // (1 + is_gated))
+    if len(x) == 1 and data.dtype == x.dtype and (tile := tiling.dense(outputs, inputs, x.dtype)):
+        result = x.new_empty(1, outputs // (1 + is_gated))
         ahead = tiling.prefetched_bytes // (min(outputs, _FIRST_OUTPUTS.value) * data.itemsize)
         launch(
-            _multiply_few, (count_tiles(outputs, tile.columns),),
-            x, data, bias, None if residual is None else residual.contiguous(), result, len(x), x.stride(0),
+            _multiply_one, (count_tiles(outputs, tile.columns),),
+            x, data, bias, None if residual is None else residual.contiguous(), result,
             OUTPUTS=result.shape[1], INPUTS=inputs, ACTIVATION=activation, IS_GATED=is_gated,
-            ROWS=tile.rows, COLUMNS=tile.columns, DEPTH=tile.depth, AHEAD=ahead, CHAINED=tiling.chains,
-            num_warps=tile.warps, num_stages=tile.stages,
+            COLUMNS=tile.columns, DEPTH=tile.depth, AHEAD=ahead, CHAINED=tiling.chains, num_warps=tile.warps,
         )  # fmt: skip
         return result
 
@@ -76,46 +75,34 @@ def _prefetch(rows, is_wanted, VALUES: tl.constexpr):
         )  # fmt: skip
 
 
-@jit("count")
-def _multiply_few(
-    inputs, data, bias, residual, result, count, stride,
+@jit()
+def _multiply_one(
+    inputs, data, bias, residual, result,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """If it is gated, a tile takes each gate's row and then that of its value."""
     HALVES: tl.constexpr = 2 if IS_GATED else 1
     index = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row = tl.minimum(index // HALVES, OUTPUTS - 1) + index % HALVES * OUTPUTS
     rows = data + row.to(tl.int64)[:, None] * INPUTS
-    token, column = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)[None, :]
-    HELD: tl.constexpr = DEPTH if ROWS == 1 else 0  # in registers, while it waits
-    if CHAINED and INPUTS % 8 == 0:
-        _prefetch(rows + HELD, index[:, None] < _FIRST_OUTPUTS, min(AHEAD, INPUTS - HELD))
-    if ROWS == 1:
-        weights = tl.load(rows + column, column < INPUTS, 0.0, eviction_policy="evict_first")
+    column = tl.arange(0, DEPTH)[None, :]
+    if CHAINED and INPUTS % 8 == 0:  # the first DEPTH of each row wait in registers
+        _prefetch(rows + DEPTH, index[:, None] < _FIRST_OUTPUTS, min(AHEAD, INPUTS - DEPTH))
+    weights = tl.load(rows + column, column < INPUTS, 0.0, eviction_policy="evict_first")
     take_turn(CHAINED)
     y = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)[None, :]
-    if ROWS == 1:
-        sums = tl.full((COLUMNS, DEPTH // 8), 0.0, tl.float32)
-        for start in tl.static_range(0, INPUTS, DEPTH):
-            x = tl.load(inputs + start + column, column < INPUTS - start, 0.0).to(tl.float32)
-            products = weights.to(tl.float32) * x
-            if start + DEPTH < INPUTS:
-                following = start + DEPTH + column
-                weights = tl.load(rows + following, following < INPUTS, 0.0, eviction_policy="evict_first")
-            sums += tl.sum(tl.reshape(products, (COLUMNS, DEPTH // 8, 8)), 2)  # a thread's own
-        y += tl.sum(sums, 1)[None, :]
-    else:
-        sums = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
-        for start in range(0, INPUTS, DEPTH):
-            is_input = start + column < INPUTS
-            x = tl.load(inputs + token * stride + start + column, (token < count) & is_input, 0.0)
-            sums = tl.dot(tl.load(rows + start + column, is_input, 0.0), tl.trans(x), sums, input_precision="ieee")
-        y += tl.trans(sums)
+    sums = tl.full((COLUMNS, DEPTH // 8), 0.0, tl.float32)
+    for start in tl.static_range(0, INPUTS, DEPTH):
+        x = tl.load(inputs + start + column, column < INPUTS - start, 0.0).to(tl.float32)
+        products = weights.to(tl.float32) * x
+        if start + DEPTH < INPUTS:
+            following = start + DEPTH + column
+            weights = tl.load(rows + following, following < INPUTS, 0.0, eviction_policy="evict_first")
+        sums += tl.sum(tl.reshape(products, (COLUMNS, DEPTH // 8, 8)), 2)  # a thread's own
+    y += tl.sum(sums, 1)[None, :]
     if IS_GATED:
-        gates, values = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
+        gates, values = tl.split(tl.reshape(y, (1, COLUMNS // 2, 2)))
         y = activated(gates, ACTIVATION) * values
     output = tl.program_id(0) * (COLUMNS // HALVES) + tl.arange(0, COLUMNS // HALVES)
-    store_product(
-        y, None, residual, result, token, count, output, output < OUTPUTS, OUTPUTS, None if IS_GATED else ACTIVATION
-    )
+    store_product(y, None, residual, result, 0, 1, output, output < OUTPUTS, OUTPUTS, None if IS_GATED else ACTIVATION)

@@ -77,9 +77,9 @@ class Tiling:
             return Tile(dot_side(group), 32, stages=3)
         return Tile(dot_side(group), 64, stages=5)  # two buffers for keys and values, and two for their pages
 
-    def dense(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
-        """For a product that is bound by reading its weights. None leaves it to cuBLAS."""
-        if tokens > 1 or dtype.itemsize > 2:
+    def dense(self, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
+        """For a single token's product. None leaves it to cuBLAS."""
+        if dtype.itemsize > 2:
             return None
         return Tile(1, 4, 2048, warps=8) if inputs > 4096 > 2 * outputs else Tile(1, 4, dot_side(inputs, 1024))
 
@@ -118,7 +118,7 @@ class InterpreterTiling(Tiling):
     def decode(self, group: int, head_size: int, dtype: torch.dtype) -> Tile:
         return Tile(dot_side(group), 1024)
 
-    def dense(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
+    def dense(self, outputs: int, inputs: int, dtype: torch.dtype) -> Tile | None:
         return None
 
     def product(self, tokens: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tile:
