@@ -66,7 +66,8 @@ def paged_batch(tokens, sequences):
 
 
 def decode(size, tokens, sequences, style="neox", is_fused=True, rule=None):
-    cache, batch = kernels.allocate_cache(1, 1 << 20, 2, size, kernels.dtype), paged_batch(tokens, sequences)
+    pages = 1 << (20 if tokens > 2 else 4)  # offsets beyond 32 bits must compile nothing anew either
+    cache, batch = kernels.allocate_cache(1, pages, 2, size, kernels.dtype), paged_batch(tokens, sequences)
     is_gated = size == 256  # as published, and only a quarter of such a head rotates
     if not is_fused:
         kernels.paged_attention(*empty(tokens, 16, size).split([12, 2, 2], 1), batch, cache[0])

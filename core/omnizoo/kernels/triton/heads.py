@@ -104,7 +104,7 @@ def _rotate(
 
 @jit("slots", "tokens")
 def _write(
-    keys, values, slots, cache, tokens, key_stride, value_stride, values_offset,
+    keys, values, slots, cache, tokens, key_stride, value_stride, values_offset: tl.int64,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -120,7 +120,7 @@ def _write(
 
 @jit("cosines", "sines", "slots", "tokens")
 def _rotate_and_write(
-    qkv, cosines, sines, slots, queries, cache, tokens, values_offset,
+    qkv, cosines, sines, slots, queries, cache, tokens, values_offset: tl.int64,
     query_norm, key_norm, eps, IS_NORMED: tl.constexpr, IS_GATED: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, IS_NEOX: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,

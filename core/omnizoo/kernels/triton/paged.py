@@ -58,7 +58,7 @@ def attend_to_cache(tiling: Tiling, queries: Tensor, batch: PagedBatch, cache: T
 @jit("page_table", "lengths", "query_starts", "horizons", "sequences", "splits", "table_stride")
 def _attend_to_cache(
     queries, cache, page_table, lengths, query_starts, horizons, parts, log_totals, sequences, splits,
-    query_stride, values_offset, table_stride,
+    query_stride, values_offset: tl.int64, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, LEAST_KEYS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     WINDOW: tl.constexpr, CROSSES: tl.constexpr, CHAINED: tl.constexpr,
