@@ -17,6 +17,12 @@ PARTS = (*SMALL_PARTS, "published", "card", "benchmark")
 SMALL_WORKER_BYTES, PUBLISHED_WORKER_BYTES = 1.2 * 2**30, 15.6 * 2**30
 """Of the card, with CUDA's own share."""
 _KERNELS = ["tests/triton", "--ignore=tests/triton/test_compiling.py", "--ignore=tests/triton/test_packs.py"]
+# These take up to 16 GiB, which PyTorch then keeps, so they would starve the other workers.
+_HUGE = [
+    "tests/triton/test_cache.py::test_pages_beyond_32_bits",
+    "tests/triton/test_delta_net.py::test_slots_beyond_32_bits",
+]
+_TESTS = {"kernels": [*_KERNELS, *(f"--deselect={test}" for test in _HUGE)], "card": ["tests/gpu/card.py", *_HUGE]}
 _REHEARSED = "qwen2-vl or interpreted or test_operations.py or card.py"
 
 
@@ -50,7 +56,7 @@ def pytest_command(parts, workers, args):
     is_brief = not (args.rehearse or os.environ.get("OMNIZOO_TEST_ALL_CASES"))
     chosen = [args.k or _REHEARSED * args.rehearse, "bfloat16 or not float16" * is_brief]
     command += ["-k", " and ".join(f"({words})" for words in chosen if words)]
-    return command + [path for part in parts for path in (_KERNELS if part == "kernels" else [f"tests/gpu/{part}.py"])]
+    return command + [path for part in parts for path in _TESTS.get(part, [f"tests/gpu/{part}.py"])]
 
 
 def benchmark_command(args):
