@@ -67,18 +67,18 @@ def start(**options: Any) -> LLM:
 def ask(llm: LLM, question: Question, forced: list[int] | None = None) -> Answer:
     """The public logprobs would make an object of each logit, so these are taken on their way to the sampler."""
     rows: list[Tensor] = []
-    sample = Sampler.sample
+    start_sampling = Sampler.start
 
-    def note(sampler: Sampler, logits: Tensor, *others: Any) -> Any:
+    def note(sampler: Sampler, wanted: Any, logits: Tensor, at: Any) -> Any:
         for row in logits:
             rows.append(row.clone())
             if forced:
                 row[forced[len(rows) - 1]] = row.max() + 1
-        return sample(sampler, logits, *others)
+        return start_sampling(sampler, wanted, logits, at)
 
     parts = [{"type": "image", "image": question.image}, {"type": "text", "text": question.text}]
     params = SamplingParams(temperature=0, max_tokens=question.max_tokens)
-    with patch.object(Sampler, "sample", note):
+    with patch.object(Sampler, "start", note):
         (output,) = llm.chat([{"role": "user", "content": parts}], params, use_tqdm=False)
     return {"prompt": output.prompt_token_ids, "tokens": list(output.outputs[0].token_ids), "logits": torch.stack(rows)}
 

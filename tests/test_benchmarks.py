@@ -6,7 +6,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from benchmarks import chart, report, sizes
+from benchmarks import chart, quality, report, sizes
 from benchmarks.__main__ import Run, choose_entrants
 from benchmarks.entrants import AUTO, INT8, NO_DRAFTS, Entrant, list_entrants, list_page_entrants
 from benchmarks.pages import read_pages
@@ -14,6 +14,8 @@ from benchmarks.process import BenchmarkError
 from benchmarks.published_sizes import write_published_size
 from benchmarks.results import Results
 from PIL import Image
+
+from conformance import pack
 
 # Stands for an engine's Python. It logs its calls, and says that they took as long as its settings give.
 WORKER = """
@@ -133,3 +135,11 @@ def test_published_sizes_are_compared_with_the_best_peer_on_the_same_new_picture
     warm_up, _, first, _, second = map(json.loads, (tmp_path / names[0]).read_text().splitlines())
     assert first["images"] != second["images"] and Image.open(first["images"][0]).size == (1024, 768)
     assert first["num_prompt_tokens"] - warm_up["num_prompt_tokens"] == 37 * 27 - 9 * 9
+
+
+def test_quality_is_measured_along_the_tokens_that_it_forces():
+    question = quality.Question(Image.new("RGB", (56, 56), "teal"), "What is this?", 3)
+    with pack("qwen2-vl").llm(speculative_config=False) as llm:
+        free, forced = quality.ask(llm, question), quality.ask(llm, question, [70, 71, 72])
+    assert free["logits"].argmax(1).tolist() == free["tokens"] != forced["tokens"] == [70, 71, 72]
+    assert [a.equal(b) for a, b in zip(free["logits"], forced["logits"], strict=True)] == [True, False, False]
