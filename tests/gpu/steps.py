@@ -16,6 +16,8 @@ from omnizoo.startup.graph_shapes import graph_shapes
 
 # Pages alone, recurrent states, and sliding windows.
 CACHES = ["qwen2-vl", "qwen3.5-moe", "gemma4-e"]
+# The profile run of a model that hears needs librosa, without which its tests would be skipped.
+TEXT = {"language_model_only": True}
 # Draws are among few tokens, or else some would fall within rounding of a border between two.
 OPTIONS = [
     {},
@@ -55,7 +57,7 @@ def mixed_batch(options=OPTIONS):
 
 @pytest.mark.parametrize("name", CACHES)
 def test_a_batch_with_every_sampling_option(name):
-    assert_as_on_the_cpu(pack(name).model, mixed_batch())
+    assert_as_on_the_cpu(pack(name).model, mixed_batch(), TEXT)
 
 
 def test_grammars():
@@ -109,7 +111,7 @@ def test_drafts_from_lookups(name, replays):
     """With two tokens to choose from, some are right and some are wrong."""
     biases = [{30: 50.0 + lead, 40: 50.0} for lead in (0, 3, 30)]
     run = mixed_batch([{"logit_bias": bias, "temperature": 1} for bias in biases])
-    figures = assert_as_on_the_cpu(pack(name).model, run, speculative_config=True)
+    figures = assert_as_on_the_cpu(pack(name).model, run, TEXT, speculative_config=True)
     assert 0 < figures["spec_decode_num_accepted_tokens"] < figures["spec_decode_num_draft_tokens"]
     assert replays or not torch.cuda.is_available()
 
