@@ -6,6 +6,7 @@ Encoder attention is set against PyTorch's own, and decoding against a plain rea
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -44,10 +45,9 @@ def encoder_row(num_tokens: int, window: int, num_heads: int, head_size: int) ->
     queries, keys, values = torch.randn(num_tokens, 3, num_heads, head_size).unbind(1)
     windows = [Window(start, start + window, start, start + window) for start in range(0, num_tokens, window)]
     q, k, v = (x.unflatten(0, (-1, window)).transpose(1, 2) for x in (queries, keys, values))
-    exact, approximate = CpuKernels(), CpuKernels(is_approximate=True)
+    modes = CpuKernels(), CpuKernels(is_approximate=True), CpuKernels(is_approximate=True, rounds_attention=True)
     times = best_seconds(
-        lambda: exact.attention(queries, keys, values, windows),
-        lambda: approximate.attention(queries, keys, values, windows),
+        *(partial(kernels.attention, queries, keys, values, windows) for kernels in modes),
         lambda: F.scaled_dot_product_attention(q, k, v),
     )
     operations = 4 * num_tokens * window * num_heads * head_size
@@ -79,7 +79,7 @@ def decoder_row(shape: tuple[int, int, int, int, int], dtype: torch.dtype) -> st
 
 def main() -> None:
     print(f"{CpuKernels().instruction_set}, {torch.get_num_threads()} threads\n")
-    print("| Encoder, GFLOP/s | Exact | Approximate | PyTorch, float32 |\n|---|---|---|---|")
+    print("| Encoder, GFLOP/s | Exact | Approximate | Quantised | PyTorch, float32 |\n|---|---|---|---|---|")
     for encoder in ENCODERS:
         print(encoder_row(*encoder))
     print("\n| Decoding, GB/s | Attention, with a call for each layer | Plain read |\n|---|---|---|")
