@@ -163,7 +163,7 @@ def test_padded_graphs_neither_read_back_nor_spoil_a_state(folder, llm, monkeypa
         on_gpu = LLM(folder, **OPTIONS, max_num_seqs=6, max_num_batched_tokens=48, language_model_only=True)
         for output, expected in zip(on_gpu.generate(prompts, params, use_tqdm=False), wanted, strict=True):
             assert_same(output, expected)
-    assert gpu.replayed == [6, 4, 4, 2, 1]
+    assert gpu.replayed == [8, 4, 4, 2, 1]
 
 
 def test_the_page_on_extensions_quotes_the_example():

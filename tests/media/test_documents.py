@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from omnizoo.media import load_image, load_pages
-from omnizoo.media.images import open_images, page_numbers
+from omnizoo.media.images import chosen_pages, open_images
 from omnizoo.media.settings import MediaSettings
 from omnizoo.types import InputError
 
@@ -94,7 +94,7 @@ def numbers_of(pictures):
 def test_pages_are_chosen_as_in_a_print_dialog(format, pages, wanted):
     assert numbers_of(load_pages(document(format), pages)) == wanted
     settings = MediaSettings.of_engine({"image": {"pages": pages}}, {"max_items": 1})
-    assert page_numbers(document(format), settings) == wanted
+    assert chosen_pages(document(format), settings).numbers == wanted
 
 
 @pytest.mark.parametrize("pages", ["", "0", "3-2", "-2", "1,,2", "1 2", "two", "1.5", -1, True, [1], "1," * 2000 + "1"])
@@ -123,7 +123,7 @@ def test_only_chosen_pages_count_and_each_keeps_its_digest(format):
 def test_a_plain_picture_is_one_page_which_the_setting_for_documents_leaves_alone():
     picture, file = Image.new("RGB", (8, 8)), io.BytesIO()
     picture.save(file, "PNG")
-    assert page_numbers(file, MediaSettings.of_engine({"image": {"pages": 2}}, None)) == [1]
+    assert chosen_pages(file, MediaSettings.of_engine({"image": {"pages": 2}}, None)).numbers == [1]
     for source in (picture, file):
         assert len(pages_of(source, pages=2)) == len(load_pages(source, 1)) == 1
         with pytest.raises(InputError, match="it has 1 page,"):
