@@ -149,6 +149,13 @@ def test_any_engine_gives_what_a_plain_one_gives_bit_for_bit(models, plain, step
         assert held <= (WINDOW + sliding.USUAL.width) // PAGE + 2
 
 
+def test_a_step_launched_after_a_full_chunk_takes_no_window_page_beyond_the_plan(models, steps):
+    with running_ahead(), models("sliding").llm(max_num_batched_tokens=64) as llm:
+        models("sliding").assert_right(ask(llm, words(128), greedy(3)))
+    assert sizes(steps) == [64, 64, 1, 1]
+    assert max(int(step["window_page_table"].count_nonzero()) for step in steps) == (WINDOW + 64) // PAGE + 2
+
+
 @pytest.mark.parametrize("name", WINDOWED)
 def test_requests_that_outgrow_the_windows_pool_are_preempted_and_go_on_rightly(models, name):
     prompts = [prompt_of(words(5, seed), picture(seed, 9, 1)) for seed in range(4)]

@@ -157,6 +157,8 @@ class Scheduler:
         """For a draft, from what nobody needs in this step. Returns how many of its tokens have a place."""
         length = len(sequence.token_ids)
         num_pages = -(-(length + count) // PAGE_SIZE)
+        if self._windows:
+            num_pages = min(num_pages, sequence.first_window_page + self._windows.most_held(sequence))
         for pool, pages, first in self._page_lists(sequence):
             pool.extend(pages, num_pages - first)
             num_pages = min(num_pages, first + len(pages))

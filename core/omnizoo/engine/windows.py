@@ -100,6 +100,10 @@ class WindowPages:
         """Whether it now has all that it needs."""
         return self.pool.extend(sequence.window_pages, self._num_wanted(sequence, sequence.first_window_page))
 
+    def most_held(self, sequence: Sequence) -> int:
+        """What the memory plan counts on, lent pages included."""
+        return window_pages_held(self._window, max(self._step_tokens, sequence.request.prompt.longest_whole_span))
+
     def mark(self, sequence: Sequence, marks: list[int]) -> None:
         """Each costs a window, so only the first, the last item's and the last few are taken."""
         last_item = [span.stop for span in sequence.request.prompt.spans[-1:]]
@@ -148,5 +152,4 @@ class WindowPages:
         return min(num_own, window_pages_held(self._window, 1))
 
     def _num_wanted(self, sequence: Sequence, first: int) -> int:
-        step_tokens = max(self._step_tokens, sequence.request.prompt.longest_whole_span)
-        return min(sequence.num_pages_needed - first, window_pages_held(self._window, step_tokens))
+        return min(sequence.num_pages_needed - first, self.most_held(sequence))
