@@ -95,8 +95,8 @@ def test_large_pictures_are_decoded_in_turn_and_one_that_cannot_fit_is_refused(m
 
 def test_without_a_limit_only_the_machine_s_memory_refuses_an_item(monkeypatch):
     large = picture(0, 2000, 2000)
-    monkeypatch.setattr("omnizoo.startup.memory._MOST_BUDGET", 1)
-    monkeypatch.setattr("omnizoo.startup.memory.MEDIA_BYTES", 1)
+    monkeypatch.setattr("omnizoo.startup.planner._MOST_BUDGET", 1)
+    monkeypatch.setattr("omnizoo.startup.planner.MEDIA_BYTES", 1)
     monkeypatch.setattr("omnizoo.startup.budgets.usable_bytes", lambda *_: 64 << 20)
     with QWEN.llm(**SMALL) as llm:
         assert llm.memory_plan.media_bytes < 3 * 2000 * 2000

@@ -26,7 +26,8 @@ from omnizoo.startup.cache_key import disk_cache
 from omnizoo.startup.gguf import open_gguf
 from omnizoo.startup.hf_overrides import apply_overrides
 from omnizoo.startup.machine import vacate_gpu
-from omnizoo.startup.memory import MemoryPlan, Sizing, plan_memory
+from omnizoo.startup.memory import MemoryPlan, Sizing
+from omnizoo.startup.planner import plan_memory
 from omnizoo.startup.quantization import check_quantization
 from omnizoo.types import CheckpointError, InputError, Kind
 

@@ -22,15 +22,8 @@ from omnizoo.sampling.sampler import Sampler
 from omnizoo.startup.config import EngineConfig
 from omnizoo.startup.graph_shapes import graph_shapes
 from omnizoo.startup.machine import gpu_memory_for
-from omnizoo.startup.memory import (
-    GIB,
-    SHORTEST_USEFUL_CONTEXT,
-    MemoryPlan,
-    cache_fields,
-    context_to_keep,
-    parts_of,
-    warn_of_context,
-)
+from omnizoo.startup.memory import GIB, MemoryPlan, cache_fields, parts_of
+from omnizoo.startup.planner import SHORTEST_USEFUL_CONTEXT, context_to_keep, warn_of_context
 from omnizoo.startup.working_memory import SCORED_TOKENS_PER_STEP, graph_bytes, step_tokens
 from omnizoo.types import Audio, AudioSize, ImageSize, InputError, Size, Video
 
